@@ -1,0 +1,1 @@
+"""Long experiments. Not part of the installed product."""

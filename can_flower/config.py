@@ -1,0 +1,165 @@
+"""Typed settings. docs/settings.md describes every key."""
+
+import reprlib
+import unicodedata
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from can_flower.errors import InputError, suggestion
+
+MAXIMUM_CLASSES = 10_000
+
+
+def normal_name(name: str) -> str:
+    """Compose accents, so that a class is one class whichever system spelt its name."""
+    return unicodedata.normalize("NFC", name)
+
+
+Count = Annotated[int, Field(gt=0)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+LegacySeed = Annotated[int, Field(ge=0, lt=2**32)]
+ClassNames = Annotated[list[Annotated[str, AfterValidator(normal_name)]], Field(min_length=1)]
+
+
+class Section(BaseModel):
+    """A group of settings that refuses keys it does not know."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        """Validate what a user typed; an error names the key."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError("\n".join(cls._explain(fault, prefix) for fault in error.errors()[:5])) from None
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Take this section's own keys from values that were already checked."""
+        return cls.model_validate({key: value for key, value in values.items() if key in cls.model_fields})
+
+    @classmethod
+    def dotted_keys(cls, prefix: str = "") -> list[str]:
+        keys = []
+        for name, field in cls.model_fields.items():
+            keys.append(prefix + name)
+            if isinstance(field.default, Section):
+                keys += field.default.dotted_keys(f"{prefix}{name}.")
+        return keys
+
+    @classmethod
+    def _explain(cls, fault: Mapping[str, Any], prefix: str) -> str:
+        key = prefix + ".".join(map(str, fault["loc"]))
+        if fault["type"] == "extra_forbidden":
+            return f"Unknown setting {key!r}.{suggestion(key, cls.dotted_keys(prefix))}"
+        if fault["type"] == "value_error":
+            return f"{key.rstrip('.') or 'settings'}: {fault['ctx']['error']}"
+        problem = "Input should be a group of keys" if fault["type"] == "model_type" else fault["msg"]
+        return f"{key}: {problem}, not {reprlib.repr(fault['input'])}."
+
+
+class Augmentation(Section):
+    padding: Annotated[int, Field(ge=0, le=256)] = 4
+    flip: bool = True
+    brightness: Share = 63 / 255
+
+
+class Preprocessing(Section):
+    """What turns a picture into model input. It never changes during a run's life."""
+
+    image_size: Annotated[int, Field(ge=8, le=1024)] = 32
+    mean: tuple[float, float, float] = (0.5071, 0.4867, 0.4408)
+    std: tuple[Positive, Positive, Positive] = (0.2675, 0.2565, 0.2761)
+
+
+class DataSettings(Preprocessing):
+    source: Literal["digits", "npz", "folders", "cifar10", "cifar100"] = "digits"
+    path: Path | None = None
+    download: bool = False
+    classes: Count | None = None
+    order_seed: LegacySeed = 2023
+    holdout: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    augmentation: Augmentation = Augmentation()
+    resident_megabytes: Whole = 2048
+
+    @model_validator(mode="after")
+    def _path_suits_source(self) -> Self:
+        if self.source == "digits" and self.path:
+            raise ValueError("the source 'digits' reads no data.path; set data.source too.")
+        if self.source in ("npz", "cifar10", "cifar100") and not self.path:
+            raise ValueError(f"the source {self.source!r} needs data.path.")
+        return self
+
+
+class TaskSettings(Section):
+    count: Count | None = None
+    classes: Annotated[list[ClassNames], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.count and self.classes:
+            raise ValueError("give tasks.count or tasks.classes, not both.")
+        if any(len(set(names)) < len(names) for names in self.classes or []):
+            raise ValueError("a task in tasks.classes names one class twice.")
+        return self
+
+
+class FederationSettings(Section):
+    sites: Annotated[int, Field(gt=0, le=10_000)] = 5
+    dirichlet: Positive | None = 0.5
+    partition_seed: LegacySeed = 2023
+    weighting: Literal["images", "uniform"] = "images"
+    quorum: PositiveShare = 0.5
+    deadline: Positive = 3600
+    wait: Weight = 300
+    transport: Literal["float32", "float16"] = "float32"
+
+
+class ModelSettings(Section):
+    name: Literal["cnn", "resnet18"] = "resnet18"
+
+
+class TrainingSettings(Section):
+    rounds: Count = 100
+    epochs: Count = 2
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    lr: Positive = 0.04
+    final_lr: Weight = 0.001
+    schedule: Literal["cosine", "constant"] = "cosine"
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: Weight = 5e-4
+    clip: Positive | None = 10
+    logit_adjustment: bool = False
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    channels_last: bool = True
+    fused: bool = True
+    fold_batch_norm: bool = True
+    tf32: bool = True
+    autotune: bool = True
+
+
+class ReportSettings(Section):
+    html: bool = True
+    tensorboard: bool = False
+
+
+class Settings(Section):
+    seed: Whole = 0
+    method: dict[str, Any] = Field(default_factory=lambda: {"name": "can"})
+    """The method's name and its options, which its strategy and learner declare."""
+    data: DataSettings = DataSettings()
+    tasks: TaskSettings = TaskSettings()
+    federation: FederationSettings = FederationSettings()
+    model: ModelSettings = ModelSettings()
+    training: TrainingSettings = TrainingSettings()
+    report: ReportSettings = ReportSettings()

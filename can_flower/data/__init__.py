@@ -1,0 +1,1 @@
+"""Image sources, tasks, partitions and batched augmentation. Internal."""

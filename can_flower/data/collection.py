@@ -1,0 +1,52 @@
+"""One split of a data source, decoded, with labels that go by name."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from can_flower.compute import Compute
+from can_flower.config import DataSettings
+from can_flower.data.images import ImageSet, normalisation
+
+
+@dataclass(frozen=True)
+class Collection:
+    pixels: np.ndarray
+    """8-bit, images × size × size × 3; perhaps memory-mapped."""
+    labels: np.ndarray
+    """Indices into ``names``."""
+    names: list[str]
+    notes: tuple[str, ...] = ()
+    """What was skipped, and why."""
+
+    def counts(self) -> dict[str, int]:
+        counts = np.bincount(self.labels, minlength=len(self.names)).tolist()
+        return {name: count for name, count in zip(self.names, counts, strict=True) if count}
+
+    def relabel(self, labels: Mapping[str, int]) -> np.ndarray:
+        """Each image's label in a run's registry, or -1 if its class is not in ``labels``."""
+        return np.array([labels.get(name, -1) for name in self.names], dtype=np.int64)[self.labels]
+
+    def held_out(self, share: float) -> np.ndarray:
+        """Which images are kept for scoring. No class is held out whole.
+
+        An image's own pixels decide, so it stays on its side when files come and go.
+        """
+        if not share:
+            return np.zeros(len(self.labels), dtype=bool)
+        held = np.array([zlib.crc32(image.tobytes()) for image in self.pixels]) < share * 2**32
+        return held & np.isin(self.labels, self.labels[~held])
+
+    def select(self, rows: np.ndarray, labels: np.ndarray, data: DataSettings, compute: Compute) -> ImageSet:
+        """Some rows, on the device if they fit in ``data.resident_megabytes`` and else left where they are."""
+        pixels, (scale, offset) = torch.from_numpy(self.pixels), normalisation(data)
+        indices, targets = torch.from_numpy(rows), torch.from_numpy(labels[rows])
+        if len(rows) * 3 * data.image_size**2 <= data.resident_megabytes * 2**20:
+            return ImageSet.of(pixels[indices], targets, scale, offset, compute)
+        indices, targets, scale, offset = (
+            each.to(compute.device) for each in (indices, targets, scale, offset)
+        )
+        return ImageSet(pixels, indices, targets, scale, offset, compute)

@@ -1,0 +1,107 @@
+"""Labelled images held as 8-bit tensors, and the batches drawn from them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from can_flower.compute import Compute
+from can_flower.config import Augmentation, Preprocessing
+from can_flower.data.augment import crop_and_flip, jitter_brightness
+from can_flower.messages import Bundle
+
+CHUNK_PIXELS = {"cpu": 2**17, "cuda": 2**23}
+"""How much is transformed at once: what suits a CPU's cache, or keeps a GPU's launches few."""
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    """Model input: images × 3 × height × width."""
+    labels: Tensor
+
+
+def normalisation(preprocessing: Preprocessing) -> tuple[Tensor, Tensor]:
+    """The scale and offset by channel that turn 0..255 into model input."""
+    mean, deviation = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
+    return 1 / (255 * deviation), -mean / deviation
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """The images ``pixels[rows]``, whose model input is ``pixels * scale + offset``.
+
+    ``pixels`` (any × size × size × 3) is on the device, or is a memory-mapped file
+    that is read a chunk at a time. The other tensors are on the device.
+    """
+
+    pixels: Tensor
+    rows: Tensor
+    labels: Tensor
+    scale: Tensor
+    offset: Tensor
+    compute: Compute
+
+    @classmethod
+    def of(cls, pixels: Tensor, labels: Tensor, scale: Tensor, offset: Tensor, compute: Compute) -> Self:
+        pixels, labels, scale, offset = (each.to(compute.device) for each in (pixels, labels, scale, offset))
+        return cls(pixels, torch.arange(len(labels), device=compute.device), labels, scale, offset, compute)
+
+    @classmethod
+    def unpack(cls, bundle: Bundle, compute: Compute) -> Self:
+        return cls.of(**bundle.tensors(), compute=compute)
+
+    def pack(self) -> Bundle:
+        """For synthetic images only. Real ones never leave a site."""
+        pixels = self.read(slice(None))
+        return Bundle.of(
+            {"pixels": pixels, "labels": self.labels, "scale": self.scale, "offset": self.offset}
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def class_counts(self, classes: int) -> Tensor:
+        return torch.bincount(self.labels, minlength=classes)
+
+    def subset(self, indices: Tensor | list[int]) -> Self:
+        chosen = torch.as_tensor(indices, dtype=torch.long, device=self.compute.device)
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+
+    def read(self, indices: Tensor | slice) -> Tensor:
+        rows = self.rows[indices].to(self.pixels.device)
+        return self.pixels.index_select(0, rows).to(self.compute.device)
+
+    def as_input(self, pixels: Tensor) -> Tensor:
+        # Whole rows of pixels vectorise; three channels at a time do not.
+        width = pixels.shape[2]
+        inputs = torch.addcmul(self.offset.repeat(width), pixels.flatten(2).float(), self.scale.repeat(width))
+        return inputs.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self.compute.layout)
+
+    def in_order(self) -> Iterator[Batch]:
+        """Every image once, not augmented."""
+        size = max(1, min(1024, self._chunk_size() // 2))
+        for start in range(0, len(self), size):
+            chunk = slice(start, start + size)
+            yield Batch(self.as_input(self.read(chunk)), self.labels[chunk])
+
+    def augmented(self, indices: Tensor, augmentation: Augmentation, generator: torch.Generator) -> Batch:
+        pixels = crop_and_flip(self.read(indices), augmentation, generator)
+        if augmentation.brightness:
+            pixels = jitter_brightness(pixels, augmentation.brightness, generator)
+        return Batch(self.as_input(pixels), self.labels[indices])
+
+    def epoch(
+        self, batch_size: int, augmentation: Augmentation, generator: torch.Generator
+    ) -> Iterator[Batch]:
+        """Every image once, shuffled and augmented. A lone last image is doubled, for BatchNorm's sake."""
+        order = torch.randperm(len(self), generator=generator, device=self.compute.device)
+        if len(self) % batch_size == 1:
+            order = torch.cat([order, order[-1:]])
+        for chunk in order.split(batch_size * max(1, self._chunk_size() // batch_size)):
+            images, labels = self.augmented(chunk, augmentation, generator)
+            yield from map(Batch, images.split(batch_size), labels.split(batch_size))
+
+    def _chunk_size(self) -> int:
+        return CHUNK_PIXELS[self.compute.device.type] // self.pixels.shape[1] ** 2

@@ -1,0 +1,98 @@
+"""Classes, the order in which they arrive, and the task at hand."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from can_flower.config import MAXIMUM_CLASSES, Settings
+from can_flower.errors import InputError, suggestion
+
+
+def registry(tasks: Sequence[Sequence[str]]) -> list[str]:
+    """Class names in order of first appearance. A name's position is its label for ever."""
+    return list(dict.fromkeys(chain.from_iterable(tasks)))
+
+
+@dataclass(frozen=True)
+class Task:
+    """The task being learnt. ``history`` has the class names of each task up to and including it."""
+
+    history: list[list[str]]
+
+    @property
+    def index(self) -> int:
+        return len(self.history) - 1
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every class so far, by label."""
+        return registry(self.history)
+
+    @cached_property
+    def labels(self) -> dict[str, int]:
+        return {name: label for label, name in enumerate(self.names)}
+
+    @cached_property
+    def classes(self) -> list[int]:
+        """The labels of this task's images. Some may be old."""
+        return [self.labels[name] for name in self.history[-1]]
+
+    @cached_property
+    def old_count(self) -> int:
+        """How many classes the model knew before this task."""
+        return len(registry(self.history[:-1]))
+
+    @cached_property
+    def old_tasks(self) -> list[range]:
+        """For each earlier task, the labels that it introduced."""
+        ends = [len(registry(self.history[:task])) for task in range(len(self.history))]
+        return list(map(range, ends, ends[1:]))
+
+
+def class_order(names: Sequence[str], seed: int) -> list[str]:
+    """Shuffle as TARGET and LANDER do, with NumPy's legacy generator."""
+    return [names[index] for index in np.random.RandomState(seed).permutation(len(names))]
+
+
+def split_evenly(names: Sequence[str], count: int) -> list[list[str]]:
+    """Consecutive blocks; the earlier ones take the remainder."""
+    return [[names[index] for index in block] for block in np.array_split(range(len(names)), count)]
+
+
+def merge_names(offers: Mapping[str, Sequence[str]], known: Sequence[str] = ()) -> list[str]:
+    """The classes that the sites hold between them. Names that differ only in case or edge spaces are refused."""
+    spellings: dict[str, tuple[str, str]] = {}
+    for holder, names in [("the run so far", known), *sorted(offers.items())]:
+        for name in names:
+            first, first_holder = spellings.setdefault(name.strip().casefold(), (name, holder))
+            if first != name:
+                raise InputError(
+                    f"The classes {first!r} ({first_holder}) and {name!r} ({holder}) differ only in case or "
+                    "spaces. Rename one: to the same name if they are one class, or else to another."
+                )
+    lists = [list(names) for names in offers.values()]
+    return lists[0] if all(names == lists[0] for names in lists) else sorted(set(chain(*lists)))
+
+
+def plan_tasks(offered: Sequence[str], settings: Settings, learnt: Sequence[str] = ()) -> list[list[str]]:
+    """Each task's class names, from those on offer. Classes in ``learnt`` join no task unless listed."""
+    if listed := settings.tasks.classes:
+        if absent := sorted(set(registry(listed)) - set(offered)):
+            hint = suggestion(absent[0], offered) if difflib.get_close_matches(absent[0], offered) else ""
+            raise InputError(f"tasks.classes names {absent[0]!r}, and no site has images of it.{hint}")
+        return listed
+    count, limit = settings.tasks.count or 1, settings.data.classes
+    order = class_order(offered, settings.data.order_seed) if count > 1 or limit else offered
+    excluded = set(learnt)
+    names = [name for name in order if name not in excluded][:limit]
+    if not names:
+        raise InputError("The data holds no class that is left to learn. Give data.path=NEW.")
+    if len(names) < count:
+        raise InputError(f"tasks.count is {count}, but there are only {len(names)} classes to learn.")
+    if len(names) > MAXIMUM_CLASSES:
+        raise InputError(f"There are {len(names):,} classes; the limit is {MAXIMUM_CLASSES:,}.")
+    return split_evenly(names, count)

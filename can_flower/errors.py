@@ -1,0 +1,18 @@
+"""The failures that reach a user as one short message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """A file, setting or argument is wrong. Commands exit with 2."""
+
+
+class FederationError(Exception):
+    """The run cannot go on, and its last checkpoint stands. Commands exit with 1."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Point to the choice nearest to a mistyped word."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)
+    return f" The nearest is {nearest[0]!r}." if nearest else ""

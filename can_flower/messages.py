@@ -1,0 +1,85 @@
+"""What travels between the server and a site. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PROTOCOL = 1
+
+MODEL = "model"
+"""The bundle that changes every round. Sites keep every other bundle, so that it travels once."""
+
+# Error codes in replies, beyond Flower's own.
+BAD_INPUT = 100
+SITE_FAILED = 101
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Named tensors, frozen as safetensors bytes: one form for messages, caches and checkpoints."""
+
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> Bundle:
+        from safetensors.torch import save
+
+        return cls(save({name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """A fresh copy of the tensors, on the CPU."""
+        from safetensors.torch import load
+
+        return dict(sorted(load(self.data).items()))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+
+@dataclass
+class Payload:
+    """JSON values and bundles: a request, an answer, or a method's state."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    bundles: dict[str, Bundle] = field(default_factory=dict)
+
+    def __or__(self, other: Payload) -> Payload:
+        return Payload(self.values | other.values, self.bundles | other.bundles)
+
+
+def to_arrays(bundles: Mapping[str, Bundle]) -> ArrayRecord:
+    """One array per bundle. Flower sends each array on its own, and refuses bfloat16 ones."""
+    return ArrayRecord(
+        {name: Array("uint8", (len(each.data),), "safetensors", each.data) for name, each in bundles.items()}
+    )
+
+
+def from_arrays(arrays: ArrayRecord) -> dict[str, Bundle]:
+    return {name: Bundle(array.data) for name, array in arrays.items()}
+
+
+def encode(payload: Payload, envelope: Mapping[str, Any]) -> RecordDict:
+    """Wrap a method's payload and the framework's envelope (site, task, settings) as message content."""
+    header = ConfigRecord({"envelope": json.dumps(envelope), "values": json.dumps(payload.values)})
+    return RecordDict({"header": header, "bundles": to_arrays(payload.bundles)})
+
+
+def decode(content: RecordDict) -> tuple[Payload, dict[str, Any]]:
+    header = content.config_records["header"]
+    payload = Payload(json.loads(str(header["values"])), from_arrays(content.array_records["bundles"]))
+    return payload, json.loads(str(header["envelope"]))
+
+
+def size_of(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())

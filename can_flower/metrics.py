@@ -1,0 +1,29 @@
+"""Accuracy and forgetting, in percent. ``None`` stands for a figure with no images behind it."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+Figures = Sequence[float | None]
+
+
+def accuracy(correct: Sequence[int], counts: Sequence[int], classes: Sequence[int]) -> float | None:
+    """Accuracy over the images of some classes, from counts by class (CAN, Eq. 10)."""
+    total = sum(counts[index] for index in classes)
+    return 100 * sum(correct[index] for index in classes) / total if total else None
+
+
+def mean(figures: Figures) -> float | None:
+    """The mean, if there are figures and none is absent."""
+    present = [figure for figure in figures if figure is not None]
+    return fmean(present) if present and len(present) == len(figures) else None
+
+
+def task_forgetting(history: Figures) -> float | None:
+    """A task's best earlier accuracy minus its last (CAN, Eq. 11)."""
+    earlier = [figure for figure in history[:-1] if figure is not None]
+    return max(earlier) - history[-1] if earlier and history[-1] is not None else None
+
+
+def forgetting(rows: Sequence[Figures]) -> float | None:
+    """Mean forgetting over all tasks but the last (CAN, Eq. 12). Row t has tasks 0..t after task t."""
+    return mean([task_forgetting([row[task] for row in rows[task:]]) for task in range(len(rows) - 1)])

@@ -1,0 +1,1 @@
+"""Backbones, the growing classifier and the image generator. Internal."""

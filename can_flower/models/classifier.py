@@ -1,0 +1,78 @@
+"""A backbone under a head that grows with each task."""
+
+import copy
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import fuse_conv_bn_eval
+
+from can_flower.compute import Compute
+from can_flower.config import Settings
+from can_flower.messages import Bundle
+from can_flower.models.backbones import build_backbone
+
+
+class Head(nn.Module):
+    """A linear layer that starts with no classes."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(0, width))
+        self.bias = nn.Parameter(torch.empty(0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return functional.linear(features, self.weight, self.bias)
+
+    def assign(self, weight: Tensor, bias: Tensor) -> None:
+        self.weight = nn.Parameter(weight.detach().to(self.weight, copy=True).contiguous())
+        self.bias = nn.Parameter(bias.detach().to(self.bias, copy=True))
+
+    def grow(self, classes: int) -> None:
+        """Keep the old rows. New weights are uniform within ±√(3/width), and new biases are 0."""
+        old, width = self.weight.shape
+        rows = torch.empty(classes - old, width).uniform_(-math.sqrt(3 / width), math.sqrt(3 / width))
+        self.assign(
+            torch.cat([self.weight, rows.to(self.weight)]), functional.pad(self.bias, (0, classes - old))
+        )
+
+
+class Classifier(nn.Module):
+    """``model(images)`` is ``model.head(model.backbone(images))``: one logit per class so far."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.backbone, self.width = build_backbone(settings.model)
+        self.head = Head(self.width)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images))
+
+    def load(self, weights: Mapping[str, Tensor]) -> Self:
+        """Take these weights, with however many classes they have."""
+        if self.head.weight.shape != weights["head.weight"].shape:
+            self.head.assign(weights["head.weight"], weights["head.bias"])
+        self.load_state_dict(weights)
+        return self
+
+    def pack(self, transport: str = "float32") -> Bundle:
+        """The weights as a bundle. Half precision spares vectors, since a running variance can overflow it."""
+        weights = self.state_dict()
+        if transport == "float16":
+            weights = {name: each.half() if each.ndim > 1 else each for name, each in weights.items()}
+        return Bundle.of(weights)
+
+
+def freeze(model: Classifier, compute: Compute, *, fold: bool = True) -> Classifier:
+    """A copy for inference alone, with each BatchNorm folded into the convolution before it."""
+    frozen = copy.deepcopy(model).eval()
+    if fold and compute.training.fold_batch_norm:
+        for block in [module for module in frozen.modules() if type(module) is nn.Sequential]:
+            for position, (layer, norm) in enumerate(list(pairwise(block))):
+                if type(layer) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                    block[position], block[position + 1] = fuse_conv_bn_eval(layer, norm), nn.Identity()
+    return compute.place(frozen).requires_grad_(False)

@@ -1,0 +1,104 @@
+"""A trained model as one file, with all that is needed to classify pictures."""
+
+import json
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from can_flower.compute import choose_device
+from can_flower.config import Preprocessing, Settings
+from can_flower.data.augment import resize
+from can_flower.data.images import normalisation
+from can_flower.data.pictures import read_picture, to_pixels
+from can_flower.errors import InputError
+from can_flower.models.classifier import Classifier
+
+MODEL_FILE = "model.safetensors"
+FORMAT = 1
+BATCH_SIZE = 64
+
+
+def serialise(model: Classifier, classes: list[str], settings: Settings) -> bytes:
+    description = {
+        "format": FORMAT,
+        "classes": classes,
+        "model": settings.model.model_dump(mode="json"),
+        "data": Preprocessing.pick(dict(settings.data)).model_dump(),
+    }
+    return save(model.pack().tensors(), metadata={"can_flower": json.dumps(description)})
+
+
+class Predictor(nn.Module):
+    """Maps 8-bit RGB images of any one size, images × height × width × 3, to class probabilities."""
+
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, model: Classifier, classes: list[str], preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.model = model
+        self.classes = classes
+        self.image_size = preprocessing.image_size
+        for name, value in zip(("scale", "offset"), normalisation(preprocessing), strict=True):
+            self.register_buffer(name, value)
+
+    @classmethod
+    def load(cls, directory: str | PathLike[str], device: str = "cpu") -> Self:
+        path = Path(directory).expanduser() / MODEL_FILE
+        if not path.is_file():
+            raise InputError(f"There is no {path}. A run writes it when its first task is finished.")
+        try:
+            with safe_open(path, "pt") as file:
+                description = json.loads(file.metadata()["can_flower"])
+                weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged, or is not a can-flower model: {error}") from None
+        if description["format"] > FORMAT:
+            raise InputError(f"{path} has format {description['format']}. Upgrade can-flower to open it.")
+        settings = Settings.pick(description)
+        with torch.random.fork_rng(devices=[]):
+            model = Classifier(settings).load(weights)
+        return cls(model, description["classes"], settings.data).to(choose_device(device)).eval()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
+            raise ValueError(
+                f"Expected uint8 images × height × width × 3, got {pixels.dtype} {pixels.shape}."
+            )
+        return self.probabilities(resize(pixels.cpu(), self.image_size).to(self.scale))
+
+    def probabilities(self, pixels: Tensor) -> Tensor:
+        """From images that already have the model's size, as floats from 0 to 255."""
+        return self.model((pixels * self.scale + self.offset).permute(0, 3, 1, 2)).softmax(1)
+
+    @torch.no_grad()
+    def predict(
+        self, images: Iterable[str | PathLike[str] | Image.Image | np.ndarray]
+    ) -> list[tuple[str, float]]:
+        """The likeliest class and its probability for each file, Pillow image or 8-bit array."""
+        if isinstance(images, str | PathLike):
+            images = [images]
+        pixels, answers = [self._pixels(image) for image in images], []
+        for start in range(0, len(pixels), BATCH_SIZE):
+            probabilities, labels = self(torch.from_numpy(np.stack(pixels[start : start + BATCH_SIZE]))).max(
+                1
+            )
+            answers += zip(
+                [self.classes[label] for label in labels.tolist()], probabilities.tolist(), strict=True
+            )
+        return answers
+
+    def _pixels(self, image: str | PathLike[str] | Image.Image | np.ndarray) -> np.ndarray:
+        if isinstance(image, np.ndarray):
+            image = Image.fromarray(image)
+        if isinstance(image, Image.Image):
+            return to_pixels(image, self.image_size)
+        return read_picture(Path(image).expanduser(), self.image_size)

@@ -1,0 +1,1 @@
+"""CAN's equations and its synthesis loop. Internal."""

@@ -1,0 +1,45 @@
+"""The losses of synthesis and of replay."""
+
+import math
+
+from torch import Tensor
+from torch.nn import functional
+
+
+def divergence(first: Tensor, second: Tensor, temperature: float = 1) -> Tensor:
+    """KL(softmax(first / T) ‖ softmax(second / T)) for each row of logits."""
+    log_first = functional.log_softmax(first.float() / temperature, dim=1)
+    return (log_first.exp() * (log_first - functional.log_softmax(second.float() / temperature, dim=1))).sum(
+        1
+    )
+
+
+def distillation_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """Mean T²·KL(teacher ‖ student), over the classes that the teacher knows."""
+    return temperature**2 * divergence(teacher, student[:, : teacher.shape[1]], temperature).mean()
+
+
+def navigation_loss(expert_logits: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy, where each row comes from the expert of its label (CAN, Eq. 3)."""
+    return functional.cross_entropy(expert_logits.float(), labels)
+
+
+def gap_loss(reference_logits: Tensor, server_logits: Tensor, labels: Tensor) -> Tensor:
+    """Reward disagreement with the server on images that the reference model gets right (CAN, Eq. 4)."""
+    return -((reference_logits.argmax(1) == labels) * divergence(reference_logits, server_logits)).mean()
+
+
+def synthesis_loss(navigation: Tensor, gap: Tensor | float, gap_weight: float) -> Tensor:
+    """(1 − λ)·L_nav + λ·L_gap (CAN, Eq. 5)."""
+    return (1 - gap_weight) * navigation + gap_weight * gap
+
+
+def replay_loss(new: Tensor, previous: Tensor, weights: tuple[float, float]) -> Tensor:
+    """α_new·CE + α_pre·KL (CAN, Eq. 9)."""
+    return weights[0] * new + weights[1] * previous
+
+
+def loss_weights(old: int, count: int, *, alpha_current: float, alpha_base: float) -> tuple[float, float]:
+    """α_new and α_pre for ``old`` earlier classes and n = ``count`` (CAN, Eqs. 13 and 14)."""
+    kappa, delta = math.log2(count / 2 + 1), math.sqrt(old / count)
+    return alpha_current * (1 + 1 / kappa) / delta, alpha_base * kappa * delta

@@ -1,0 +1,70 @@
+"""The one step loop, and scoring. Neither waits for the device between steps."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
+
+from can_flower.compute import Compute
+from can_flower.config import TrainingSettings
+from can_flower.data.images import Batch, ImageSet
+
+
+def learning_rate(training: TrainingSettings, finished_rounds: int) -> float:
+    """The rate for a round. The cosine starts again with each task."""
+    if training.schedule == "constant":
+        return training.lr
+    floor = min(training.final_lr, training.lr)
+    return floor + (training.lr - floor) * (1 + math.cos(math.pi * finished_rounds / training.rounds)) / 2
+
+
+def train(
+    model: nn.Module, loss: Callable[[Batch], Tensor], batches: Iterable[Batch], lr: float, compute: Compute
+) -> float:
+    """Take one SGD step per batch, starting without momentum, and return the mean loss.
+
+    This calls torch's functional SGD, because building a ``torch.optim.SGD`` imports
+    the compiler stack, which costs each new process seconds.
+    """
+    training = compute.training
+    model.train()
+    momenta = {each: torch.zeros_like(each) for each in model.parameters() if each.requires_grad}
+    total, steps = torch.zeros((), device=compute.device), 0
+    for batch in batches:
+        with compute.autocast():
+            value = loss(batch)
+        value.backward()
+        parameters: list[Tensor] = [each for each in momenta if each.grad is not None]
+        with torch.no_grad():
+            if training.clip:
+                nn.utils.clip_grad_norm_(parameters, training.clip, foreach=True)
+            sgd(
+                parameters,
+                [each.grad for each in parameters],  # type: ignore[misc]
+                [momenta[each] for each in parameters] if training.momentum else [None] * len(parameters),  # type: ignore[index]
+                foreach=not training.fused,
+                fused=training.fused,
+                weight_decay=training.weight_decay,
+                momentum=training.momentum,
+                lr=lr,
+                dampening=0,
+                nesterov=False,
+                maximize=False,
+            )
+            total += value
+        for each in parameters:
+            each.grad = None
+        steps += 1
+    return total.item() / max(steps, 1)
+
+
+@torch.no_grad()
+def score(model: nn.Module, images: ImageSet, classes: int, compute: Compute) -> tuple[list[int], list[int]]:
+    """Per class, how many images the model gets right, and how many there are."""
+    model.eval()
+    correct = torch.zeros(classes, dtype=torch.long, device=compute.device)
+    for batch in images.in_order():
+        correct.index_add_(0, batch.labels, (model(batch.images).argmax(1) == batch.labels).long())
+    return correct.tolist(), images.class_counts(classes).tolist()

@@ -1,0 +1,22 @@
+"""The Flower ClientApp. It imports torch only when it does the work itself."""
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+
+from client_app import handover
+
+app = ClientApp()
+
+
+@app.train()
+@app.evaluate()
+@app.query("describe")
+@app.query("exchange")
+@app.query("close")
+def handle(message: Message, context: Context) -> Message:
+    result = handover.work(message.metadata.message_type, message.content, dict(context.node_config))
+    return (
+        Message(error=result, reply_to=message)
+        if isinstance(result, Error)
+        else Message(result, reply_to=message)
+    )

@@ -1,0 +1,84 @@
+"""A site's own images: a folder of its own, or its share of a simulated source."""
+
+from pathlib import Path
+
+import numpy as np
+
+from can_flower.compute import Compute
+from can_flower.config import Settings
+from can_flower.data import sources
+from can_flower.data.collection import Collection
+from can_flower.data.images import ImageSet
+from can_flower.data.partition import partition
+from can_flower.data.tasks import Task
+from can_flower.errors import InputError
+from client_app import warm
+
+NOTES_SHOWN = 5
+
+
+class SiteImages:
+    """``share`` is a simulated site's number; a deployed site has all that its folder holds."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        share: int | None,
+        task: Task | None,
+        cache: Path,
+        session: str,
+        compute: Compute,
+    ) -> None:
+        self.settings, self.share, self.task, self.cache, self.compute = settings, share, task, cache, compute
+        self.key = (session, settings.data)
+
+    @property
+    def collection(self) -> Collection:
+        return warm.keep("collection", self.key, self._load)
+
+    def counts(self) -> dict[str, int]:
+        """Images by class: all that there are, or a simulated site's share of its task."""
+        if self.share is None or self.task is None:
+            return self.collection.counts()
+        counts = self.training(self.task).class_counts(len(self.task.names)).tolist()
+        return {name: count for name, count in zip(self.task.names, counts, strict=True) if count}
+
+    def summarised_notes(self) -> list[str]:
+        notes = self.collection.notes
+        if len(notes) <= NOTES_SHOWN:
+            return [f"skipped {note}" for note in notes]
+        return [f"skipped {len(notes)} files or folders, which `can-flower check` lists; first {notes[0]}"]
+
+    def training(self, task: Task) -> ImageSet:
+        return warm.keep(("training", self.share), (self.key, task), lambda: self._training(task))
+
+    def held_out(self, task: Task) -> ImageSet:
+        """The held-out images of every class so far that are still here."""
+        labels = self.collection.relabel(task.labels)
+        rows = np.flatnonzero((labels >= 0) & self._held())
+        if self.share is not None:
+            rows = rows[self.share :: self.settings.federation.sites]
+        return self.collection.select(rows, labels, self.settings.data, self.compute)
+
+    def _load(self) -> Collection:
+        collection = sources.load(self.settings.data, "train", self.cache)
+        if collection is None:
+            raise InputError(f"{self.settings.data.path} has no train/ folder. Images go in train/<class>/.")
+        return collection
+
+    def _held(self) -> np.ndarray:
+        return warm.keep("held", self.key, lambda: self.collection.held_out(self.settings.data.holdout or 0))
+
+    def _training(self, task: Task) -> ImageSet:
+        labels, shares = warm.keep("shares", (self.key, task), lambda: self._shares(task))
+        return self.collection.select(shares[self.share or 0], labels, self.settings.data, self.compute)
+
+    def _shares(self, task: Task) -> tuple[np.ndarray, list[np.ndarray]]:
+        labels = self.collection.relabel({name: task.labels[name] for name in task.history[-1]})
+        rows = np.flatnonzero((labels >= 0) & ~self._held())
+        if self.share is None:
+            return labels, [rows]
+        federation = self.settings.federation
+        rows = rows[np.argsort(labels[rows], kind="stable")]
+        shares = partition(labels[rows], federation.sites, federation.dirichlet, federation.partition_seed)
+        return labels, [rows[share] for share in shares]

@@ -1,0 +1,1 @@
+"""The site halves of the methods."""

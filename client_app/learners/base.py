@@ -1,0 +1,97 @@
+"""The base of every method's site half. On its own it fine-tunes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from can_flower import training
+from can_flower.compute import Compute
+from can_flower.config import Section, Settings
+from can_flower.data.images import Batch, ImageSet
+from can_flower.data.tasks import Task
+from can_flower.messages import MODEL, Payload
+from can_flower.models.classifier import Classifier, freeze
+from client_app import warm
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a learner is given for one message."""
+
+    site: str
+    settings: Settings
+    task: Task
+    round: int
+    request: Payload
+    model: Classifier
+    data: ImageSet
+    state: dict[str, Tensor]
+    compute: Compute
+    random: torch.Generator
+
+
+class Learner:
+    """Lives for one message. What it leaves in ``state`` is there for the next."""
+
+    class Options(Section):
+        cross_entropy: Literal["new", "all"] = "new"
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.options = self.Options.pick(job.settings.method)
+        self.task, self.model, self.data, self.state = job.task, job.model, job.data, job.state
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self.cross_entropy(self.model(batch.images), batch.labels)
+
+    def batches(self) -> Iterator[Batch]:
+        """A round's batches."""
+        settings = self.job.settings
+        for _ in range(settings.training.epochs):
+            yield from self.data.epoch(
+                settings.training.batch_size, settings.data.augmentation, self.job.random
+            )
+
+    def train(self) -> Payload:
+        """One round of local training, and the reply."""
+        settings = self.job.settings
+        lr = training.learning_rate(settings.training, self.job.round - 1)
+        loss = training.train(self.model, self.loss, self.batches(), lr, self.job.compute)
+        model = self.model.pack(settings.federation.transport)
+        return Payload({"examples": len(self.data), "loss": loss}, {MODEL: model})
+
+    def answer(self, exchange: str) -> Payload:
+        """Answer a strategy's ``sites.ask``, by default with the method ``answer_<exchange>``."""
+        return getattr(self, f"answer_{exchange}")()
+
+    def frozen(self, name: str) -> Classifier:
+        """A model that the strategy sent under this name, ready for inference."""
+        bundle, job = self.job.request.bundles[name], self.job
+        return warm.keep(
+            ("frozen", name),
+            (bundle.digest, job.compute),
+            lambda: freeze(Classifier(job.settings).load(bundle.tensors()), job.compute),
+        )
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """CE_new or CE_all, with the logits adjusted for this site's skew if the settings say so."""
+        if self.job.settings.training.logit_adjustment:
+            logits = logits + self._log_counts
+        first = self.task.old_count
+        # CE_new has no place for old labels, and learns nothing from a single class.
+        if (
+            self.options.cross_entropy == "all"
+            or min(self.task.classes) < first
+            or len(self.task.classes) == 1
+        ):
+            return functional.cross_entropy(logits, labels)
+        return functional.cross_entropy(logits[:, first:], labels - first)
+
+    @cached_property
+    def _log_counts(self) -> Tensor:
+        return self.data.class_counts(len(self.task.names)).log1p()

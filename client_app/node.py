@@ -1,0 +1,40 @@
+"""How a SuperNode was started: its ``--node-config``."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, ConfigDict, Field
+
+from can_flower.config import Count, Section
+from can_flower.errors import InputError
+
+
+def _absolute(path: Path) -> Path:
+    if not path.expanduser().is_absolute():
+        raise ValueError(f"{path} must be an absolute path.")
+    return path.expanduser()
+
+
+AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+
+
+class Node(Section):
+    """A deployed site. All is absent for a simulated node, whose messages say which site to play."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    name: Annotated[str, Field(min_length=1, max_length=100)] | None = None
+    data: AbsolutePath | None = None
+    state: AbsolutePath | None = None
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    threads: Count | None = None
+    worker: AbsolutePath | None = None
+
+    @classmethod
+    def read(cls, config: dict[str, Any]) -> Self:
+        if config.keys() == {"partition-id", "num-partitions"}:
+            return cls()
+        node = cls.parse(config, "node-config.")
+        if not (node.name and node.data and node.state):
+            raise InputError("a SuperNode needs name, data and state in its --node-config.")
+        return node

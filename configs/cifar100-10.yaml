@@ -1,0 +1,3 @@
+# CIFAR-100 in 10 tasks, as in the paper. It needs a GPU.
+base: cifar100-5
+tasks: {count: 10}

@@ -1,0 +1,21 @@
+# The CPU benchmark: 20 classes of CIFAR-100 at 16×16.
+# Add data.download=true the first time, or data.path=FILE.npz.
+method:
+  name: can
+  buffer_size: 250
+  gap_weight: 0.33
+  bn_weight: 0.2
+  feature_weight: 1
+  head_weight: 0.5
+  real_distillation: 1
+  synthesis: {width: 32, warmup_rounds: 2, rounds: 8, steps: 30, batch_size: 64, reference_steps: 20}
+data:
+  source: cifar100
+  path: data
+  image_size: 16
+  classes: 20
+  augmentation: {padding: 2}
+tasks: {count: 4}
+federation: {sites: 5, dirichlet: 0.5}
+model: {name: cnn}
+training: {rounds: 10, epochs: 2, batch_size: 64, logit_adjustment: true}

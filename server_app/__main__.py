@@ -1,0 +1,3 @@
+from server_app.cli.main import main
+
+main()

@@ -1,0 +1,116 @@
+"""``run``, ``resume`` and ``extend``, for the command line and for Flower alike."""
+
+import shlex
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from can_flower.config import Settings
+from can_flower.console import say
+from can_flower.errors import FederationError, InputError
+from can_flower.imports import require_extra
+from server_app.runner import Runner
+from server_app.runs.directory import RunDirectory, Stage, locked, require_unused
+from server_app.runs.results import show_results, write_results
+from server_app.settings import Layer, as_layer, build
+
+Launch = Callable[[Runner], None]
+"""Gives a runner a Grid to drive."""
+
+FROZEN = ("method.name", "method.head", "model.", "data.image_size", "data.mean", "data.std")
+OPERATIONAL = (
+    *("federation.deadline", "federation.quorum", "federation.wait", "data.path", "data.source"),
+    *("training.device", "training.threads", "data.resident_megabytes", "report."),
+)
+
+
+def fresh_directory(parent: Path, settings: Settings) -> Path:
+    method = settings.method["name"].rpartition(":")[2]
+    return parent / "runs" / f"{datetime.now():%Y%m%d-%H%M%S}-{method}-{settings.seed}"
+
+
+def run(settings: Settings, path: Path, launch: Launch) -> dict[str, Any]:
+    require_unused(path)
+    with locked(path):
+        directory = RunDirectory.create(path, settings)
+        try:
+            return _carry_out(directory, launch)
+        except InputError:
+            if not directory.manifest.tasks:
+                directory.discard()
+                with suppress(OSError):
+                    path.rmdir()
+            raise
+
+
+def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
+    RunDirectory.open(path)  # Leave no lock file in what is not a run.
+    with locked(path):
+        directory = RunDirectory.open(path)
+        stage = directory.manifest.stages[-1]
+        settings = build([as_layer(stage.settings), overrides])
+        if changed := [key for key in _changes(stage.settings, settings) if not key.startswith(OPERATIONAL)]:
+            allowed = ", ".join(key.rstrip(".") for key in OPERATIONAL)
+            raise InputError(f"resume cannot change {changed[0]}. It can change: {allowed}.")
+        if directory.finished:
+            say("The run has no task left to learn.")
+            return _conclude(directory)
+        stage.settings = settings
+        return _carry_out(directory, launch)
+
+
+def extend(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
+    """The manifest gains the new stage only once its tasks are known, so bad input leaves the run as it was."""
+    RunDirectory.open(path)
+    with locked(path):
+        directory = RunDirectory.open(path)
+        if not directory.finished:
+            raise InputError(f"The run in {path} is not finished. Resume it first.")
+        before = directory.manifest.settings
+        carried = as_layer(before) | dict.fromkeys(("tasks.count", "tasks.classes", "data.classes"))
+        settings = build([carried, overrides])
+        if changed := [key for key in _changes(before, settings) if key.startswith(FROZEN)]:
+            raise InputError(f"extend cannot change {changed[0]}: the stored model depends on it.")
+        directory.manifest.stages.append(Stage(settings=settings))
+        return _carry_out(directory, launch)
+
+
+def _changes(before: Settings, after: Settings) -> list[str]:
+    old, new = as_layer(build([as_layer(before)])), as_layer(after)
+    return sorted(
+        (key for key in old | new if old.get(key) != new.get(key)), key=lambda key: key != "method.name"
+    )
+
+
+def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
+    stages = directory.manifest.stages
+    try:
+        if directory.manifest.settings.report.tensorboard:
+            require_extra("tensorboard", "tensorboard")
+        runner = Runner(directory, time.monotonic())
+        say(f"Run directory: {directory.path}")
+        if stages[-1].tasks:
+            directory.save_manifest()
+        launch(runner)
+    except BaseException as error:
+        if len(stages) == 1 or stages[-1].tasks:
+            with suppress(OSError):
+                write_results(directory, "failed", str(error) or type(error).__name__)
+        else:
+            directory.clear_cache()
+        if isinstance(error, FederationError | OSError) and stages[-1].tasks:
+            advice = f"The last checkpoint stands. To go on from it: can-flower resume {shlex.quote(str(directory.path))}"
+            raise FederationError(f"{error}\n{advice}") from None
+        raise
+    return _conclude(directory)
+
+
+def _conclude(directory: RunDirectory) -> dict[str, Any]:
+    directory.clear_cache()
+    results = write_results(directory, "finished")
+    show_results(results)
+    say(f"Finished: {directory.path}")
+    return results

@@ -1,0 +1,40 @@
+"""The Flower ServerApp, which ``flwr run`` starts in simulation and in deployment."""
+
+import shlex
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from can_flower.console import say
+from can_flower.errors import FederationError, InputError
+from server_app import actions
+from server_app.settings import absolute, load_settings, parse_overrides
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    try:
+        act(grid, **{key: str(value) for key, value in context.run_config.items()})
+    except (InputError, FederationError, OSError) as error:
+        say(f"Failed: {error}")
+        raise RuntimeError(f"Failed: {error}") from None  # So that `flwr ls` shows the failure.
+
+
+def act(grid: Grid, action: str, config: str, out: str, overrides: str) -> None:
+    """Paths must be absolute: this process has the SuperLink's working directory, not the user's."""
+    try:
+        pairs = shlex.split(overrides)
+    except ValueError as error:
+        raise InputError(f"overrides: {error}.") from None
+    if action == "run":
+        settings = load_settings(config, pairs)
+        path = absolute(out, None, "out") if out else actions.fresh_directory(Path.cwd(), settings)
+        actions.run(settings, path, lambda runner: runner.drive(grid))
+    elif action in ("resume", "extend"):
+        carry_on = actions.resume if action == "resume" else actions.extend
+        carry_on(absolute(out, None, "out"), parse_overrides(pairs, None), lambda runner: runner.drive(grid))
+    else:
+        raise InputError(f"action must be run, resume or extend, not {action!r}.")

@@ -1,0 +1,1 @@
+"""The `can-flower` command. Internal."""

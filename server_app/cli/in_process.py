@@ -1,0 +1,84 @@
+"""A Flower Grid whose nodes are calls to the real ClientApp, one after another."""
+
+import copy
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from can_flower.messages import SITE_FAILED
+from client_app import warm
+from client_app.app import app
+from server_app.cli import flower_internals
+from server_app.runner import Runner
+
+
+class InProcessGrid(Grid):
+    """``nodes`` maps each node's id to its node config. By default there is one simulated node."""
+
+    def __init__(self, nodes: dict[int, dict[str, Any]] | None = None, client: ClientApp = app) -> None:
+        flower_internals.allow_messages()
+        self.nodes = {2: {"partition-id": 0, "num-partitions": 1}} if nodes is None else nodes
+        self.client = client
+        self.replies: dict[str, Message] = {}
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self.nodes)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        identifiers = []
+        for message in messages:
+            identifiers.append(uuid.uuid4().hex)
+            flower_internals.set_identifier(message, identifiers[-1])
+            if reply := self.deliver(copy.deepcopy(message)):
+                self.replies[identifiers[-1]] = copy.deepcopy(reply)
+        return identifiers
+
+    def deliver(self, message: Message) -> Message | None:
+        """A site's thread count and random state must not leak into the server's."""
+        node, threads = message.metadata.dst_node_id, torch.get_num_threads()
+        try:
+            with torch.random.fork_rng(
+                devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+            ):
+                return self.client(message, Context(1, node, self.nodes[node], RecordDict(), {}))
+        except Exception as error:
+            return Message(Error(SITE_FAILED, repr(error)), reply_to=message)
+        finally:
+            torch.set_num_threads(threads)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self.replies.pop(identifier) for identifier in message_ids if identifier in self.replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def set_run(self, run: Any) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Any:
+        return self._run
+
+
+def launch(runner: Runner) -> None:
+    try:
+        runner.drive(InProcessGrid())
+    finally:
+        warm.clear()

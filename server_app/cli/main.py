@@ -1,0 +1,80 @@
+"""The ``can-flower`` command: its arguments and its exit codes."""
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from can_flower.console import console, say
+from can_flower.errors import FederationError, InputError
+from server_app.cli import commands
+
+
+def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="can-flower", description="Federated continual learning on Flower.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(handler: commands.Handler) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(handler.__name__, help=handler.__doc__, description=handler.__doc__)
+        subparser.set_defaults(handler=handler)
+        return subparser
+
+    run, resume, extend = command(commands.run), command(commands.resume), command(commands.extend)
+    run.add_argument(
+        "config", nargs="?", default="demo", metavar="CONFIG", help="a YAML file or a preset's name"
+    )
+    run.add_argument("--out", metavar="DIR", help="the run directory; by default a new one in runs/")
+    for subparser in (resume, extend):
+        subparser.add_argument("directory", metavar="DIR")
+    for subparser in (run, resume, extend):
+        subparser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+        subparser.add_argument("--runtime", choices=("ray", "in-process"), default="ray")
+    command(commands.methods)
+    return parser, subparsers.choices
+
+
+def execute(arguments: Sequence[str]) -> int:
+    parser, subparsers = build_parsers()
+    if arguments and arguments[0] in subparsers:
+        parsed = subparsers[arguments[0]].parse_intermixed_args(arguments[1:])
+    else:
+        parsed = parser.parse_args(arguments)
+    try:
+        parsed.handler(parsed)
+    except BrokenPipeError:
+        return 141
+    except (InputError, FederationError, OSError) as error:
+        say(f"Error: {error}", "red")
+        return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = execute(sys.argv[1:])
+    except KeyboardInterrupt:
+        say("Interrupted. `can-flower resume` goes on from the last checkpoint.")
+        code = 130
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    _leave(code)
+
+
+def _leave(code: int) -> NoReturn:
+    """Exit now, with our child processes. After a failure, Flower's server thread would wait for ever."""
+    import psutil
+
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    with suppress(OSError):
+        console.show_cursor()
+        sys.stdout.flush()
+    os._exit(code)

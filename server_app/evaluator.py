@@ -1,0 +1,110 @@
+"""The only code that opens test images."""
+
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel, NonNegativeInt, model_validator
+
+from can_flower import metrics, training
+from can_flower.compute import Compute
+from can_flower.config import DataSettings
+from can_flower.console import warn
+from can_flower.data import sources
+from can_flower.data.collection import Collection
+from can_flower.data.tasks import Task
+from can_flower.errors import InputError
+from can_flower.messages import MODEL, Payload
+from can_flower.models.classifier import Classifier, freeze
+from server_app.runs.directory import RunDirectory
+from strategies.replies import sift
+from strategies.sites import Sites
+
+DEPLOYED_HOLDOUT = 0.1
+
+
+class Tally(BaseModel):
+    correct: list[NonNegativeInt]
+    counts: list[NonNegativeInt]
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if any(right > count for right, count in zip(self.correct, self.counts, strict=True)):
+            raise ValueError("more images are right than there are")
+        return self
+
+
+class Evaluator:
+    """Scores on the server's test images, or has the sites score the share that they hold out."""
+
+    def __init__(self, run: RunDirectory, compute: Compute) -> None:
+        self.data, self.compute = run.manifest.settings.data, compute
+        self.tests: list[Collection] = []
+        if self.data.holdout:
+            return
+        seen = []
+        for index, stage in reversed(list(enumerate(run.manifest.stages))):
+            if (place := (stage.settings.data.source, stage.settings.data.path)) not in seen:
+                seen.append(place)
+                self._open(stage.settings.data, run, index)
+
+    def _open(self, data: DataSettings, run: RunDirectory, stage: int) -> None:
+        try:
+            collection = sources.load(data, "test", run.cache / f"test-{stage}")
+        except InputError as error:
+            if stage == len(run.manifest.stages) - 1:
+                raise
+            warn(f"Earlier tasks are scored only where other test images exist: {error}")
+            return
+        if collection and len(collection.labels):
+            self.tests.append(collection)
+        for note in collection.notes if collection else ():
+            warn(f"skipped {note}")
+
+    def holdout(self, *, simulated: bool) -> float:
+        """The share that sites keep back. Unless the settings say, deployed sites do if the server has no tests."""
+        if self.data.holdout is not None:
+            return self.data.holdout
+        return 0 if simulated or self.tests else DEPLOYED_HOLDOUT
+
+    def source(self, sites: Sites) -> str | None:
+        return (
+            "held-out" if self.holdout(simulated=sites.roster.simulated) else "test" if self.tests else None
+        )
+
+    def evaluate(
+        self, model: Classifier, task: Task, sites: Sites
+    ) -> tuple[list[float | None], float | None]:
+        """The accuracy on each task so far, and on all their images. That is absent if any task's is."""
+        tallies = (
+            self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
+        )
+        correct, counts = (
+            [sum(getattr(tally, key)[label] for tally in tallies) for label in range(len(task.names))]
+            for key in ("correct", "counts")
+        )
+        row = [
+            metrics.accuracy(correct, counts, [task.labels[name] for name in names]) for names in task.history
+        ]
+        return row, None if None in row else metrics.accuracy(correct, counts, range(len(task.names)))
+
+    def _test(self, model: Classifier, task: Task) -> list[Tally]:
+        """Each class is tested on the newest data that has test images of it."""
+        frozen, untested, tallies = freeze(model, self.compute), dict(task.labels), []
+        for collection in self.tests:
+            labels = collection.relabel(untested)
+            images = collection.select(np.flatnonzero(labels >= 0), labels, self.data, self.compute)
+            correct, counts = training.score(frozen, images, len(task.names), self.compute)
+            tallies.append(Tally(correct=correct, counts=counts))
+            untested = {name: label for name, label in untested.items() if not counts[label]}
+        return tallies
+
+    def _ask(self, model: Classifier, task: Task, sites: Sites) -> list[Tally]:
+        def read(payload: Payload) -> Tally:
+            tally = Tally.model_validate(payload.values)
+            if len(tally.counts) != len(task.names):
+                raise ValueError(f"{len(tally.counts)} counts for {len(task.names)} classes")
+            return tally
+
+        sites.roster.refresh()
+        requests = dict.fromkeys(sites.roster.nodes, Payload(bundles={MODEL: model.pack()}))
+        return list(sift(sites.request("evaluate", requests), read, needed=0).values())

@@ -1,0 +1,173 @@
+"""The one loop: tasks, rounds, checkpoints and evaluation."""
+
+import uuid
+
+import torch
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+
+from can_flower import seeds
+from can_flower.compute import Compute
+from can_flower.console import say, track, warn
+from can_flower.data.tasks import Task, merge_names, plan_tasks, registry
+from can_flower.errors import InputError
+from can_flower.messages import MODEL, Bundle, Payload, from_arrays, to_arrays
+from can_flower.models.classifier import Classifier
+from can_flower.predictor import serialise
+from server_app.evaluator import Evaluator
+from server_app.methods import find_method
+from server_app.runs.directory import RunDirectory
+from server_app.runs.journal import Journal
+from server_app.runs.results import percent, write_results
+from strategies.continual import ContinualStrategy
+from strategies.post import Post
+from strategies.replies import sift
+from strategies.sites import Sites
+
+
+class Runner:
+    """Takes a run from its last checkpoint to the end of its last stage.
+
+    All that can fail without the sites fails when it is built, before any runtime starts.
+    """
+
+    sites: Sites
+    journal: Journal
+
+    def __init__(self, run: RunDirectory, started: float) -> None:
+        self.run, self.settings, self.started = run, run.manifest.settings, started
+        self.progress = run.checkpoint.model_copy(deep=True)
+        self.compute = Compute.choose(self.settings.training).activate()
+        self.evaluator = Evaluator(run, self.compute)
+        self.method = find_method(self.settings.method["name"])
+        torch.manual_seed(seeds.derive_seed(self.settings.seed, "backbone"))
+        self.model = self.compute.place(Classifier(self.settings))
+        self.strategy: ContinualStrategy = self.method.strategy_class(self.settings, self.model, self.compute)
+        if self.progress.model:
+            self.model.load(run.bundle(self.progress.model).tensors())
+            bundles = {name: run.bundle(digest) for name, digest in self.progress.bundles.items()}
+            self.strategy.state = Payload(self.progress.values, bundles)
+        self.weights = self.model.pack()
+
+    def drive(self, grid: Grid) -> None:
+        self.compute.activate()  # Thread counts belong to a thread, and Flower calls from its own.
+        common = {
+            "run": self.run.manifest.run,
+            "session": uuid.uuid4().hex,
+            "learner": self.method.learner_address,
+            "directory": str(self.run.path),
+            "holdout": self.evaluator.holdout(simulated=False),
+        }
+        post = Post(grid, self.settings, common)
+        self.sites = self.strategy.sites = Sites(post, self.settings, self.progress.site_states)
+        self.journal = Journal(self.run, post.traffic, self.settings.report.tensorboard, self.started)
+        try:
+            self._connect()
+            if not self.run.manifest.stages[-1].tasks:
+                self._plan()
+            write_results(self.run, "running")
+            tasks = self.run.manifest.tasks
+            for index in range(self.progress.task, len(tasks)):
+                self._learn(Task(tasks[: index + 1]), f"Task {index + 1}/{len(tasks)}")
+            if not self.sites.roster.simulated:
+                sift(
+                    self.sites.request("query.close", dict.fromkeys(self.sites.roster.nodes, Payload())),
+                    id,
+                    0,
+                )
+        finally:
+            self.journal.close()
+
+    def _connect(self) -> None:
+        self.strategy.summary()
+        say(f"The server works on {self.compute}, and waits for {self.settings.federation.sites} sites.")
+        roster = self.sites.roster
+        roster.connect()
+        if roster.simulated:
+            site = next(iter(roster.descriptions.values()))
+            say(f"Each simulated site works on {site.device}.")
+            if self.compute.device.type == "cuda" and not site.gpu:
+                share = max(0.01, int(100 / self.settings.federation.sites) / 100)
+                flag = f"--federation-config 'client-resources-num-cpus=1 client-resources-num-gpus={share}'"
+                warn(f"The server sees a GPU, but the sites do not. To share it, add to `flwr run`: {flag}")
+        elif self.settings.data.source != "folders":
+            raise InputError(
+                f"Deployed sites read folders, but data.source is {self.settings.data.source!r}."
+            )
+        if not self.evaluator.source(self.sites):
+            warn(
+                "There are no test images. To measure accuracy on a share of the others, set data.holdout=0.1."
+            )
+
+    def _plan(self) -> None:
+        manifest, roster = self.run.manifest, self.sites.roster
+        known = registry(manifest.tasks)
+        offered = merge_names({name: list(each.counts) for name, each in roster.descriptions.items()}, known)
+        places = [(stage.settings.data.source, stage.settings.data.path) for stage in manifest.stages]
+        # More of an old class is worth learning; the very images that taught it are not "more".
+        learnt = known if roster.simulated and places[-1] in places[:-1] else []
+        manifest.stages[-1].tasks = self.strategy.plan(plan_tasks(offered, self.settings, learnt))
+        self.run.save_manifest()
+
+    def _learn(self, task: Task, title: str) -> None:
+        self.strategy.task = task
+        self.sites.begin(task)
+        self.journal.charge("describe")
+        if self.progress.round is None:
+            torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "head"))
+            self.model.head.grow(len(task.names))
+            self.strategy.before_task()
+            self.progress.round = 0
+            self.journal.charge("before_task")
+            self._checkpoint(self.model.pack())
+        for number in track(range(self.progress.round + 1, self.strategy.rounds + 1), title):
+            self._round(task, number)
+        torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "after"))
+        self.strategy.after_task()
+        predictor = self.strategy.predictor()
+        self.journal.charge("after_task")
+        self._finish(task, predictor, title)
+
+    def _round(self, task: Task, number: int) -> None:
+        transport = self.settings.federation.transport
+        sent = to_arrays({MODEL: self.weights if transport == "float32" else self.model.pack(transport)})
+
+        def attempt() -> tuple[Bundle, dict[str, object]]:
+            messages = self.strategy.configure_train(number, sent, ConfigRecord(), self.sites.post.grid)
+            replies = self.sites.send(messages)
+            torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, number))
+            arrays, figures = self.strategy.aggregate_train(number, replies)
+            return from_arrays(arrays)[MODEL], dict(figures)
+
+        weights, figures = self.sites.insist(attempt)
+        self.sites.accept(self.strategy.accepted)
+        self.model.load(weights.tensors())
+        self.progress.round = number
+        where = {"task": task.index + 1, "round": number, "sites": self.strategy.accepted}
+        self.journal.log_round(where | figures | {"seconds": self.journal.charge("rounds")})
+        self.journal.plot(f"loss/task-{task.index + 1}", figures["loss"], number)  # type: ignore[arg-type]
+        self._checkpoint(weights)
+
+    def _finish(self, task: Task, predictor: Classifier, title: str) -> None:
+        row, overall = self.evaluator.evaluate(predictor, task, self.sites)
+        self.progress.accuracy.append(row)
+        self.progress.overall_accuracy.append(overall)
+        self.progress.evaluated_on = self.evaluator.source(self.sites)
+        self.progress.task, self.progress.round = task.index + 1, None
+        self.journal.plot("accuracy", overall, task.index + 1)
+        self.journal.charge("evaluation")
+        self.run.publish(task.index, serialise(predictor, task.names, self.settings))
+        self._checkpoint(self.model.pack())
+        write_results(self.run, "running")
+        figures = f"{percent(row[-1])}% on its {len(task.classes)} classes, {percent(overall)}% on all {len(task.names)}"
+        say(
+            f"{title}: {figures if row[-1] is not None else 'learnt'} ({sum(self.journal.seconds.values()):.0f} s)"
+        )
+
+    def _checkpoint(self, weights: Bundle) -> None:
+        self.weights, journal = weights, self.journal
+        tallies = {"seconds": journal.seconds, "traffic": journal.traffic, "log_bytes": journal.log_bytes}
+        progress = self.progress.model_copy(update=tallies | {"site_states": self.sites.states})
+        self.run.commit(progress, weights, self.strategy.state)
+        self.sites.checkpointed_states = dict(self.sites.states)
+        journal.charge("checkpoints")

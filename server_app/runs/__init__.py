@@ -1,0 +1,1 @@
+"""The run directory, its results and its report. Internal."""

@@ -1,0 +1,159 @@
+"""The run directory, format 1. docs/runs.md describes it."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError
+
+from can_flower.config import Preprocessing, Settings
+from can_flower.data.tasks import registry
+from can_flower.errors import InputError
+from can_flower.messages import Bundle, Payload
+from can_flower.predictor import MODEL_FILE
+from can_flower.storage import BundleStore, write_atomically, write_json
+
+FORMAT = 1
+LOCK_FILE = ".lock"
+
+
+class Versioned(BaseModel):
+    format: int = FORMAT
+
+
+Document = TypeVar("Document", bound=Versioned)
+
+
+class Stage(BaseModel):
+    """One ``run`` or ``extend``. Its tasks are empty until the sites have described their classes."""
+
+    settings: Settings
+    tasks: list[list[str]] = []
+
+
+class Manifest(Versioned):
+    run: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    stages: list[Stage]
+
+    @property
+    def tasks(self) -> list[list[str]]:
+        return [task for stage in self.stages for task in stage.tasks]
+
+    @property
+    def settings(self) -> Settings:
+        return self.stages[-1].settings
+
+
+class Checkpoint(Versioned):
+    task: int = 0
+    """How many tasks are finished."""
+    round: int | None = None
+    """How many rounds of the next task are finished; ``None`` before its preparation."""
+    model: str | None = None
+    values: dict[str, Any] = {}
+    bundles: dict[str, str] = {}
+    site_states: dict[str, str] = {}
+    accuracy: list[list[float | None]] = []
+    overall_accuracy: list[float | None] = []
+    evaluated_on: str | None = None
+    seconds: dict[str, float] = {}
+    traffic: dict[str, dict[str, int]] = {}
+    log_bytes: int = 0
+
+
+class RunDirectory:
+    def __init__(self, path: Path, manifest: Manifest, checkpoint: Checkpoint) -> None:
+        self.path, self.manifest, self.checkpoint = path, manifest, checkpoint
+        self.objects = BundleStore(path / "objects")
+        self.cache = path / "cache"
+
+    @classmethod
+    def create(cls, path: Path, settings: Settings) -> Self:
+        require_unused(path)
+        run = cls(path, Manifest(stages=[Stage(settings=settings)]), Checkpoint())
+        run.save_manifest()
+        return run
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        if not (path / "manifest.json").is_file():
+            raise InputError(f"{path} is not a run directory: it has no manifest.json.")
+        checkpoint = path / "checkpoint.json"
+        manifest = _read(path / "manifest.json", Manifest)
+        return cls(path, manifest, _read(checkpoint, Checkpoint) if checkpoint.exists() else Checkpoint())
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.manifest.stages[-1].tasks) and self.checkpoint.task == len(self.manifest.tasks)
+
+    def save_manifest(self) -> None:
+        frozen = {
+            "classes": registry(self.manifest.tasks),
+            "preprocessing": Preprocessing.pick(dict(self.manifest.settings.data)).model_dump(),
+        }
+        write_json(self.path / "manifest.json", self.manifest.model_dump(mode="json") | frozen)
+
+    def commit(self, checkpoint: Checkpoint, model: Bundle, state: Payload) -> None:
+        """Store the bundles, make the checkpoint visible by one rename, and prune what it no longer needs."""
+        bundles = {name: self.objects.put(bundle) for name, bundle in state.bundles.items()}
+        update = {"model": self.objects.put(model), "bundles": bundles, "values": state.values}
+        checkpoint = checkpoint.model_copy(update=update).model_copy(deep=True)
+        write_json(self.path / "checkpoint.json", checkpoint.model_dump())
+        self.checkpoint = checkpoint
+        self.objects.keep_only([model.digest, *bundles.values()])
+
+    def bundle(self, digest: str) -> Bundle:
+        if bundle := self.objects.get(digest):
+            return bundle
+        raise InputError(f"{self.objects.path(digest)} is missing or damaged. Restore it from a backup.")
+
+    def publish(self, task: int, model: bytes) -> None:
+        for path in (self.path / "tasks" / str(task + 1) / MODEL_FILE, self.path / MODEL_FILE):
+            write_atomically(path, model)
+
+    def clear_cache(self) -> None:
+        shutil.rmtree(self.cache, ignore_errors=True)
+
+    def discard(self) -> None:
+        """Undo ``create``, so that the corrected command can use the same directory."""
+        self.clear_cache()
+        for name in ("manifest.json", "results.json", LOCK_FILE):
+            (self.path / name).unlink(missing_ok=True)
+
+
+def require_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(not _is_scrap(each.name) for each in path.iterdir())):
+        raise InputError(f"{path} is not empty. Choose another directory, or resume or extend the run in it.")
+
+
+def _is_scrap(name: str) -> bool:
+    return name in (LOCK_FILE, ".manifest.json.partial", ".DS_Store")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a run directory for one server. The system releases the lock if the process dies."""
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / LOCK_FILE, thread_local=False).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another server is working in {path}.") from None
+    with lock:
+        yield
+
+
+def _read(path: Path, kind: type[Document]) -> Document:
+    try:
+        data = path.read_bytes()
+        if (version := Versioned.model_validate_json(data).format) > FORMAT:
+            raise InputError(
+                f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade it."
+            )
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{path} is damaged: {'.'.join(map(str, fault['loc']))} {fault['msg']}") from None

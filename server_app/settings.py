@@ -1,0 +1,136 @@
+"""From a preset or a file, and ``key=value`` overrides, to checked settings."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import configs
+from can_flower.config import Settings
+from can_flower.errors import InputError, suggestion
+from server_app import yaml_text
+from server_app.methods import check_options, find_method
+
+PRESETS = {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yaml"))}
+PATH_KEYS = ("data.path",)
+DEEPEST_BASE = 8
+
+Layer = dict[str, Any]
+"""Settings from one place, by dotted key."""
+
+
+def load_settings(config: str, overrides: Sequence[str] = (), directory: Path | None = None) -> Settings:
+    """Relative paths are taken from ``directory``. Without one they are refused."""
+    return build([*read_layers(config, directory), parse_overrides(overrides, directory)])
+
+
+def read_layers(config: str, directory: Path | None, depth: int = 0) -> list[Layer]:
+    """A file's settings, after those of the ``base`` that it names."""
+    path = PRESETS.get(config) or absolute(config, directory, "The settings file")
+    if not path.exists():
+        raise InputError(f"{config!r} is neither a file nor a preset.{suggestion(config, PRESETS)}")
+    if depth > DEEPEST_BASE:
+        raise InputError(f"{path}: base leads in a circle.")
+    layer = flatten(yaml_text.read_mapping(path), str(path))
+    base = layer.pop("base", None)
+    below = read_layers(str(base), path.parent, depth + 1) if base else []
+    return [*below, anchor(layer, Path.cwd() if config in PRESETS else path.parent)]
+
+
+def parse_overrides(overrides: Sequence[str], directory: Path | None) -> Layer:
+    layer: Layer = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise InputError(f"Expected key=value, not {override!r}.")
+        if not text.strip():
+            raise InputError(f"{key} has no value. For none, write {key}=null.")
+        verbatim = key in (*PATH_KEYS, "method.name") and text != "null"
+        added = flatten({key: text if verbatim else yaml_text.parse(text, key)}, key)
+        if twice := layer.keys() & added.keys():
+            raise InputError(f"{min(twice)} is given twice.")
+        layer |= added
+    return anchor(layer, directory)
+
+
+def flatten(values: Mapping[Any, Any], origin: str, prefix: str = "") -> Layer:
+    if prefix.count(".") > 3:
+        raise InputError(f"{origin}: unknown setting {prefix[:-1]!r}.")
+    layer: Layer = {}
+    for key, value in values.items():
+        added = (
+            flatten(value, origin, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else {f"{prefix}{key}": value}
+        )
+        if twice := layer.keys() & added.keys():
+            raise InputError(f"{origin}: {min(twice)} is given twice.")
+        layer |= added
+        if len(layer) > 1000:
+            raise InputError(f"{origin} has more keys than there are settings.")
+    return layer
+
+
+def absolute(text: str, directory: Path | None, what: str) -> Path:
+    path = Path(os.path.expanduser(text))  # noqa: PTH111, since Path's version raises for an unknown ~user
+    if not (path.is_absolute() or directory):
+        raise InputError(f"{what} must be an absolute path here, not {text!r}.")
+    return ((directory or Path()) / path).resolve()
+
+
+def anchor(layer: Layer, directory: Path | None) -> Layer:
+    """Make a layer's paths absolute, and let a path without a source choose one."""
+    layer = layer | {
+        key: str(absolute(layer[key], directory, key)) for key in PATH_KEYS if isinstance(layer.get(key), str)
+    }
+    place, _, name = str(layer.get("method.name")).rpartition(":")
+    if place.endswith(".py"):
+        layer["method.name"] = f"{absolute(place, directory, 'method.name')}:{name}"
+    if isinstance(path := layer.get("data.path"), str):
+        layer.setdefault("data.source", _source_of(Path(path)))
+    return layer
+
+
+def _source_of(path: Path) -> str:
+    for folder, source in [("cifar-10-batches-py", "cifar10"), ("cifar-100-python", "cifar100")]:
+        if (path / folder).is_dir():
+            return source
+    return "npz" if path.suffix.lower() == ".npz" else "folders"
+
+
+def build(layers: Sequence[Layer]) -> Settings:
+    """Lay each layer over those before it, and check the result."""
+    merged: Layer = {"method.name": "can"}
+    for layer in layers:
+        merged = {key: value for key, value in merged.items() if not _outdated(key, merged, layer)} | layer
+    nested: dict[str, Any] = {}
+    for key, value in sorted(merged.items()):
+        *groups, last = key.split(".")
+        place = nested
+        for group in groups:
+            place = place.setdefault(group, {})
+            if not isinstance(place, dict):
+                raise InputError(
+                    f"{group} is a group of settings, such as {key}; it takes no value of its own."
+                )
+        place[last] = value
+    settings = Settings.parse(nested)
+    return settings.model_copy(update={"method": check_options(settings.method)})
+
+
+def _outdated(key: str, below: Layer, layer: Layer) -> bool:
+    """Whether a layer's choice makes a key of the layers below it meaningless."""
+    if key.startswith("method.") and layer.get("method.name", below["method.name"]) != below["method.name"]:
+        old, new = (
+            find_method(each["method.name"]).options.dotted_keys("method.") for each in (below, layer)
+        )
+        return key in old and key not in new
+    if key in ("tasks.count", "tasks.classes"):
+        return bool(layer.get("tasks.count") or layer.get("tasks.classes"))
+    return key == "data.path" and layer.get("data.source", below.get("data.source")) != below.get(
+        "data.source"
+    )
+
+
+def as_layer(settings: Settings) -> Layer:
+    return flatten(settings.model_dump(mode="json"), "the run's settings")

@@ -1,0 +1,57 @@
+"""YAML read so that no value is guessed at."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from can_flower.errors import InputError
+
+MAXIMUM_BYTES = 2**20
+
+
+class TextLoader(yaml.BaseLoader):
+    """Leaves every scalar but null as text, for the typed settings to convert.
+
+    YAML 1.1 would read the class ``no`` as false, ``010`` as eight and ``1e-3`` as text.
+    """
+
+    def construct_scalar(self, node: Any) -> Any:
+        is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL")
+        return None if is_null else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(key.value)
+        return mapping
+
+
+def parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin} is not text in UTF-8. Save it with that encoding.") from None
+    except RecursionError:
+        raise InputError(f"{origin} is nested too deeply.") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAXIMUM_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAXIMUM_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, the limit for settings.")
+    values = parse(data, str(path))
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold lines of the form `key: value`.")
+    return values
