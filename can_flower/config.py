@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from can_flower.errors import InputError, suggestion
 
@@ -18,8 +26,14 @@ def normal_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-Count = Annotated[int, Field(gt=0)]
-Whole = Annotated[int, Field(ge=0)]
+def _no_separator(value: object) -> object:
+    if isinstance(value, str) and value.endswith(".000"):
+        raise ValueError(f"{value} may mean thousands. Write a whole number without a point.")
+    return value
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_no_separator)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_separator)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]

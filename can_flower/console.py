@@ -16,11 +16,13 @@ SECONDS_BETWEEN_LINES = 20
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
+def printable(text: str) -> str:
+    """Spell out control characters, so that no name can steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
 def say(text: str, style: str | None = None) -> None:
-    printable = re.sub(
-        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text
-    )
-    console.print(printable, style=style, soft_wrap=True)
+    console.print(printable(text), style=style, soft_wrap=True)
 
 
 def warn(text: str) -> None:
@@ -39,6 +41,4 @@ def track(items: Sequence[Item], description: str) -> Iterator[Item]:
         yield item
         if (now := time.monotonic()) - last_line > SECONDS_BETWEEN_LINES and done < len(items):
             last_line = now
-            say(
-                f"{description}: {done}/{len(items)}, {(now - started) / done * (len(items) - done):.0f} s left"
-            )
+            say(f"{description}: {done}/{len(items)}, {(now - started) / done * (len(items) - done):.0f} s left")

@@ -26,9 +26,7 @@ def import_object(address: str) -> Any:
 def address_of(kind: type) -> str:
     """The address by which another process finds this class."""
     module = sys.modules[kind.__module__]
-    return (
-        f"{module.__file__ if module.__name__.startswith(FILE_PREFIX) else module.__name__}:{kind.__name__}"
-    )
+    return f"{module.__file__ if module.__name__.startswith(FILE_PREFIX) else module.__name__}:{kind.__name__}"
 
 
 def require_extra(module: str, extra: str) -> None:

@@ -70,9 +70,7 @@ class Predictor(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
-            raise ValueError(
-                f"Expected uint8 images × height × width × 3, got {pixels.dtype} {pixels.shape}."
-            )
+            raise ValueError(f"Expected uint8 images × height × width × 3, got {pixels.dtype} {pixels.shape}.")
         return self.probabilities(resize(pixels.cpu(), self.image_size).to(self.scale))
 
     def probabilities(self, pixels: Tensor) -> Tensor:
@@ -80,20 +78,15 @@ class Predictor(nn.Module):
         return self.model((pixels * self.scale + self.offset).permute(0, 3, 1, 2)).softmax(1)
 
     @torch.no_grad()
-    def predict(
-        self, images: Iterable[str | PathLike[str] | Image.Image | np.ndarray]
-    ) -> list[tuple[str, float]]:
+    def predict(self, images: Iterable[str | PathLike[str] | Image.Image | np.ndarray]) -> list[tuple[str, float]]:
         """The likeliest class and its probability for each file, Pillow image or 8-bit array."""
         if isinstance(images, str | PathLike):
             images = [images]
-        pixels, answers = [self._pixels(image) for image in images], []
+        pixels = [self._pixels(image) for image in images]
+        answers: list[tuple[str, float]] = []
         for start in range(0, len(pixels), BATCH_SIZE):
-            probabilities, labels = self(torch.from_numpy(np.stack(pixels[start : start + BATCH_SIZE]))).max(
-                1
-            )
-            answers += zip(
-                [self.classes[label] for label in labels.tolist()], probabilities.tolist(), strict=True
-            )
+            probabilities, labels = self(torch.from_numpy(np.stack(pixels[start : start + BATCH_SIZE]))).max(1)
+            answers += zip([self.classes[label] for label in labels.tolist()], probabilities.tolist(), strict=True)
         return answers
 
     def _pixels(self, image: str | PathLike[str] | Image.Image | np.ndarray) -> np.ndarray:

@@ -15,8 +15,4 @@ app = ClientApp()
 @app.query("close")
 def handle(message: Message, context: Context) -> Message:
     result = handover.work(message.metadata.message_type, message.content, dict(context.node_config))
-    return (
-        Message(error=result, reply_to=message)
-        if isinstance(result, Error)
-        else Message(result, reply_to=message)
-    )
+    return Message(error=result, reply_to=message) if isinstance(result, Error) else Message(result, reply_to=message)

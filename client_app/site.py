@@ -60,9 +60,7 @@ class Site:
         self.received = BundleStore(received, durable=False)
         self.task = Task(envelope["history"])
         task = self.task if envelope["history"] else None
-        self.images = SiteImages(
-            self.settings, envelope["share"], task, decoded, envelope["session"], self.compute
-        )
+        self.images = SiteImages(self.settings, envelope["share"], task, decoded, envelope["session"], self.compute)
 
     def model(self, request: Payload) -> Classifier:
         key = (self.envelope["session"], self.compute)

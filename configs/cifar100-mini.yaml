@@ -4,11 +4,12 @@ method:
   name: can
   buffer_size: 250
   gap_weight: 0.33
-  bn_weight: 0.2
+  bn_weight: 0.5
+  bn_momentum: 0
   feature_weight: 1
   head_weight: 0.5
   real_distillation: 1
-  synthesis: {width: 32, warmup_rounds: 2, rounds: 8, steps: 30, batch_size: 64, reference_steps: 20}
+  synthesis: {lr: 0.01, code_scale: 0.2, code_lr: 0.1, width: 32, warmup_rounds: 2, rounds: 8, steps: 20, batch_size: 64, reference_steps: 10}
 data:
   source: cifar100
   path: data

@@ -3,10 +3,11 @@ method:
   name: can
   buffer_size: 200
   gap_weight: 0.33
-  bn_weight: 0.2
+  bn_weight: 0.5
+  bn_momentum: 0
   feature_weight: 1
   head_weight: 0.5
-  synthesis: {width: 32, warmup_rounds: 1, rounds: 7, steps: 20, batch_size: 64, reference_steps: 10}
+  synthesis: {lr: 0.01, code_scale: 0.2, code_lr: 0.1, width: 32, warmup_rounds: 1, rounds: 7, steps: 20, batch_size: 64, reference_steps: 10}
 data:
   source: digits
   image_size: 16

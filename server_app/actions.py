@@ -14,6 +14,7 @@ from can_flower.errors import FederationError, InputError
 from can_flower.imports import require_extra
 from server_app.runner import Runner
 from server_app.runs.directory import RunDirectory, Stage, locked, require_unused
+from server_app.runs.report import write_report
 from server_app.runs.results import show_results, write_results
 from server_app.settings import Layer, as_layer, build
 
@@ -57,6 +58,8 @@ def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
             raise InputError(f"resume cannot change {changed[0]}. It can change: {allowed}.")
         if directory.finished:
             say("The run has no task left to learn.")
+            if settings.report.html:
+                write_report(directory)
             return _conclude(directory)
         stage.settings = settings
         return _carry_out(directory, launch)
@@ -80,9 +83,7 @@ def extend(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
 
 def _changes(before: Settings, after: Settings) -> list[str]:
     old, new = as_layer(build([as_layer(before)])), as_layer(after)
-    return sorted(
-        (key for key in old | new if old.get(key) != new.get(key)), key=lambda key: key != "method.name"
-    )
+    return sorted((key for key in old | new if old.get(key) != new.get(key)), key=lambda key: key != "method.name")
 
 
 def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
@@ -102,7 +103,7 @@ def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
         else:
             directory.clear_cache()
         if isinstance(error, FederationError | OSError) and stages[-1].tasks:
-            advice = f"The last checkpoint stands. To go on from it: can-flower resume {shlex.quote(str(directory.path))}"
+            advice = f"To go on from the last checkpoint: can-flower resume {shlex.quote(str(directory.path))}"
             raise FederationError(f"{error}\n{advice}") from None
         raise
     return _conclude(directory)

@@ -67,24 +67,16 @@ class Evaluator:
         return 0 if simulated or self.tests else DEPLOYED_HOLDOUT
 
     def source(self, sites: Sites) -> str | None:
-        return (
-            "held-out" if self.holdout(simulated=sites.roster.simulated) else "test" if self.tests else None
-        )
+        return "held-out" if self.holdout(simulated=sites.roster.simulated) else "test" if self.tests else None
 
-    def evaluate(
-        self, model: Classifier, task: Task, sites: Sites
-    ) -> tuple[list[float | None], float | None]:
+    def evaluate(self, model: Classifier, task: Task, sites: Sites) -> tuple[list[float | None], float | None]:
         """The accuracy on each task so far, and on all their images. That is absent if any task's is."""
-        tallies = (
-            self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
-        )
+        tallies = self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
         correct, counts = (
             [sum(getattr(tally, key)[label] for tally in tallies) for label in range(len(task.names))]
             for key in ("correct", "counts")
         )
-        row = [
-            metrics.accuracy(correct, counts, [task.labels[name] for name in names]) for names in task.history
-        ]
+        row = [metrics.accuracy(correct, counts, [task.labels[name] for name in names]) for names in task.history]
         return row, None if None in row else metrics.accuracy(correct, counts, range(len(task.names)))
 
     def _test(self, model: Classifier, task: Task) -> list[Tally]:

@@ -18,6 +18,7 @@ from server_app.evaluator import Evaluator
 from server_app.methods import find_method
 from server_app.runs.directory import RunDirectory
 from server_app.runs.journal import Journal
+from server_app.runs.report import write_report
 from server_app.runs.results import percent, write_results
 from strategies.continual import ContinualStrategy
 from strategies.post import Post
@@ -91,13 +92,9 @@ class Runner:
                 flag = f"--federation-config 'client-resources-num-cpus=1 client-resources-num-gpus={share}'"
                 warn(f"The server sees a GPU, but the sites do not. To share it, add to `flwr run`: {flag}")
         elif self.settings.data.source != "folders":
-            raise InputError(
-                f"Deployed sites read folders, but data.source is {self.settings.data.source!r}."
-            )
+            raise InputError(f"Deployed sites read folders, but data.source is {self.settings.data.source!r}.")
         if not self.evaluator.source(self.sites):
-            warn(
-                "There are no test images. To measure accuracy on a share of the others, set data.holdout=0.1."
-            )
+            warn("There are no test images. To measure accuracy on a share of the others, set data.holdout=0.1.")
 
     def _plan(self) -> None:
         manifest, roster = self.run.manifest, self.sites.roster
@@ -159,10 +156,11 @@ class Runner:
         self.run.publish(task.index, serialise(predictor, task.names, self.settings))
         self._checkpoint(self.model.pack())
         write_results(self.run, "running")
-        figures = f"{percent(row[-1])}% on its {len(task.classes)} classes, {percent(overall)}% on all {len(task.names)}"
-        say(
-            f"{title}: {figures if row[-1] is not None else 'learnt'} ({sum(self.journal.seconds.values()):.0f} s)"
-        )
+        if self.settings.report.html:
+            write_report(self.run)
+        self.journal.charge("report")
+        figures = f"accuracy {percent(row[-1])} on this task, {percent(overall)} on all {len(task.names)} classes"
+        say(f"{title}: {figures} ({sum(self.journal.seconds.values()):.0f} s)")
 
     def _checkpoint(self, weights: Bundle) -> None:
         self.weights, journal = weights, self.journal

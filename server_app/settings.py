@@ -58,11 +58,7 @@ def flatten(values: Mapping[Any, Any], origin: str, prefix: str = "") -> Layer:
         raise InputError(f"{origin}: unknown setting {prefix[:-1]!r}.")
     layer: Layer = {}
     for key, value in values.items():
-        added = (
-            flatten(value, origin, f"{prefix}{key}.")
-            if isinstance(value, dict)
-            else {f"{prefix}{key}": value}
-        )
+        added = flatten(value, origin, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
         if twice := layer.keys() & added.keys():
             raise InputError(f"{origin}: {min(twice)} is given twice.")
         layer |= added
@@ -110,9 +106,7 @@ def build(layers: Sequence[Layer]) -> Settings:
         for group in groups:
             place = place.setdefault(group, {})
             if not isinstance(place, dict):
-                raise InputError(
-                    f"{group} is a group of settings, such as {key}; it takes no value of its own."
-                )
+                raise InputError(f"{group} is a group of settings, such as {key}; it takes no value of its own.")
         place[last] = value
     settings = Settings.parse(nested)
     return settings.model_copy(update={"method": check_options(settings.method)})
@@ -121,15 +115,11 @@ def build(layers: Sequence[Layer]) -> Settings:
 def _outdated(key: str, below: Layer, layer: Layer) -> bool:
     """Whether a layer's choice makes a key of the layers below it meaningless."""
     if key.startswith("method.") and layer.get("method.name", below["method.name"]) != below["method.name"]:
-        old, new = (
-            find_method(each["method.name"]).options.dotted_keys("method.") for each in (below, layer)
-        )
+        old, new = (find_method(each["method.name"]).options.dotted_keys("method.") for each in (below, layer))
         return key in old and key not in new
     if key in ("tasks.count", "tasks.classes"):
         return bool(layer.get("tasks.count") or layer.get("tasks.classes"))
-    return key == "data.path" and layer.get("data.source", below.get("data.source")) != below.get(
-        "data.source"
-    )
+    return key == "data.path" and layer.get("data.source") == "digits"
 
 
 def as_layer(settings: Settings) -> Layer:

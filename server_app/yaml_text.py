@@ -22,13 +22,17 @@ class TextLoader(yaml.BaseLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping, seen = super().construct_mapping(node, deep), set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
-                )
+                _refuse(f"the key {key.value!r} is given twice", key)
+            if value.value == "" and value.style is None:  # What belongs below it may have lost its indent.
+                _refuse(f"{key.value} has no value. Indent what belongs to it, or write null", key)
             seen.add(key.value)
         return mapping
+
+
+def _refuse(problem: str, node: yaml.Node) -> None:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 def parse(text: str | bytes, origin: str) -> Any:

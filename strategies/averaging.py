@@ -12,9 +12,7 @@ def average(models: Sequence[Mapping[str, Tensor]], weights: Sequence[float]) ->
     mean = {}
     for name, first in models[0].items():
         whole = not first.is_floating_point()
-        total = torch.zeros_like(
-            first, dtype=torch.float64 if whole or first.itemsize == 8 else torch.float32
-        )
+        total = torch.zeros_like(first, dtype=torch.float64 if whole or first.itemsize == 8 else torch.float32)
         for model, share in zip(models, shares, strict=True):
             total.add_(model[name], alpha=share)
         mean[name] = total.round().to(first.dtype) if whole else total

@@ -37,9 +37,7 @@ class CanStrategy(ContinualStrategy):
     @property
     def pool(self) -> Pool:
         if self._opened is None or self._opened.bundle is not self.state.bundles["pool"]:
-            self._opened = Pool(
-                self.state.bundles["pool"], self.task.old_tasks, self.options.buffer_size, self.compute
-            )
+            self._opened = Pool(self.state.bundles["pool"], self.task.old_tasks, self.options.buffer_size, self.compute)
         return self._opened
 
     def before_task(self) -> None:
@@ -48,31 +46,23 @@ class CanStrategy(ContinualStrategy):
         self.record("forgetting_weights", weights)
         self.record("budgets", {site: self._budgets(weights.get(site)) for site in sites})
         if self.options.buffer_size < self.task.old_count:
-            warn(
-                f"A buffer of {self.options.buffer_size} images cannot show all {self.task.old_count} old classes."
-            )
+            warn(f"A buffer of {self.options.buffer_size} images cannot show all {self.task.old_count} old classes.")
 
     def payload(self, site: str) -> Payload:
         if not self.task.old_count:
             return Payload()
         # A site that missed the profiling has the even buffer.
         budgets = self.state.values["records"]["budgets"][-1].setdefault(site, self._budgets(None))
-        return Payload(
-            bundles={"teacher": self.state.bundles["teacher"], "buffer": self.pool.buffer(budgets)}
-        )
+        return Payload(bundles={"teacher": self.state.bundles["teacher"], "buffer": self.pool.buffer(budgets)})
 
     def combine(self, updates: dict[str, Update]) -> dict[str, Tensor]:
         if self.round == self.rounds and self.options.experts:
-            self.state.bundles |= {
-                LOCAL + site: update.payload.bundles[MODEL] for site, update in updates.items()
-            }
+            self.state.bundles |= {LOCAL + site: update.payload.bundles[MODEL] for site, update in updates.items()}
         return super().combine(updates)
 
     def after_task(self) -> None:
         seed = seeds.derive_seed(self.settings.seed, self.task.index, "synthesis")
-        pool = Synthesis(
-            self.model, self.choose_experts(), self.options, self.settings, self.compute, seed
-        ).run()
+        pool = Synthesis(self.model, self.choose_experts(), self.options, self.settings, self.compute, seed).run()
         self.state.bundles |= {
             "teacher": self.model.pack(self.settings.federation.transport),
             "pool": pool.pack(),
@@ -82,9 +72,7 @@ class CanStrategy(ContinualStrategy):
         """Each class's expert, frozen; ``None`` where the global model guides (Eq. 2). Lets the local models go."""
         keys = [key for key in self.state.bundles if key.startswith(LOCAL)]
         local = {key.removeprefix(LOCAL): self.state.bundles.pop(key) for key in keys}
-        requests = {
-            site: self.payload(site) | Payload(bundles={MODEL: model}) for site, model in local.items()
-        }
+        requests = {site: self.payload(site) | Payload(bundles={MODEL: model}) for site, model in local.items()}
         scores = self.sites.ask(Exchange("expertise", self._read_scores), requests)
         experts = expert_map(scores, len(self.task.names))
         self.record("expertise", scores)
@@ -101,9 +89,7 @@ class CanStrategy(ContinualStrategy):
         buffer, probe = self.pool.for_profiling()
         model = self.model.pack(self.settings.federation.transport)
         bundles = {MODEL: model, "teacher": self.state.bundles["teacher"], "buffer": buffer, "probe": probe}
-        return self.sites.ask(
-            Exchange("profile", self._read_weights), dict.fromkeys(sites, Payload(bundles=bundles))
-        )
+        return self.sites.ask(Exchange("profile", self._read_weights), dict.fromkeys(sites, Payload(bundles=bundles)))
 
     def _budgets(self, weights: list[float] | None) -> list[int]:
         return self.pool.budgets(weights) if self.task.old_count else []

@@ -81,9 +81,7 @@ class ContinualStrategy(Strategy):
             for site in self.sites.names
         ]
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord, MetricRecord]:
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
         like = self.model.state_dict()
         updates = sift(replies, lambda payload: read_update(payload, like), self.sites.quorum)
         self.round, self.accepted = server_round, list(updates)
@@ -102,6 +100,4 @@ class ContinualStrategy(Strategy):
         return None
 
     def summary(self) -> None:
-        say(
-            f"Method {self.settings.method['name']}, model {self.settings.model.name}, seed {self.settings.seed}."
-        )
+        say(f"Method {self.settings.method['name']}, model {self.settings.model.name}, seed {self.settings.seed}.")

@@ -135,9 +135,7 @@ class Roster:
         try:
             payload, receipt = decode(reply.content)
             if receipt["protocol"] != PROTOCOL:
-                raise InputError(
-                    f"{receipt['site']} speaks protocol {receipt['protocol']}, and the server {PROTOCOL}."
-                )
+                raise InputError(f"{receipt['site']} speaks protocol {receipt['protocol']}, and the server {PROTOCOL}.")
             return Description.model_validate(payload.values)
         except MALFORMED:
             raise InputError(f"Node {node} does not answer in protocol {PROTOCOL} of can-flower.") from None

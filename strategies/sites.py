@@ -73,18 +73,14 @@ class Sites:
             self.roster.descriptions.update(shares)
         self.roster.wait_until(lambda: len(self.names) >= self.quorum)
         if not self.holders:
-            raise FederationError(
-                f"No site has images of task {task.index + 1}, such as {task.history[-1][0]!r}."
-            )
+            raise FederationError(f"No site has images of task {task.index + 1}, such as {task.history[-1][0]!r}.")
 
     def ask(self, exchange: Exchange[Answer], requests: Mapping[str, Payload]) -> dict[str, Answer]:
         """Send each named site its request, and return the usable answers in order of name."""
 
         def attempt() -> dict[str, Answer]:
             replies = self.request("query.exchange", requests, exchange=exchange.name)
-            answers = sift(
-                replies, exchange.read, min(self.quorum, len(requests)) if exchange.required else 0
-            )
+            answers = sift(replies, exchange.read, min(self.quorum, len(requests)) if exchange.required else 0)
             self.accept(answers)
             return answers
 
@@ -96,9 +92,7 @@ class Sites:
             self.roster.wait_until(lambda: len(self.names) >= self.quorum)
             if len(self.names) < self.quorum:
                 absent = ", ".join(name for name in self.holders if name not in self.names)
-                raise FederationError(
-                    f"The quorum is {self.quorum} sites, and these did not come back: {absent}."
-                )
+                raise FederationError(f"The quorum is {self.quorum} sites, and these did not come back: {absent}.")
             try:
                 return attempt()
             except QuorumError as error:
@@ -116,18 +110,14 @@ class Sites:
                 self.states.pop(name, None)
 
     def request(self, kind: str, requests: Mapping[str, Payload], **envelope: Any) -> list[Message]:
-        return self.send(
-            [self.message(name, kind, payload, **envelope) for name, payload in requests.items()]
-        )
+        return self.send([self.message(name, kind, payload, **envelope) for name, payload in requests.items()])
 
     def message(self, name: str, kind: str, payload: Payload, **envelope: Any) -> Message:
         """A message for a site, without the bundles that the site already has."""
         self._requests[name] = (kind, payload, envelope)
         digests = {key: bundle.digest for key, bundle in payload.bundles.items() if key != MODEL}
         held = self._digests.get(name, {})
-        bundles = {
-            key: each for key, each in payload.bundles.items() if key not in held or held[key] != digests[key]
-        }
+        bundles = {key: each for key, each in payload.bundles.items() if key not in held or held[key] != digests[key]}
         return self.post.message(
             self.roster.nodes.get(name, 0),
             kind,
@@ -157,9 +147,7 @@ class Sites:
     def _collect(self, messages: Mapping[str, Message]) -> dict[str, Message]:
         names = [name for name in messages if name in self.roster.nodes]
         identifiers = self.post.push([messages[name] for name in names])
-        waiting = {
-            identifier: name for identifier, name in zip(identifiers, names, strict=True) if identifier
-        }
+        waiting = {identifier: name for identifier, name in zip(identifiers, names, strict=True) if identifier}
         replies, end = {}, time.monotonic() + self.federation.deadline
         while True:
             for identifier, reply in self.post.pull(waiting).items():
@@ -178,11 +166,7 @@ class Sites:
     def _judge(self, name: str, message: Message, reply: Message | None) -> Message:
         if reply is None:
             present = name in self.roster.nodes
-            fault = (
-                f"no reply within {self.federation.deadline:g} s (federation.deadline)"
-                if present
-                else "absent"
-            )
+            fault = f"no reply within {self.federation.deadline:g} s (federation.deadline)" if present else "absent"
         elif reply.has_error():
             fault = (reply.error.reason or f"Flower error {reply.error.code}").removeprefix(f"{name}: ")
             if "ActorDied" in fault:  # Flower does not replace it, and it would fail most later messages.

@@ -11,9 +11,7 @@ def resize(pixels: Tensor, size: int) -> Tensor:
     """Stretch or shrink to a square, bilinear with antialiasing. Nothing is cropped."""
     if pixels.shape[1:3] == (size, size):
         return pixels
-    resized = functional.interpolate(
-        pixels.permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True
-    )
+    resized = functional.interpolate(pixels.permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True)
     return resized.permute(0, 2, 3, 1).contiguous()
 
 

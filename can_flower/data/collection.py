@@ -46,7 +46,5 @@ class Collection:
         indices, targets = torch.from_numpy(rows), torch.from_numpy(labels[rows])
         if len(rows) * 3 * data.image_size**2 <= data.resident_megabytes * 2**20:
             return ImageSet.of(pixels[indices], targets, scale, offset, compute)
-        indices, targets, scale, offset = (
-            each.to(compute.device) for each in (indices, targets, scale, offset)
-        )
+        indices, targets, scale, offset = (each.to(compute.device) for each in (indices, targets, scale, offset))
         return ImageSet(pixels, indices, targets, scale, offset, compute)

@@ -37,9 +37,7 @@ def scan(folder: Path) -> tuple[dict[str, list[Path]], list[str]]:
             raise InputError(f"The name of the class folder {path} is not UTF-8. Rename it.")
         files.setdefault(normal_name(path.name), []).extend(find_pictures(path))
     notes = [f"{folder / name}: no images" for name, paths in files.items() if not paths]
-    notes += [
-        f"{path}: not inside a class's folder" for path in entries if is_picture(path) and path.is_file()
-    ]
+    notes += [f"{path}: not inside a class's folder" for path in entries if is_picture(path) and path.is_file()]
     return {name: files[name] for name in sorted(files) if files[name]}, notes
 
 

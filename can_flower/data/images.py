@@ -55,9 +55,7 @@ class ImageSet:
     def pack(self) -> Bundle:
         """For synthetic images only. Real ones never leave a site."""
         pixels = self.read(slice(None))
-        return Bundle.of(
-            {"pixels": pixels, "labels": self.labels, "scale": self.scale, "offset": self.offset}
-        )
+        return Bundle.of({"pixels": pixels, "labels": self.labels, "scale": self.scale, "offset": self.offset})
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -92,9 +90,7 @@ class ImageSet:
             pixels = jitter_brightness(pixels, augmentation.brightness, generator)
         return Batch(self.as_input(pixels), self.labels[indices])
 
-    def epoch(
-        self, batch_size: int, augmentation: Augmentation, generator: torch.Generator
-    ) -> Iterator[Batch]:
+    def epoch(self, batch_size: int, augmentation: Augmentation, generator: torch.Generator) -> Iterator[Batch]:
         """Every image once, shuffled and augmented. A lone last image is doubled, for BatchNorm's sake."""
         order = torch.randperm(len(self), generator=generator, device=self.compute.device)
         if len(self) % batch_size == 1:

@@ -54,9 +54,7 @@ def _cifar(data: DataSettings, split: Split) -> Arrays:
         dataset = reader(data.path, train=split == "train", download=data.download)
     except (RuntimeError, OSError) as error:
         advice = f"The download failed: {error}" if data.download else "To fetch it, add data.download=true."
-        raise InputError(
-            f"{data.path} does not hold {data.source} as torchvision stores it. {advice}"
-        ) from None
+        raise InputError(f"{data.path} does not hold {data.source} as torchvision stores it. {advice}") from None
     return dataset.data, np.array(dataset.targets), dataset.classes
 
 
@@ -89,9 +87,7 @@ def _as_pixels(images: np.ndarray, key: str) -> np.ndarray:
     return np.ascontiguousarray(images, dtype=np.uint8)
 
 
-def _as_labels(
-    labels: np.ndarray, names: list[str] | None, count: int, key: str
-) -> tuple[np.ndarray, list[str]]:
+def _as_labels(labels: np.ndarray, names: list[str] | None, count: int, key: str) -> tuple[np.ndarray, list[str]]:
     if labels.size != count or labels.dtype.kind not in "uif" or (labels % 1).any() or labels.min() < 0:
         raise ValueError(f"{key} must hold one whole number from 0 for each of the {count} images")
     labels = labels.ravel().astype(np.int64)

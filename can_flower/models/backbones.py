@@ -13,7 +13,8 @@ def convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> 
 
 class Pool(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
-        return maps.mean((2, 3))
+        # Averaging this view keeps the gradient channels-last, as the layer below wants it.
+        return maps.permute(0, 2, 3, 1).mean((1, 2))
 
 
 class BasicBlock(nn.Module):

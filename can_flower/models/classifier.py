@@ -36,9 +36,7 @@ class Head(nn.Module):
         """Keep the old rows. New weights are uniform within ±√(3/width), and new biases are 0."""
         old, width = self.weight.shape
         rows = torch.empty(classes - old, width).uniform_(-math.sqrt(3 / width), math.sqrt(3 / width))
-        self.assign(
-            torch.cat([self.weight, rows.to(self.weight)]), functional.pad(self.bias, (0, classes - old))
-        )
+        self.assign(torch.cat([self.weight, rows.to(self.weight)]), functional.pad(self.bias, (0, classes - old)))
 
 
 class Classifier(nn.Module):

@@ -35,6 +35,4 @@ def take_turns(labels: Sequence[int], classes: Sequence[int]) -> list[int]:
 
 def fill_buffer(queues: Sequence[Sequence[int]], budgets: Sequence[int]) -> list[int]:
     """Take each task's budget from the front of its queue, starting again if the queue is short."""
-    return [
-        item for queue, budget in zip(queues, budgets, strict=True) for item in islice(cycle(queue), budget)
-    ]
+    return [item for queue, budget in zip(queues, budgets, strict=True) for item in islice(cycle(queue), budget)]

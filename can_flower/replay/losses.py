@@ -9,9 +9,7 @@ from torch.nn import functional
 def divergence(first: Tensor, second: Tensor, temperature: float = 1) -> Tensor:
     """KL(softmax(first / T) ‖ softmax(second / T)) for each row of logits."""
     log_first = functional.log_softmax(first.float() / temperature, dim=1)
-    return (log_first.exp() * (log_first - functional.log_softmax(second.float() / temperature, dim=1))).sum(
-        1
-    )
+    return (log_first.exp() * (log_first - functional.log_softmax(second.float() / temperature, dim=1))).sum(1)
 
 
 def distillation_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

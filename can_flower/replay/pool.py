@@ -9,9 +9,7 @@ from can_flower.replay.budgets import fill_buffer, replay_budgets, take_turns
 
 
 class Pool:
-    def __init__(
-        self, bundle: Bundle, old_tasks: Sequence[range], buffer_size: int, compute: Compute
-    ) -> None:
+    def __init__(self, bundle: Bundle, old_tasks: Sequence[range], buffer_size: int, compute: Compute) -> None:
         self.bundle, self.buffer_size = bundle, buffer_size
         self.images = ImageSet.unpack(bundle, compute)
         labels = self.images.labels.tolist()

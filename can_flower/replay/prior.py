@@ -16,7 +16,7 @@ class ChannelStatistics(torch.autograd.Function):
         return torch.stack([mean, variance])
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         maps, mean = context.saved_tensors
         share = maps.shape[1] / maps.numel()
         slope = 2 * share * gradient[1]

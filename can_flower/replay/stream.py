@@ -35,9 +35,7 @@ class Views:
         augmentation: Augmentation,
         random: torch.Generator,
     ) -> Self:
-        pixels = torch.cat(
-            [crop_and_flip(buffer.read(slice(None)), augmentation, random) for _ in range(count)]
-        )
+        pixels = torch.cat([crop_and_flip(buffer.read(slice(None)), augmentation, random) for _ in range(count)])
         images = ImageSet.of(pixels, buffer.labels.repeat(count), buffer.scale, buffer.offset, buffer.compute)
         with buffer.compute.autocast():
             return cls(images, torch.cat([teacher.backbone(batch.images) for batch in images.in_order()]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -30,6 +30,9 @@ class SynthesisSettings(Section):
     steps: Count = 40
     batch_size: Annotated[int, Field(ge=2)] = 256
     lr: Positive = 2e-3
+    code_scale: Weight = 1
+    code_lr: Positive = 2e-3
+    redraw: bool = False
     reference_steps: Whole = 50
 
 
@@ -94,8 +97,13 @@ class Synthesis:
         """Optimise the generator and one batch of codes; return the last images and their labels."""
         labels, spans = self._labels(index)
         noise = torch.randn(len(labels), CODE_LENGTH, generator=self.random, device=self.compute.device)
-        codes = (self.codes[labels] + noise).requires_grad_()
-        parameters = [*self.generator.parameters(), codes]
+        if self.schedule.redraw:
+            self.codes = torch.randn_like(self.codes)
+        codes = (self.schedule.code_scale * self.codes[labels] + noise).requires_grad_()
+        parameters: list[dict[str, Any]] = [
+            {"params": self.generator.parameters()},
+            {"params": [codes], "lr": self.schedule.code_lr},
+        ]
         fused = self.compute.training.fused or None
         optimiser = torch.optim.Adam(parameters, self.schedule.lr, betas=(0.5, 0.999), fused=fused)
         for _ in range(self.schedule.steps):
@@ -116,9 +124,7 @@ class Synthesis:
         server_logits = self.server(images)
         guided = [
             logits if expert is None else expert(rows)
-            for (expert, _), rows, logits in zip(
-                spans, images.split(sizes), server_logits.split(sizes), strict=True
-            )
+            for (expert, _), rows, logits in zip(spans, images.split(sizes), server_logits.split(sizes), strict=True)
         ]
         gap = gap_loss(self.frozen_reference(images), server_logits, labels) if self.frozen_reference else 0.0
         loss = synthesis_loss(navigation_loss(torch.cat(guided), labels), gap, self.options.gap_weight)
@@ -131,9 +137,7 @@ class Synthesis:
         rank = {expert: position for position, expert in enumerate(dict.fromkeys(self.experts))}
         labels.sort(key=lambda label: rank[self.experts[label]])
         spans = groupby(self.experts[label] for label in labels)
-        return torch.tensor(labels, device=self.compute.device), [
-            (each, len(list(rows))) for each, rows in spans
-        ]
+        return torch.tensor(labels, device=self.compute.device), [(each, len(list(rows))) for each, rows in spans]
 
     def _train_reference(self, pool: ImageSet) -> None:
         """The reference model Π sees nothing but the pool."""

@@ -53,9 +53,7 @@ class Learner:
         """A round's batches."""
         settings = self.job.settings
         for _ in range(settings.training.epochs):
-            yield from self.data.epoch(
-                settings.training.batch_size, settings.data.augmentation, self.job.random
-            )
+            yield from self.data.epoch(settings.training.batch_size, settings.data.augmentation, self.job.random)
 
     def train(self) -> Payload:
         """One round of local training, and the reply."""
@@ -84,11 +82,7 @@ class Learner:
             logits = logits + self._log_counts
         first = self.task.old_count
         # CE_new has no place for old labels, and learns nothing from a single class.
-        if (
-            self.options.cross_entropy == "all"
-            or min(self.task.classes) < first
-            or len(self.task.classes) == 1
-        ):
+        if self.options.cross_entropy == "all" or min(self.task.classes) < first or len(self.task.classes) == 1:
             return functional.cross_entropy(logits, labels)
         return functional.cross_entropy(logits[:, first:], labels - first)
 

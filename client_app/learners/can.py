@@ -47,17 +47,13 @@ class CanLearner(Learner):
         options, teacher, real = self.options, self.teacher, len(batch.labels)
         replay = self.replay.take(max(1, round(real * options.replay_ratio)))
         if options.separate:
-            features = torch.cat(
-                [self.model.backbone(replay.images), self.model.backbone(batch.images)][::-1]
-            )
+            features = torch.cat([self.model.backbone(replay.images), self.model.backbone(batch.images)][::-1])
         else:
             features = self.model.backbone(torch.cat([batch.images, replay.images]))
         logits = self.model.head(features)
 
         new = self.cross_entropy(logits[:real], batch.labels)
-        previous = distillation_loss(
-            logits[real:], teacher.head(replay.teacher_features), options.temperature
-        )
+        previous = distillation_loss(logits[real:], teacher.head(replay.teacher_features), options.temperature)
         if options.feature_weight:
             drift = functional.mse_loss(features[real:], replay.teacher_features)
             previous = previous + options.feature_weight * drift
@@ -123,16 +119,12 @@ class CanLearner(Learner):
     def weights(self) -> tuple[float, float]:
         options, task = self.options, self.task
         classes = len(task.classes if options.class_count == "task" else task.names)
-        return loss_weights(
-            task.old_count, classes, alpha_current=options.alpha_current, alpha_base=options.alpha_base
-        )
+        return loss_weights(task.old_count, classes, alpha_current=options.alpha_current, alpha_base=options.alpha_base)
 
     @cached_property
     def replay(self) -> ReplayStream:
         job = self.job
-        return ReplayStream(
-            self.buffer, self.teacher, self._views(), job.settings.data.augmentation, job.random
-        )
+        return ReplayStream(self.buffer, self.teacher, self._views(), job.settings.data.augmentation, job.random)
 
     def _views(self) -> Views | None:
         """Stored views pay only in training, and only if a task replays each of them at least twice."""

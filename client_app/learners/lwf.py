@@ -20,7 +20,5 @@ class LwfLearner(Learner):
             return super().loss(batch)
         logits, temperature = self.model(batch.images), self.options.temperature
         # LwF's term has no factor T². As a KL it differs by the teacher's entropy, which has no gradient.
-        distilled = (
-            distillation_loss(logits, self.frozen("teacher")(batch.images), temperature) / temperature**2
-        )
+        distilled = distillation_loss(logits, self.frozen("teacher")(batch.images), temperature) / temperature**2
         return self.cross_entropy(logits, batch.labels) + self.options.distillation_weight * distilled

@@ -1,10 +1,14 @@
 """What each command does. Each imports what it needs, so that ``--help`` is quick."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from can_flower import load_model
+from can_flower.console import printable, say
+from can_flower.errors import InputError
 from server_app.methods import METHODS
 from server_app.settings import absolute, load_settings, parse_overrides
 
@@ -40,6 +44,49 @@ def extend(arguments: Namespace) -> None:
 
     overrides = parse_overrides(arguments.overrides, Path.cwd())
     actions.extend(_path(arguments.directory), overrides, _launch(arguments.runtime))
+
+
+def predict(arguments: Namespace) -> None:
+    """Classify pictures, and print CSV."""
+    from server_app.cli.predictions import write_predictions
+
+    places = [Path(place).expanduser() for place in arguments.images]
+    write_predictions(load_model(arguments.directory, arguments.device), places, sys.stdout)
+
+
+def export(arguments: Namespace) -> None:
+    """Write the model as ONNX, with its preprocessing and class names."""
+    from can_flower.export import export_onnx
+
+    target = _path(arguments.onnx)
+    if target.exists() and (target.is_dir() or target.suffix.lower() != ".onnx"):
+        raise InputError(f"{target} exists and is not an .onnx file.")
+    export_onnx(load_model(arguments.directory), target)
+    say(f"Wrote {target}")
+
+
+def check(arguments: Namespace) -> None:
+    """Describe a site's folder and what is wrong with it."""
+    from client_app.check import check_folder
+
+    for line in check_folder(_path(arguments.folder)):
+        print(printable(line))
+
+
+def report(arguments: Namespace) -> None:
+    """Write report.html anew in each run directory, and print its path."""
+    from server_app.runs.directory import RunDirectory
+    from server_app.runs.report import write_report
+
+    for directory in arguments.directories:
+        print(write_report(RunDirectory.open(_path(directory))))
+
+
+def worker(arguments: Namespace) -> None:
+    """Stay resident at a deployed site, and do the work of its SuperNode's messages."""
+    from client_app.worker import serve
+
+    serve(_path(arguments.socket))
 
 
 def methods(arguments: Namespace) -> None:

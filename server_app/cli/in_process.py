@@ -22,7 +22,9 @@ class InProcessGrid(Grid):
 
     def __init__(self, nodes: dict[int, dict[str, Any]] | None = None, client: ClientApp = app) -> None:
         flower_internals.allow_messages()
-        self.nodes = {2: {"partition-id": 0, "num-partitions": 1}} if nodes is None else nodes
+        self.nodes: dict[int, dict[str, Any]] = (
+            {2: {"partition-id": 0, "num-partitions": 1}} if nodes is None else nodes
+        )
         self.client = client
         self.replies: dict[str, Message] = {}
 
@@ -42,9 +44,7 @@ class InProcessGrid(Grid):
         """A site's thread count and random state must not leak into the server's."""
         node, threads = message.metadata.dst_node_id, torch.get_num_threads()
         try:
-            with torch.random.fork_rng(
-                devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-            ):
+            with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
                 return self.client(message, Context(1, node, self.nodes[node], RecordDict(), {}))
         except Exception as error:
             return Message(Error(SITE_FAILED, repr(error)), reply_to=message)
@@ -54,9 +54,7 @@ class InProcessGrid(Grid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [self.replies.pop(identifier) for identifier in message_ids if identifier in self.replies]
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         return self.pull_messages(self.push_messages(messages))
 
     def create_message(

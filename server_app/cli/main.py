@@ -24,15 +24,22 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
         return subparser
 
     run, resume, extend = command(commands.run), command(commands.resume), command(commands.extend)
-    run.add_argument(
-        "config", nargs="?", default="demo", metavar="CONFIG", help="a YAML file or a preset's name"
-    )
+    run.add_argument("config", nargs="?", default="demo", metavar="CONFIG", help="a YAML file or a preset's name")
     run.add_argument("--out", metavar="DIR", help="the run directory; by default a new one in runs/")
     for subparser in (resume, extend):
         subparser.add_argument("directory", metavar="DIR")
     for subparser in (run, resume, extend):
         subparser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
         subparser.add_argument("--runtime", choices=("ray", "in-process"), default="ray")
+    predict, export = command(commands.predict), command(commands.export)
+    for subparser in (predict, export):
+        subparser.add_argument("directory", metavar="DIR")
+    predict.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
+    predict.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    export.add_argument("--onnx", required=True, metavar="FILE")
+    command(commands.check).add_argument("folder", metavar="FOLDER")
+    command(commands.report).add_argument("directories", nargs="+", metavar="DIR")
+    command(commands.worker).add_argument("socket", metavar="SOCKET")
     command(commands.methods)
     return parser, subparsers.choices
 

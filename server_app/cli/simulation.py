@@ -30,9 +30,7 @@ def launch(runner: Runner) -> None:
 
     settings, device = runner.settings, runner.compute.device
     if device.index:
-        raise InputError(
-            f"Ray chooses each site's GPU. In place of {device}, set CUDA_VISIBLE_DEVICES={device.index}."
-        )
+        raise InputError(f"Ray chooses each site's GPU. In place of {device}, set CUDA_VISIBLE_DEVICES={device.index}.")
     threads = thread_count(settings.training, settings.federation.sites)
     actors = max(1, min(settings.federation.sites, available_cores() // threads))
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
@@ -59,8 +57,6 @@ def launch(runner: Runner) -> None:
         except RuntimeError as error:
             if error.__cause__ is None:
                 raise
-            raise FederationError(
-                f"Flower's simulation stopped: {error.__cause__.__cause__ or error}"
-            ) from None
+            raise FederationError(f"Flower's simulation stopped: {error.__cause__.__cause__ or error}") from None
     if not finished:
         raise FederationError("Flower's simulation ended before the run did.")

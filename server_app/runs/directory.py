@@ -150,9 +150,7 @@ def _read(path: Path, kind: type[Document]) -> Document:
     try:
         data = path.read_bytes()
         if (version := Versioned.model_validate_json(data).format) > FORMAT:
-            raise InputError(
-                f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade it."
-            )
+            raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade it.")
         return kind.model_validate_json(data)
     except ValidationError as error:
         fault = error.errors()[0]

@@ -26,9 +26,7 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "average_accuracy": metrics.mean(checkpoint.overall_accuracy),
         "forgetting": metrics.forgetting(checkpoint.accuracy),
         "seconds": checkpoint.seconds | {"total": sum(checkpoint.seconds.values())},
-        "bytes": {
-            way: sum(phase.get(way, 0) for phase in checkpoint.traffic.values()) for way in ("up", "down")
-        },
+        "bytes": {way: sum(phase.get(way, 0) for phase in checkpoint.traffic.values()) for way in ("up", "down")},
         "bytes_by_phase": checkpoint.traffic,
     }
 
@@ -53,7 +51,5 @@ def show_results(results: dict[str, Any]) -> None:
         cells = [*map(percent, row), *[""] * (len(rows) - len(row))]
         table.add_row(str(index + 1), *cells[first:], percent(overall))
     console.print(table)
-    final, average, forgetting = (
-        percent(results[key]) for key in ("final_accuracy", "average_accuracy", "forgetting")
-    )
+    final, average, forgetting = (percent(results[key]) for key in ("final_accuracy", "average_accuracy", "forgetting"))
     say(f"Final accuracy {final}, average accuracy {average}, forgetting {forgetting}.", "bold")

@@ -1,0 +1,51 @@
+"""A predictor as an ONNX file that runs without this package."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from can_flower.imports import require_extra
+from can_flower.predictor import Predictor
+from can_flower.storage import write_atomically
+
+
+class Exported(nn.Module):
+    """The predictor with its resize in floating point, which is how ONNX has it."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.predictor = predictor
+
+    def forward(self, images: Tensor) -> Tensor:
+        size = (self.predictor.image_size, self.predictor.image_size)
+        resized = nn.functional.interpolate(images.permute(0, 3, 1, 2).float(), size, mode="bilinear", antialias=True)
+        return self.predictor.probabilities(resized.round().permute(0, 2, 3, 1))
+
+
+def export_onnx(predictor: Predictor, path: Path) -> None:
+    """Input ``images``: uint8, images × height × width × 3, of any size. Output ``probabilities``."""
+    require_extra("onnxscript", "onnx")
+    example = torch.zeros(2, predictor.image_size + 3, predictor.image_size + 5, 3, dtype=torch.uint8)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        program = torch.onnx.export(
+            Exported(predictor).eval(),
+            (example,),
+            input_names=["images"],
+            output_names=["probabilities"],
+            dynamic_shapes=[{0: "images", 1: "height", 2: "width"}],
+            opset_version=18,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # Stack traces, with the paths of the exporting machine.
+    model.metadata_props.add(key="classes", value=json.dumps(predictor.classes, ensure_ascii=False))
+    model.metadata_props.add(key="image_size", value=str(predictor.image_size))
+    write_atomically(path, model.SerializeToString())

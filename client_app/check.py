@@ -1,0 +1,49 @@
+"""What a site's folder holds and what is wrong with it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from can_flower.console import track
+from can_flower.data import folders
+from can_flower.data.pictures import UnreadableError, read_picture
+from can_flower.data.tasks import merge_names
+from can_flower.errors import InputError
+
+
+def check_folder(root: Path) -> Iterator[str]:
+    """Lines that describe the folder. What would stop a run raises ``InputError`` after them."""
+    splits = {split: folders.split_folder(root, split) for split in ("train", "test")}
+    if not any(splits.values()):
+        raise InputError(f"{root} has no train/ folder. Images go in train/<class>/.")
+    counts: dict[str, dict[str, int]] = {"train": {}, "test": {}}
+    notes: list[str] = []
+    faults: list[str] = []
+    for split, folder in splits.items():
+        files, passed_over = folders.scan(folder) if folder else ({}, [])
+        notes += passed_over
+        for name, path in track([(key, each) for key in files for each in files[key]], f"Reading {split}"):
+            try:
+                read_picture(path, 8)
+                counts[split][name] = counts[split].get(name, 0) + 1
+            except InputError as error:
+                (notes if isinstance(error, UnreadableError) else faults).append(str(error))
+
+    train, test = counts["train"], counts["test"]
+    yield f"{'train':>8} {'test':>8}  class"
+    yield from (f"{train.get(name, 0):8} {test.get(name, 0):8}  {name}" for name in sorted(train | test))
+    yield f"{sum(train.values()):8} {sum(test.values()):8}  in {len(train | test)} classes"
+    yield from (f"Skipped {note}" for note in notes)
+    if notes:
+        yield f"{len(notes)} skipped in all."
+    if not splits["train"]:
+        yield "There is no train/ folder: this can serve a deployment's server, but not a site."
+    elif not train:
+        faults.append(f"{splits['train']} has no readable image in a class's folder.")
+    if not test:
+        yield "There are no test images. A deployed site needs none."
+    elif train:
+        yield from (f"No test images of {name}" for name in train if name not in test)
+        yield from (f"No training images of {name}" for name in test if name not in train)
+    merge_names({"train": list(train), "test": list(test)})
+    if faults:
+        raise InputError("\n".join(faults))

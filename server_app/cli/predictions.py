@@ -1,0 +1,44 @@
+"""Pictures to lines of CSV."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from can_flower.console import warn
+from can_flower.data.pictures import find_pictures, read_picture
+from can_flower.errors import InputError
+from can_flower.predictor import BATCH_SIZE, Predictor
+
+
+def as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def write_predictions(predictor: Predictor, places: Sequence[Path], output: TextIO) -> None:
+    """An unreadable file in a folder is skipped and named. One that was asked for by name is an error."""
+    for place in places:
+        if not place.exists():
+            raise InputError(f"There is no {place}.")
+    paths = [path for place in places for path in (find_pictures(place) if place.is_dir() else [place])]
+    if not paths:
+        raise InputError(f"There are no images in {', '.join(map(str, places))}.")
+    writer, faults, written = csv.writer(output, lineterminator="\n"), [], 0
+    writer.writerow(["path", "class", "probability"])
+    for start in range(0, len(paths), BATCH_SIZE):
+        pictures = []
+        for path in paths[start : start + BATCH_SIZE]:
+            try:
+                pictures.append((path, read_picture(path, predictor.image_size)))
+            except InputError as error:
+                if path in places:
+                    faults.append(str(error))
+                else:
+                    warn(f"skipped {error}")
+        answers = predictor.predict([pixels for _, pixels in pictures])
+        for (path, _), (name, probability) in zip(pictures, answers, strict=True):
+            writer.writerow([as_text(str(path)), as_text(name), f"{probability:.4f}"])
+        written += len(pictures)
+    if faults or not written:
+        raise InputError("\n".join(faults) or "None of the images could be read.")

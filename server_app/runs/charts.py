@@ -1,0 +1,60 @@
+"""The report's pictures, as data URIs. Users' names stay out of them, in the page's own text."""
+
+import base64
+import io
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from PIL import Image
+
+
+def _uri(kind: str, data: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _axes(across: str, up: str) -> Axes:
+    axes = Figure(figsize=(5.2, 3.1)).add_axes((0.12, 0.16, 0.85, 0.8))
+    axes.set(xlabel=across, ylabel=up)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    output, figure = io.BytesIO(), axes.figure
+    assert isinstance(figure, Figure)
+    figure.savefig(output, format="svg")
+    return _uri("svg+xml", output.getvalue())
+
+
+def accuracy_chart(results: Mapping[str, Any]) -> str:
+    axes, rows = _axes("After task", "Accuracy (%)"), results["accuracy"]
+    for task in range(len(rows)):
+        figures = [math.nan if row[task] is None else row[task] for row in rows[task:]]
+        axes.plot(range(task + 1, len(rows) + 1), figures, ".-", alpha=0.6, label=f"Task {task + 1}")
+    overall = [math.nan if figure is None else figure for figure in results["overall_accuracy"]]
+    (line,) = axes.plot(range(1, len(rows) + 1), overall, "ko-", linewidth=2.5, label="All so far")
+    axes.set_ylim(0, 103)
+    axes.legend(handles=axes.lines if len(rows) <= 10 else [line], fontsize=8, ncols=3, frameon=False)
+    return _svg(axes)
+
+
+def loss_chart(rounds: list[dict[str, Any]]) -> str:
+    axes = _axes("Round", "Training loss")
+    for task in sorted({line["task"] for line in rounds}):
+        points = [(number, line["loss"]) for number, line in enumerate(rounds, start=1) if line["task"] == task]
+        axes.plot(*zip(*points, strict=True), ".-", color=f"C{task - 1}", markersize=3)
+    return _svg(axes)
+
+
+def image_strip(pixels: np.ndarray) -> str:
+    """Images × size × size × 3, side by side."""
+    output = io.BytesIO()
+    Image.fromarray(np.hstack(list(pixels))).save(output, "PNG")
+    return _uri("png", output.getvalue())

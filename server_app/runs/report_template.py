@@ -1,0 +1,111 @@
+"""The report's page. It lives in a .py file because a Flower bundle carries no .html."""
+
+TEMPLATE = """\
+{% macro heat(value) -%}
+  {% if value is none %}<td class="absent">n/a</td>
+  {%- else %}<td style="background: hsl(205 70% {{ (97 - 0.4 * value) | round }}%)">{{ value | percent }}</td>
+  {%- endif %}
+{%- endmacro -%}
+<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>can-flower: {{ name }}</title>
+<style>
+  body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; max-width: 1040px; margin: 24px auto; padding: 0 16px }
+  h1 { margin: 0 } h2 { margin: 26px 0 4px; font-size: 19px } p { margin: 4px 0 10px; color: #56616e }
+  .row { display: flex; flex-wrap: wrap; gap: 12px 36px; align-items: flex-start }
+  .row > img { max-width: 100% } .wide { overflow-x: auto; max-width: 100% }
+  .figure b { display: block; font-size: 28px }
+  table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 13px }
+  th, td { padding: 3px 7px; text-align: right; border: 1px solid #fff; white-space: nowrap }
+  tr > th:first-child { text-align: left } .absent { color: #8b95a1 }
+  .upright th { writing-mode: vertical-rl; rotate: 180deg; text-align: left; font-weight: 400 }
+  .upright th:first-child { writing-mode: initial }
+  .expert { font-weight: 700; outline: 2px solid #1c2530; outline-offset: -2px }
+  .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(190px, 1fr)); gap: 8px 14px }
+  figure { margin: 0; font-size: 13px; overflow-wrap: anywhere }
+  figure img { width: 100%; display: block; image-rendering: pixelated }
+</style>
+<h1>{{ name }}</h1>
+<p>{{ results.method }}, {{ settings.model.name }}, seed {{ results.seed }}:
+{{ results.accuracy | length }} of {{ results.tasks | length }} tasks learnt,
+{% if results.evaluated_on %}scored on {{ results.evaluated_on }} images{% else %}with no images to score on{% endif %}.</p>
+<div class="row">
+  <div class="figure"><b id="final">{{ results.final_accuracy | percent }}</b>final accuracy (%)</div>
+  <div class="figure"><b>{{ results.average_accuracy | percent }}</b>average accuracy (%)</div>
+  <div class="figure"><b>{{ results.forgetting | percent }}</b>forgetting (points)</div>
+</div>
+
+<h2>Accuracy by task</h2>
+<div class="row">
+<img alt="Accuracy after each task" src="{{ accuracy_chart }}">
+<div class="wide"><table id="matrix">
+  <tr><th>After{% for row in results.accuracy %}<th>Task {{ loop.index }}{% endfor %}<th>All
+  {% for row in results.accuracy %}
+  <tr><th>Task {{ loop.index }}</th>{% for value in row %}{{ heat(value) }}{% endfor %}
+    {% for _ in range(loop.revindex0) %}<td></td>{% endfor %}{{ heat(results.overall_accuracy[loop.index0]) }}
+  {% endfor %}
+</table></div>
+</div>
+
+{% if expertise %}
+<h2>Expertise</h2>
+<p>Each site's smoothed accuracy (%) by class after task {{ results.accuracy | length }}. The expert is framed.{{ cut }}</p>
+<div class="wide"><table id="expertise">
+  <tr class="upright"><th></th>{% for label, class in shown %}<th>{{ class }}</th>{% endfor %}
+  {% for site, scores in expertise.items() %}
+  <tr><th>{{ site }}</th>{% for label, class in shown %}
+    {% if scores[label] is none %}<td class="absent">·</td>
+    {% else %}<td {% if experts[class] == site %}class="expert" {% endif -%}
+      style="background: hsl(150 50% {{ (97 - 45 * scores[label]) | round }}%)">{{ (100 * scores[label]) | round | int }}</td>
+    {% endif %}{% endfor %}
+  {% endfor %}
+</table></div>
+{% endif %}
+
+{% if gallery %}
+<h2>Synthetic images</h2>
+<p>Made on the server from the models alone.{{ cut }}</p>
+<div class="gallery">
+  {% for class, strip in gallery %}<figure><img alt="" src="{{ strip }}"><figcaption>{{ class }}</figcaption></figure>{% endfor %}
+</div>
+{% endif %}
+
+{% if budgets %}
+<h2>Forgetting and replay budgets</h2>
+<p>Images of each old task in a site's buffer. In brackets is the forgetting weight: one over the accuracy that
+the site kept in profiling.</p>
+<div class="row">
+{% for task, sites, weights in budgets %}
+<div class="wide"><table>
+  <tr><th>In task {{ task + 1 }}{% for old in range(task) %}<th>Task {{ old + 1 }}{% endfor %}
+  {% for site, row in sites.items() %}
+  <tr><th>{{ site }}</th>{% for images in row %}
+    <td style="background: hsl(30 90% {{ (97 - 35 * images / (row | sum)) | round }}%)">{{ images }}
+    {%- if site in weights %} ({{ "%.1f" | format(weights[site][loop.index0]) }}){% endif %}</td>{% endfor %}
+  {% endfor %}
+</table></div>
+{% endfor %}
+</div>
+{% endif %}
+
+<h2>Training, time and traffic</h2>
+<div class="row">
+{% if loss_chart %}<img alt="Training loss by round" src="{{ loss_chart }}">{% endif %}
+<table id="phases">
+  <tr><th>Phase<th>Seconds<th>To the sites<th>From the sites
+  {% for phase, seconds in results.seconds.items() %}
+  {% set traffic = results.bytes if phase == "total" else results.bytes_by_phase.get(phase, {}) %}
+  <tr><th>{{ phases.get(phase, phase) }}<td>{{ "%.1f" | format(seconds) }}
+    <td>{{ traffic.get("down", 0) | filesizeformat }}<td>{{ traffic.get("up", 0) | filesizeformat }}
+  {% endfor %}
+</table>
+</div>
+
+<h2>Classes</h2>
+<ol>{% for task in results.tasks %}<li>{% for class in task %}<bdi>{{ class }}</bdi>{{ "" if loop.last else " · " }}{% endfor %}
+{% endfor %}</ol>
+</html>
+"""

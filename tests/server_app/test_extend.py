@@ -1,0 +1,86 @@
+import shutil
+
+import pytest
+
+from can_flower import load_model
+from can_flower.errors import InputError
+from server_app.methods import METHODS
+from tests import support
+
+FIXTURES = support.ROOT / "tests" / "stored"
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "joint"])
+def test_extending_without_the_old_images_gives_the_weights_of_one_run(config, tmp_path, method):
+    support.write_folders(tmp_path / "all", support.COLOURS)
+    support.write_folders(tmp_path / "old", ["red", "green", "blue", "yellow"])
+    support.write_folders(tmp_path / "new", ["cyan", "pink"])
+    name, tasks = f"method.name={method}", "tasks.classes=[[red,green],[blue,yellow]"
+    whole = support.train(config, tmp_path / "whole", name, f"data.path={tmp_path}/all", f"{tasks},[cyan,pink]]")
+
+    support.train(config, tmp_path / "parts", name, f"data.path={tmp_path}/old", f"{tasks}]")
+    shutil.rmtree(tmp_path / "old")
+    parts = support.extend(tmp_path / "parts", f"data.path={tmp_path}/new")
+
+    assert support.weights(tmp_path / "parts") == support.weights(tmp_path / "whole")
+    assert parts["accuracy"][2] == [None, None, whole["accuracy"][2][2]]
+    assert parts["final_accuracy"] is None
+
+
+def test_more_of_an_old_class_keeps_its_label_and_counts(config, tmp_path):
+    support.write_folders(tmp_path / "old", ["red", "green"])
+    support.write_folders(tmp_path / "new", ["blue", "red"], train=7, seed=5)
+    support.train(config, tmp_path / "run", f"data.path={tmp_path}/old", "tasks.count=1")
+
+    results = support.extend(tmp_path / "run", f"data.path={tmp_path}/new", "federation.sites=4")
+
+    assert load_model(tmp_path / "run").classes == ["green", "red", "blue"]
+    assert support.rounds(tmp_path / "run")[-1]["examples"] == 14
+    assert None not in results["accuracy"][1]
+
+
+def test_the_same_source_offers_only_what_is_left(config, reference, tmp_path):
+    support.train(config, tmp_path, "data.classes=4", "tasks.count=2")
+
+    support.extend(tmp_path, "data.classes=2")
+
+    assert support.weights(tmp_path) == support.weights(reference)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.image_size=16", "cannot change data.image_size"),
+        ("method.name=lwf", "cannot change method.name"),
+        ("data.path=/no/such", "not a folder"),
+        ("seed=0", "no class that is left"),
+        ("data.path={folder}", "'red' .* and 'Red'"),
+    ],
+)
+def test_a_refused_extension_leaves_the_run_as_it_was(reference, tmp_path, override, message):
+    def content(run):
+        return {path.relative_to(run): path.read_bytes() for path in run.rglob("*.*") if path.name != ".lock"}
+
+    shutil.copytree(reference, tmp_path / "run")
+    folder = support.write_folders(tmp_path / "new", ["Red"])
+
+    with pytest.raises(InputError, match=message):
+        support.extend(tmp_path / "run", override.format(folder=folder))
+
+    assert content(tmp_path / "run") == content(reference)
+
+
+@pytest.mark.parametrize("stored", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
+def test_a_stored_run_opens_predicts_and_extends(stored, tmp_path):
+    """Never write these fixtures again: they stand for runs that users already have."""
+    run = shutil.copytree(stored, tmp_path / "run")
+    before = support.results(run)
+
+    answers = load_model(run).predict([support.pictures(name, 1, seed=9)[0] for name in ("red", "green")])
+    assert [name for name, _ in answers] == ["red", "green"]
+    assert support.resume(run) == before
+
+    after = support.extend(run, f"data.path={support.write_folders(tmp_path / 'new', ['blue', 'pink'])}")
+    assert load_model(run).classes == ["green", "red", "blue", "pink"]
+    assert after["accuracy"][0] == before["accuracy"][0]
+    assert after["experts"][0] == before["experts"][0]

@@ -1,0 +1,140 @@
+"""The real commands, in processes of their own, with Ray."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from can_flower import offline
+from server_app.cli.simulation import gpu_share
+from tests import support
+from tests.system.federation import free_port, kill_marked, marked, wait_for
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """As a user has it, with none of the switches: the product must set them."""
+    (tmp_path / "home").mkdir()
+    inherited = {key: value for key, value in os.environ.items() if key not in (*offline.SWITCHES, "FLWR_HOME")}
+    yield inherited | {"HOME": str(tmp_path / "home"), "CAN_FLOWER_TEST": f"{tmp_path}/"}
+    kill_marked(f"{tmp_path}/")
+
+
+def loopback_only():
+    """A prefix that gives a command a network namespace of its own, where that is allowed."""
+    prefix = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    with contextlib.suppress(OSError):
+        if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+            return prefix
+    return []
+
+
+def test_ray_gives_the_same_weights_and_never_leaves_loopback(config, reference, tmp_path, environment):
+    if not (isolated := loopback_only()):
+        pytest.skip("needs a network namespace")
+    trace = [
+        support.program("strace"),
+        "-f",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,sendto,sendmsg,sendmmsg",
+        "-s0",
+    ]
+    command = [
+        *isolated,
+        *trace,
+        "-o",
+        tmp_path / "trace",
+        "can-flower",
+        "run",
+        config,
+        "--out",
+        tmp_path / "run",
+    ]
+
+    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert support.weights(tmp_path / "run") == support.weights(reference)
+    assert "Each simulated site works on cpu" in done.stderr and "INFO" not in done.stderr
+    calls = (tmp_path / "trace").read_text()
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"(.*?)"', calls))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert "htons(53)" not in calls
+
+
+def test_ctrl_c_leaves_no_process_and_the_run_resumes(config, tmp_path, environment):
+    arguments = ["method.name=lwf", "training.rounds=8"]
+    command = [sys.executable, "-m", "server_app", "run", config, *arguments, "--out", tmp_path / "run"]
+    process = subprocess.Popen(
+        [*loopback_only(), *command],
+        env=environment,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    wait_for(lambda: process.poll() is not None or (tmp_path / "run/rounds.jsonl").exists(), "the first round")
+
+    os.killpg(process.pid, signal.SIGINT)
+
+    errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and "Traceback" not in errors, errors
+    wait_for(lambda: not marked(f"{tmp_path}/"), "every process to end", seconds=20)
+    assert support.results(tmp_path / "run")["status"] != "finished"
+    support.resume(tmp_path / "run")
+    support.train(config, tmp_path / "whole", *arguments)
+    assert support.weights(tmp_path / "run") == support.weights(tmp_path / "whole")
+
+
+def test_a_bare_flwr_run_trains_the_demo(tmp_path, environment):
+    checkout = tmp_path / "can-flower"
+    for name in ("can_flower", "client_app", "configs", "server_app", "strategies"):
+        shutil.copytree(support.ROOT / name, checkout / name)
+    shutil.copy(support.ROOT / "pyproject.toml", checkout)
+    command = [*loopback_only(), support.ROOT / "scripts/offline", "flwr", "run", ".", "--stream"]
+    environment["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = free_port()
+
+    done = subprocess.run(command, env=environment, cwd=checkout, capture_output=True, text=True, timeout=600)
+
+    assert "Finished: " in done.stdout, done.stdout + done.stderr
+    (run,) = (checkout / "runs").iterdir()
+    assert support.results(run)["final_accuracy"] >= 60
+    assert len(support.results(run)["tasks"]) == 5
+
+
+def test_the_wheel_carries_the_presets_and_runs_outside_the_checkout(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=support.ROOT,
+        check=True,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    script = "import configs; print(configs.__file__); from server_app.cli.main import main; main()"
+    arguments = "run demo method.name=joint training.rounds=1 report.html=false --runtime in-process --out run"
+
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, *arguments.split()],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": "site"},
+        text=True,
+    )
+
+    assert printed.startswith(str(tmp_path / "site"))
+    assert support.results(tmp_path / "run")["status"] == "finished"
+
+
+def test_the_offline_script_sets_the_products_switches(environment):
+    printed = subprocess.check_output([support.ROOT / "scripts/offline", "env"], env=environment, text=True)
+
+    assert {f"{key}={value}" for key, value in offline.SWITCHES.items()} <= set(printed.splitlines())
+
+
+def test_sites_share_gpus_by_fractions():
+    assert [gpu_share(5, 1), gpu_share(5, 2), gpu_share(2, 4), gpu_share(5, 0)] == [0.2, 0.3333, 1, 0]
