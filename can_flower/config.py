@@ -1,5 +1,6 @@
 """Typed settings. docs/settings.md describes every key."""
 
+import re
 import reprlib
 import unicodedata
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from pydantic import (
 from can_flower.errors import InputError, suggestion
 
 MAXIMUM_CLASSES = 10_000
+TIMM = "timm/"
 
 
 def normal_name(name: str) -> str:
@@ -138,7 +140,21 @@ class FederationSettings(Section):
 
 
 class ModelSettings(Section):
-    name: Literal["cnn", "resnet18"] = "resnet18"
+    name: str = "resnet18"
+    weights: Path | None = None
+    input_size: Annotated[int, Field(ge=16, le=1024)] | None = None
+    frozen: bool = False
+
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        if self.name in ("cnn", "resnet18"):
+            if self.weights or self.input_size:
+                raise ValueError(f"weights and input_size are for timm's networks, and {self.name!r} is not one.")
+        elif not re.fullmatch(rf"{TIMM}[\w.]+", self.name):
+            raise ValueError(f"name must be cnn, resnet18 or {TIMM}NAME, not {self.name!r}.")
+        if self.weights and self.weights.suffix != ".safetensors":
+            raise ValueError(f"weights must be a .safetensors file, since others are pickles: {self.weights}")
+        return self
 
 
 class TrainingSettings(Section):
@@ -160,6 +176,7 @@ class TrainingSettings(Section):
     fold_batch_norm: bool = True
     tf32: bool = True
     autotune: bool = True
+    compile: bool = False
 
 
 class ReportSettings(Section):

@@ -20,6 +20,7 @@ from can_flower.data.images import normalisation
 from can_flower.data.pictures import read_picture, to_pixels
 from can_flower.errors import InputError
 from can_flower.models.classifier import Classifier
+from can_flower.models.descriptor import DescriptorOptions
 
 MODEL_FILE = "model.safetensors"
 FORMAT = 1
@@ -30,7 +31,8 @@ def serialise(model: Classifier, classes: list[str], settings: Settings) -> byte
     description = {
         "format": FORMAT,
         "classes": classes,
-        "model": settings.model.model_dump(mode="json"),
+        "descriptor": model.descriptor and model.descriptor.model_dump(),
+        "model": settings.model.model_dump(mode="json", exclude={"weights"}),
         "data": Preprocessing.pick(dict(settings.data)).model_dump(),
     }
     return save(model.pack().tensors(), metadata={"can_flower": json.dumps(description)})
@@ -65,7 +67,8 @@ class Predictor(nn.Module):
             raise InputError(f"{path} has format {description['format']}. Upgrade can-flower to open it.")
         settings = Settings.pick(description)
         with torch.random.fork_rng(devices=[]):
-            model = Classifier(settings).load(weights)
+            descriptor = description["descriptor"] and DescriptorOptions.pick(description["descriptor"])
+            model = Classifier(settings, descriptor).load(weights)
         return cls(model, description["classes"], settings.data).to(choose_device(device)).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -9,7 +9,9 @@ from typing import Any
 from flwr.app import Error, RecordDict
 
 from can_flower.errors import InputError
-from can_flower.messages import BAD_INPUT, PROTOCOL, SITE_FAILED, Payload, decode, encode
+from can_flower.messages import BAD_INPUT, MODEL, PROTOCOL, SITE_FAILED, Payload, decode, encode
+from can_flower.models.classifier import Classifier, freeze
+from can_flower.models.descriptor import DescriptorOptions
 from can_flower.training import score
 from client_app import warm
 from client_app.site import MissingBundleError, Site
@@ -30,7 +32,9 @@ def exchange(site: Site, request: Payload) -> Payload:
 
 def evaluate(site: Site, request: Payload) -> Payload:
     images = site.images.held_out(site.task)
-    correct, counts = score(site.model(request), images, len(site.task.names), site.compute)
+    descriptor = request.values["descriptor"] and DescriptorOptions.pick(request.values["descriptor"])
+    model = freeze(Classifier(site.settings, descriptor).load(request.bundles[MODEL].tensors()), site.compute)
+    correct, counts = score(model, images, len(site.task.names), site.compute)
     return Payload({"correct": correct, "counts": counts})
 
 

@@ -64,8 +64,14 @@ class Site:
 
     def model(self, request: Payload) -> Classifier:
         key = (self.envelope["session"], self.compute)
-        model = warm.keep("model", key, lambda: self.compute.place(Classifier(self.settings)))
+        model = warm.keep("model", key, self._build_model)
         return model.load(request.bundles[MODEL].tensors()) if MODEL in request.bundles else model
+
+    def _build_model(self) -> Classifier:
+        model = self.compute.place(Classifier(self.settings))
+        if self.settings.training.compile:  # The head grows, so it stays outside, and one compilation lasts.
+            model.backbone.compile(dynamic=True)
+        return model
 
     def with_learner(self, request: Payload, act: Callable[[Learner], Payload]) -> Payload:
         """Run a learner from the state that the server last accepted, and store the state that it leaves."""

@@ -21,7 +21,10 @@ from server_app.settings import Layer, as_layer, build
 Launch = Callable[[Runner], None]
 """Gives a runner a Grid to drive."""
 
-FROZEN = ("method.name", "method.head", "model.", "data.image_size", "data.mean", "data.std")
+FROZEN = (
+    *("method.name", "method.head", "method.descriptor", "method.mirror", "method.random_features"),
+    *("model.name", "model.input_size", "model.weights", "data.image_size", "data.mean", "data.std"),
+)
 OPERATIONAL = (
     *("federation.deadline", "federation.quorum", "federation.wait", "data.path", "data.source"),
     *("training.device", "training.threads", "data.resident_megabytes", "report."),
@@ -75,7 +78,7 @@ def extend(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
         before = directory.manifest.settings
         carried = as_layer(before) | dict.fromkeys(("tasks.count", "tasks.classes", "data.classes"))
         settings = build([carried, overrides])
-        if changed := [key for key in _changes(before, settings) if key.startswith(FROZEN)]:
+        if changed := [key for key in _changes(before, settings) if key in FROZEN]:
             raise InputError(f"extend cannot change {changed[0]}: the stored model depends on it.")
         directory.manifest.stages.append(Stage(settings=settings))
         return _carry_out(directory, launch)

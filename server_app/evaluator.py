@@ -3,9 +3,11 @@
 from typing import Self
 
 import numpy as np
+import torch
 from pydantic import BaseModel, NonNegativeInt, model_validator
+from torch import Tensor
 
-from can_flower import metrics, training
+from can_flower import metrics
 from can_flower.compute import Compute
 from can_flower.config import DataSettings
 from can_flower.console import warn
@@ -13,7 +15,7 @@ from can_flower.data import sources
 from can_flower.data.collection import Collection
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
-from can_flower.messages import MODEL, Payload
+from can_flower.messages import MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier, freeze
 from server_app.runs.directory import RunDirectory
 from strategies.replies import sift
@@ -39,6 +41,8 @@ class Evaluator:
     def __init__(self, run: RunDirectory, compute: Compute) -> None:
         self.data, self.compute = run.manifest.settings.data, compute
         self.tests: list[Collection] = []
+        self._backbone = ""
+        self._features: dict[str, Tensor] = {}
         if self.data.holdout:
             return
         seen = []
@@ -80,15 +84,24 @@ class Evaluator:
         return row, None if None in row else metrics.accuracy(correct, counts, range(len(task.names)))
 
     def _test(self, model: Classifier, task: Task) -> list[Tally]:
-        """Each class is tested on the newest data that has test images of it."""
-        frozen, untested, tallies = freeze(model, self.compute), dict(task.labels), []
+        """Features are kept for as long as the backbone stays the same, which a frozen one does."""
+        if (digest := Bundle.of(model.backbone.state_dict()).digest) != self._backbone:
+            self._backbone, self._features = digest, {}
+        frozen, correct, counts = freeze(model, self.compute), [], []
+        for label, name in enumerate(task.names):
+            if name not in self._features:
+                self._features[name] = self._describe(frozen, name)
+            correct.append(int((frozen.head(self._features[name]).argmax(1) == label).sum()))
+            counts.append(len(self._features[name]))
+        return [Tally(correct=correct, counts=counts)]
+
+    def _describe(self, model: Classifier, name: str) -> Tensor:
+        """The features of a class's test images, from the newest data that has any."""
         for collection in self.tests:
-            labels = collection.relabel(untested)
-            images = collection.select(np.flatnonzero(labels >= 0), labels, self.data, self.compute)
-            correct, counts = training.score(frozen, images, len(task.names), self.compute)
-            tallies.append(Tally(correct=correct, counts=counts))
-            untested = {name: label for name, label in untested.items() if not counts[label]}
-        return tallies
+            labels = collection.relabel({name: 0})
+            if len(images := collection.select(np.flatnonzero(labels == 0), labels, self.data, self.compute)):
+                return torch.cat([model.backbone(batch.images) for batch in images.in_order()])
+        return torch.empty(0, model.width, device=self.compute.device)
 
     def _ask(self, model: Classifier, task: Task, sites: Sites) -> list[Tally]:
         def read(payload: Payload) -> Tally:
@@ -98,5 +111,6 @@ class Evaluator:
             return tally
 
         sites.roster.refresh()
-        requests = dict.fromkeys(sites.roster.nodes, Payload(bundles={MODEL: model.pack()}))
+        request = Payload({"descriptor": model.descriptor and model.descriptor.model_dump()}, {MODEL: model.pack()})
+        requests = dict.fromkeys(sites.roster.nodes, request)
         return list(sift(sites.request("evaluate", requests), read, needed=0).values())

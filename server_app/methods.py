@@ -47,6 +47,19 @@ METHODS = {
         needs="each site's own model on the server",
         leaves_a_site="model weights, class counts, accuracy by class, forgetting weights",
     ),
+    "can-plus": Method(
+        strategy="strategies.can:CanPlusStrategy",
+        learner="client_app.learners.can:CanLearner",
+        summary="CAN under a Gaussian head that follows the features' drift; the best choice from scratch",
+        needs="each site's own model on the server",
+        leaves_a_site="what can sends, feature sums by class, second moments of features",
+    ),
+    "closed-form": Method(
+        strategy="strategies.closed_form:ClosedFormStrategy",
+        summary="A frozen backbone under the Gaussian head; one exchange per task, no training",
+        needs="a pretrained backbone",
+        leaves_a_site="class counts, feature sums by class, second moments of features",
+    ),
     "finetune": Method(summary="Federated averaging on the current task alone; the lower bound"),
     "joint": Method(
         strategy="strategies.joint:JointStrategy",

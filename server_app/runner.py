@@ -42,7 +42,7 @@ class Runner:
         self.evaluator = Evaluator(run, self.compute)
         self.method = find_method(self.settings.method["name"])
         torch.manual_seed(seeds.derive_seed(self.settings.seed, "backbone"))
-        self.model = self.compute.place(Classifier(self.settings))
+        self.model = self.compute.place((Classifier if self.progress.model else Classifier.initial)(self.settings))
         self.strategy: ContinualStrategy = self.method.strategy_class(self.settings, self.model, self.compute)
         if self.progress.model:
             self.model.load(run.bundle(self.progress.model).tensors())
@@ -78,6 +78,7 @@ class Runner:
                 )
         finally:
             self.journal.close()
+            self.run.flush()
 
     def _connect(self) -> None:
         self.strategy.summary()
@@ -119,6 +120,7 @@ class Runner:
             self._checkpoint(self.model.pack())
         for number in track(range(self.progress.round + 1, self.strategy.rounds + 1), title):
             self._round(task, number)
+        self.run.flush()
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "after"))
         self.strategy.after_task()
         predictor = self.strategy.predictor()
@@ -155,6 +157,7 @@ class Runner:
         self.journal.charge("evaluation")
         self.run.publish(task.index, serialise(predictor, task.names, self.settings))
         self._checkpoint(self.model.pack())
+        self.run.flush()
         write_results(self.run, "running")
         if self.settings.report.html:
             write_report(self.run)
@@ -167,5 +170,6 @@ class Runner:
         tallies = {"seconds": journal.seconds, "traffic": journal.traffic, "log_bytes": journal.log_bytes}
         progress = self.progress.model_copy(update=tallies | {"site_states": self.sites.states})
         self.run.commit(progress, weights, self.strategy.state)
-        self.sites.checkpointed_states = dict(self.sites.states)
+        # Sites keep the state of the checkpoint that is on disk, since this one may never get there.
+        self.sites.checkpointed_states = self.run.checkpoint.site_states
         journal.charge("checkpoints")

@@ -12,7 +12,7 @@ from server_app import yaml_text
 from server_app.methods import check_options, find_method
 
 PRESETS = {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yaml"))}
-PATH_KEYS = ("data.path",)
+PATH_KEYS = ("data.path", "model.weights")
 DEEPEST_BASE = 8
 
 Layer = dict[str, Any]

@@ -1,12 +1,12 @@
 """CAN on the server: per-site budgets before a task, experts and synthesis after it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 from torch import Tensor
 
 from can_flower import seeds
-from can_flower.config import Count, Share
+from can_flower.config import Count, Positive, Share
 from can_flower.console import warn
 from can_flower.messages import MODEL, Payload
 from can_flower.models.classifier import Classifier, freeze
@@ -105,3 +105,16 @@ class CanStrategy(ContinualStrategy):
         if len(scores) != len(self.task.names):
             raise ValueError(f"{len(scores)} scores for {len(self.task.names)} classes")
         return scores
+
+
+class CanPlusOptions(CanStrategy.Options):
+    head: Literal["trained", "gaussian"] = "gaussian"
+    descriptor: Literal["features", "stages"] = "stages"
+    mirror: bool = True
+    shrinkage: Positive = 0.02
+
+
+class CanPlusStrategy(CanStrategy):
+    """CAN with other defaults."""
+
+    Options = CanPlusOptions

@@ -9,12 +9,13 @@ from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
 from can_flower.compute import Compute
-from can_flower.config import Section, Settings
+from can_flower.config import Settings
 from can_flower.console import say
 from can_flower.data.tasks import Task
 from can_flower.messages import MODEL, Bundle, Payload, from_arrays, to_arrays
 from can_flower.models.classifier import Classifier
 from strategies.averaging import average
+from strategies.gaussian_head import HeadOptions, solve_head
 from strategies.replies import Update, read_update, sift
 from strategies.sites import Sites
 
@@ -22,7 +23,7 @@ from strategies.sites import Sites
 class ContinualStrategy(Strategy):
     """Decides what the runner does. Whatever must outlive a crash belongs in ``state``."""
 
-    class Options(Section):
+    class Options(HeadOptions):
         pass
 
     task: Task
@@ -56,13 +57,19 @@ class ContinualStrategy(Strategy):
         """The next global weights, from the checked replies in order of site name."""
         uniform = self.settings.federation.weighting == "uniform"
         shares = [1 if uniform else update.examples for update in updates.values()]
-        return average([update.weights for update in updates.values()], shares)
+        models = [update.weights for update in updates.values()]
+        if self.model.frozen:  # Even a mean of equal numbers is rounded.
+            heads = [{name: model[name] for name in ("head.weight", "head.bias")} for model in models]
+            return self.model.state_dict() | average(heads, shares)
+        return average(models, shares)
 
     def after_task(self) -> None:
         """``model`` is the task's final global model."""
 
     def predictor(self) -> Classifier:
-        """The model to evaluate and publish after a task."""
+        """The model to evaluate and publish after a task. Training goes on from ``model``, whatever this is."""
+        if self.options.head == "gaussian":
+            return solve_head(self.model, self.options, self.settings, self.state, self.sites)
         return self.model
 
     def record(self, key: str, value: Any) -> None:

@@ -79,7 +79,7 @@ class ImageSet:
 
     def in_order(self) -> Iterator[Batch]:
         """Every image once, not augmented."""
-        size = max(1, min(1024, self._chunk_size() // 2))
+        size = max(1, min(1024, self._chunk_size() // 4))
         for start in range(0, len(self), size):
             chunk = slice(start, start + size)
             yield Batch(self.as_input(self.read(chunk)), self.labels[chunk])

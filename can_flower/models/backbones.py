@@ -1,8 +1,8 @@
 """Networks that turn images into one feature vector each."""
 
-from torch import Tensor, nn
+from itertools import accumulate
 
-from can_flower.config import ModelSettings
+from torch import Tensor, nn
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
@@ -11,10 +11,39 @@ def convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> 
     return nn.Sequential(layer, nn.BatchNorm2d(outputs))
 
 
-class Pool(nn.Module):
-    def forward(self, maps: Tensor) -> Tensor:
-        # Averaging this view keeps the gradient channels-last, as the layer below wants it.
-        return maps.permute(0, 2, 3, 1).mean((1, 2))
+def pool(maps: Tensor) -> Tensor:
+    """Each channel's mean. Averaging this view keeps the gradient channels-last, as the layer below wants it."""
+    return maps.permute(0, 2, 3, 1).mean((1, 2))
+
+
+class Backbone(nn.Module):
+    """Its forward pass gives ``width`` features for each image."""
+
+    width: int
+
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
+        """The feature maps at the end of each stage."""
+        raise NotImplementedError
+
+    def stage_widths(self) -> list[int]:
+        raise NotImplementedError
+
+
+class Staged(Backbone):
+    """Stages of convolutions, with these numbers of channels, and the mean of the last one's maps."""
+
+    def __init__(self, stages: list[nn.Module], widths: list[int]) -> None:
+        super().__init__()
+        self.stages, self.widths, self.width = nn.Sequential(*stages), widths, widths[-1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return pool(self.stages(images))
+
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
+        return list(accumulate(self.stages, lambda maps, stage: stage(maps), initial=images))[1:]
+
+    def stage_widths(self) -> list[int]:
+        return self.widths
 
 
 class BasicBlock(nn.Module):
@@ -28,25 +57,23 @@ class BasicBlock(nn.Module):
         return (self.second(self.first(maps).relu_()) + self.shortcut(maps)).relu_()
 
 
-def small_cnn() -> nn.Module:
-    layers: list[nn.Module] = []
-    for inputs, outputs, stride in [(3, 16, 1), (16, 32, 2), (32, 64, 2), (64, 128, 1)]:
-        layers += [convolution(inputs, outputs, stride), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, Pool())
+def small_cnn() -> Staged:
+    shapes = [(3, 16, 1), (16, 32, 2), (32, 64, 2), (64, 128, 1)]
+    stages: list[nn.Module] = [convolution(*shape).append(nn.ReLU(inplace=True)) for shape in shapes]
+    return Staged(stages, [16, 32, 64, 128])
 
 
-def resnet18() -> nn.Module:
+def resnet18() -> Staged:
     """ResNet-18 for small images: a 3×3 stem and no max-pool."""
-    layers: list[nn.Module] = [convolution(3, 64), nn.ReLU(inplace=True)]
-    for inputs, outputs, stride in [(64, 64, 1), (64, 128, 2), (128, 256, 2), (256, 512, 2)]:
-        layers += [BasicBlock(inputs, outputs, stride), BasicBlock(outputs, outputs, 1)]
-    network = nn.Sequential(*layers, Pool())
+    stem = convolution(3, 64).append(nn.ReLU(inplace=True))
+    stages: list[nn.Module] = [nn.Sequential(stem, BasicBlock(64, 64, 1), BasicBlock(64, 64, 1))]
+    for width in (128, 256, 512):
+        stages.append(nn.Sequential(BasicBlock(width // 2, width, 2), BasicBlock(width, width, 1)))
+    network = Staged(stages, [64, 128, 256, 512])
     for module in network.modules():
         if isinstance(module, nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
     return network
 
 
-def build_backbone(settings: ModelSettings) -> tuple[nn.Module, int]:
-    """A backbone with random weights, and the length of its features."""
-    return (small_cnn(), 128) if settings.name == "cnn" else (resnet18(), 512)
+FROM_SCRATCH = {"cnn": small_cnn, "resnet18": resnet18}

@@ -14,7 +14,9 @@ from torch.nn.utils import fuse_conv_bn_eval
 from can_flower.compute import Compute
 from can_flower.config import Settings
 from can_flower.messages import Bundle
-from can_flower.models.backbones import build_backbone
+from can_flower.models.backbones import FROM_SCRATCH
+from can_flower.models.descriptor import Descriptor, DescriptorOptions
+from can_flower.models.pretrained import TimmBackbone, pretrained_backbone
 
 
 class Head(nn.Module):
@@ -42,10 +44,35 @@ class Head(nn.Module):
 class Classifier(nn.Module):
     """``model(images)`` is ``model.head(model.backbone(images))``: one logit per class so far."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, descriptor: DescriptorOptions | None = None) -> None:
         super().__init__()
-        self.backbone, self.width = build_backbone(settings.model)
+        build = FROM_SCRATCH.get(settings.model.name)
+        backbone = build() if build else TimmBackbone(settings.model, settings.data)
+        self.backbone = Descriptor(backbone, descriptor) if descriptor else backbone
+        self.width: int = self.backbone.width
+        self.descriptor, self.frozen = descriptor, settings.model.frozen
+        self.backbone.requires_grad_(not self.frozen)
         self.head = Head(self.width)
+
+    @classmethod
+    def initial(cls, settings: Settings) -> Self:
+        """The model that a run starts from."""
+        model = cls(settings)
+        if isinstance(model.backbone, TimmBackbone):
+            model.backbone.load_state_dict(pretrained_backbone(settings.model, settings.data).state_dict())
+        return model
+
+    def with_backbone_of(self, model: "Classifier") -> Self:
+        """Put another model's backbone weights under this one's descriptor."""
+        assert isinstance(self.backbone, Descriptor)
+        self.backbone.backbone.load_state_dict(model.backbone.state_dict())
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen backbone keeps its BatchNorm statistics too."""
+        super().train(mode)
+        self.backbone.train(mode and not self.frozen)
+        return self
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(images))

@@ -1,6 +1,7 @@
 """The server's synthetic images, and the buffers that are cut from them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from can_flower.compute import Compute
 from can_flower.data.images import ImageSet
@@ -14,7 +15,7 @@ class Pool:
         self.images = ImageSet.unpack(bundle, compute)
         labels = self.images.labels.tolist()
         self.queues = [take_turns(labels, classes) for classes in old_tasks]
-        self._buffers: dict[tuple[int, ...], Bundle] = {}
+        self._buffer = lru_cache(maxsize=8)(self._cut)
 
     def budgets(self, weights: Sequence[float] | None = None) -> list[int]:
         """Eq. 8, or without weights the even split of Eq. 6. A task with no images here gets nothing."""
@@ -23,10 +24,10 @@ class Pool:
         return replay_budgets(shares, buffer_size=self.buffer_size)
 
     def buffer(self, budgets: Sequence[int]) -> Bundle:
-        key = tuple(budgets)
-        if key not in self._buffers:
-            self._buffers[key] = self.images.subset(fill_buffer(self.queues, budgets)).pack()
-        return self._buffers[key]
+        return self._buffer(tuple(budgets))
+
+    def _cut(self, budgets: tuple[int, ...]) -> Bundle:
+        return self.images.subset(fill_buffer(self.queues, budgets)).pack()
 
     def for_profiling(self) -> tuple[Bundle, Bundle]:
         """The even buffer, and images outside it to measure forgetting on.

@@ -75,6 +75,8 @@ class Synthesis:
         self.generator = compute.place(Generator(settings.data.image_size, self.schedule.width))
         self.codes = torch.randn(len(experts), CODE_LENGTH).to(compute.device)
         self.reference = compute.place(Classifier(settings))
+        if settings.model.frozen:  # A frozen backbone has learnt nothing from any site's images.
+            self.reference.backbone.load_state_dict(model.backbone.state_dict())
         self.reference.head.grow(len(experts))
         self.frozen_reference: Classifier | None = None
 
@@ -95,7 +97,7 @@ class Synthesis:
 
     def generate(self, index: int) -> tuple[Tensor, Tensor]:
         """Optimise the generator and one batch of codes; return the last images and their labels."""
-        labels, spans = self._labels(index)
+        labels, spans = self.labels_of(index)
         noise = torch.randn(len(labels), CODE_LENGTH, generator=self.random, device=self.compute.device)
         if self.schedule.redraw:
             self.codes = torch.randn_like(self.codes)
@@ -130,7 +132,7 @@ class Synthesis:
         loss = synthesis_loss(navigation_loss(torch.cat(guided), labels), gap, self.options.gap_weight)
         return loss + self.options.bn_weight * self.prior.loss() if self.prior else loss
 
-    def _labels(self, index: int) -> tuple[Tensor, list[tuple[nn.Module | None, int]]]:
+    def labels_of(self, index: int) -> tuple[Tensor, list[tuple[nn.Module | None, int]]]:
         """The next classes in turn, sorted so that each expert's rows are one span."""
         size = self.schedule.batch_size
         labels = [(index * size + row) % len(self.experts) for row in range(size)]

@@ -14,9 +14,11 @@ from can_flower.compute import Compute
 from can_flower.config import Section, Settings
 from can_flower.data.images import Batch, ImageSet
 from can_flower.data.tasks import Task
-from can_flower.messages import MODEL, Payload
+from can_flower.messages import MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier, freeze
+from can_flower.models.descriptor import DescriptorOptions
 from client_app import warm
+from client_app.learners.moments import task_moments
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,22 @@ class Learner:
         """Answer a strategy's ``sites.ask``, by default with the method ``answer_<exchange>``."""
         return getattr(self, f"answer_{exchange}")()
 
-    def frozen(self, name: str) -> Classifier:
+    def answer_moments(self) -> Payload:
+        """Sums of features for the Gaussian head."""
+        request = self.job.request
+        descriptor = DescriptorOptions.pick(request.values["descriptor"])
+        new = self.frozen("describer", descriptor)
+        old = self.frozen("old describer", descriptor).backbone if "old describer" in request.bundles else None
+        moments = task_moments(self.data, self.task, new.backbone, old, new.width, request.values["minimum_count"])
+        return Payload(bundles={"moments": Bundle.of(moments)})
+
+    def frozen(self, name: str, descriptor: DescriptorOptions | None = None) -> Classifier:
         """A model that the strategy sent under this name, ready for inference."""
         bundle, job = self.job.request.bundles[name], self.job
         return warm.keep(
             ("frozen", name),
-            (bundle.digest, job.compute),
-            lambda: freeze(Classifier(job.settings).load(bundle.tensors()), job.compute),
+            (bundle.digest, descriptor, job.settings, job.compute),
+            lambda: freeze(Classifier(job.settings, descriptor).load(bundle.tensors()), job.compute),
         )
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:

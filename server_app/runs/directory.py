@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -70,6 +71,8 @@ class RunDirectory:
         self.path, self.manifest, self.checkpoint = path, manifest, checkpoint
         self.objects = BundleStore(path / "objects")
         self.cache = path / "cache"
+        self._writer = ThreadPoolExecutor(max_workers=1)
+        self._writing: Future[None] | None = None
 
     @classmethod
     def create(cls, path: Path, settings: Settings) -> Self:
@@ -98,13 +101,24 @@ class RunDirectory:
         write_json(self.path / "manifest.json", self.manifest.model_dump(mode="json") | frozen)
 
     def commit(self, checkpoint: Checkpoint, model: Bundle, state: Payload) -> None:
+        """Start to store a checkpoint, once the one before is on disk. The next round need not wait for it."""
+        self.flush()
+        snapshot = checkpoint.model_copy(update={"values": state.values}).model_copy(deep=True)
+        self._writing = self._writer.submit(self._store, snapshot, model, dict(state.bundles))
+
+    def flush(self) -> None:
+        """Wait until the last checkpoint is on disk, and raise what stopped it."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _store(self, checkpoint: Checkpoint, model: Bundle, bundles: dict[str, Bundle]) -> None:
         """Store the bundles, make the checkpoint visible by one rename, and prune what it no longer needs."""
-        bundles = {name: self.objects.put(bundle) for name, bundle in state.bundles.items()}
-        update = {"model": self.objects.put(model), "bundles": bundles, "values": state.values}
-        checkpoint = checkpoint.model_copy(update=update).model_copy(deep=True)
+        checkpoint.model = self.objects.put(model)
+        checkpoint.bundles = {name: self.objects.put(bundle) for name, bundle in bundles.items()}
         write_json(self.path / "checkpoint.json", checkpoint.model_dump())
         self.checkpoint = checkpoint
-        self.objects.keep_only([model.digest, *bundles.values()])
+        self.objects.keep_only([checkpoint.model, *checkpoint.bundles.values()])
 
     def bundle(self, digest: str) -> Bundle:
         if bundle := self.objects.get(digest):

@@ -49,7 +49,7 @@ def test_the_mean_keeps_every_type_and_shape(weighting, mean, whole):
     for name, like in strategy.model.state_dict().items():
         expected = torch.full_like(like, mean if like.is_floating_point() else whole)
         torch.testing.assert_close(weights[name], expected)
-    assert weights["backbone.0.1.num_batches_tracked"].dtype == torch.int64
+    assert weights["backbone.stages.0.1.num_batches_tracked"].dtype == torch.int64
     assert dict(figures) == {"loss": 5, "examples": 40}
 
 

@@ -2,8 +2,8 @@ import re
 import shlex
 import shutil
 
+from benchmarks.federation import BLOCKS, GUIDE, Federation, kill_marked
 from tests import support
-from tests.system.federation import BLOCKS, GUIDE, Federation, kill_marked
 
 FOLDERS = "data.source=folders federation.sites=2 federation.wait=200 tasks.count=1 training.rounds=1"
 

@@ -6,8 +6,8 @@ import time
 import numpy as np
 import pytest
 
+from benchmarks.federation import Federation, wait_for
 from tests import support
-from tests.system.federation import Federation, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")]
 

@@ -11,10 +11,10 @@ import zipfile
 
 import pytest
 
+from benchmarks.federation import free_port, kill_marked, marked, wait_for
 from can_flower import offline
 from server_app.cli.simulation import gpu_share
 from tests import support
-from tests.system.federation import free_port, kill_marked, marked, wait_for
 
 
 @pytest.fixture

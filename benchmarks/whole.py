@@ -1,0 +1,223 @@
+"""Whole tasks and runs, each in processes of its own, through the real commands."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import yaml
+from PIL import Image
+
+from benchmarks import noop_app, usual
+from benchmarks.federation import BLOCKS, ROOT, Federation, marked
+from benchmarks.parts import Figures
+from benchmarks.workload import CLASSES, Workload, noise
+from can_flower.compute import available_cores
+
+ALL_CORES = f"training.threads={available_cores()}"
+"""In-process, sites take turns, so each may have every core."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    megabytes: float
+    gpu_megabytes: float
+
+
+def watch(process: subprocess.Popen[bytes], mark: str) -> Measured:
+    """Wait, and sample the memory of all marked processes. Pages that they share count once."""
+    started, peak, gpu_peak = time.monotonic(), 0, 0.0
+    while True:
+        total = 0
+        for each in marked(mark):
+            with suppress(psutil.Error):
+                total += each.memory_full_info().pss
+        peak = max(peak, total)
+        if shutil.which("nvidia-smi"):
+            query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+            gpu_peak = max(gpu_peak, sum(map(float, subprocess.check_output(query).split())))
+        with suppress(subprocess.TimeoutExpired):
+            if process.wait(2):
+                raise RuntimeError(f"{process.args!r} failed.")
+            return Measured(time.monotonic() - started, peak / 2**20, gpu_peak)
+
+
+def python(mark: Path, *arguments: object) -> Measured:
+    command = [sys.executable, *map(str, arguments)]
+    return watch(subprocess.Popen(command, cwd=ROOT, env=os.environ | {"CAN_FLOWER_TEST": f"{mark}/"}), f"{mark}/")
+
+
+def run(config: object, out: Path, runtime: str, *overrides: str) -> tuple[Measured, dict[str, Any]]:
+    measured = python(out, "-m", "server_app", "run", config, *overrides, "--out", out, "--runtime", runtime)
+    return measured, json.loads((out / "results.json").read_text())
+
+
+def write_config(workload: Workload, folder: Path, *, folders: bool = False) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    values = workload.settings.model_dump(mode="json")
+    path = None if folders else str(workload.write_npz(folder / "noise.npz"))
+    values["data"] |= {"source": "folders" if folders else "npz", "path": path, "holdout": 0}
+    (folder / "settings.yaml").write_text(yaml.safe_dump(values))
+    return folder / "settings.yaml"
+
+
+def round_seconds(out: Path, task: int) -> list[float]:
+    lines = map(json.loads, (out / "rounds.jsonl").read_text().splitlines())
+    return [line["seconds"] for line in lines if line["task"] == task]
+
+
+def last_task_seconds(out: Path) -> float:
+    """From the first task's published model to the second's."""
+    first, second = (out.joinpath("tasks", task, "model.safetensors").stat().st_mtime for task in "12")
+    return second - first
+
+
+@contextmanager
+def deployment(workload: Workload, folder: Path) -> Iterator[Federation]:
+    sites = [f"site-{index}" for index in range(workload.settings.federation.sites)]
+    with Federation(folder) as federation:
+        federation.variables["DEVICE"] = workload.settings.training.device
+        federation.set_up(sites)
+        for index, site in enumerate(sites):
+            for first in (0, CLASSES):
+                pixels, labels = noise(workload.images, workload.settings.data.image_size, first)
+                for number, (image, label) in enumerate(zip(np.roll(pixels, index, axis=1), labels, strict=True)):
+                    (folder / site / f"data/train/{label}").mkdir(parents=True, exist_ok=True)
+                    Image.fromarray(image).save(folder / site / f"data/train/{label}/{number}.png")
+            federation.start_site(site)
+        yield federation
+
+
+def usual_task(model: str, device: str, rounds: int, target: str) -> None:
+    workload = Workload.named(model, device, **{"training.rounds": rounds})
+    server, teacher, (data, buffer) = workload.model(2 * CLASSES), workload.model(CLASSES), workload.pictures()
+    usual.train_client(server, teacher, data, buffer, workload.settings, steps=1)
+    started = time.monotonic()
+    usual.learn_task(server, teacher, [data] * workload.settings.federation.sites, buffer, workload.settings)
+    Path(target).write_text(str(time.monotonic() - started))
+
+
+def task(workload: Workload, folder: Path, *, deployed: bool) -> Figures:
+    """A second task, from profiling to synthesis, in processes that are already warm."""
+    settings, config = workload.settings, write_config(workload, folder)
+    call = (
+        f"{settings.model.name!r}, {settings.training.device!r}, {settings.training.rounds}, {str(folder / 'usual')!r}"
+    )
+    measured = {"usual": python(folder, "-c", f"from benchmarks.whole import usual_task; usual_task({call})")}
+    seconds = {"usual": float((folder / "usual").read_text())}
+    for runtime, overrides in [("in-process", [ALL_CORES]), ("ray", [])]:
+        measured[runtime], results = run(config, folder / runtime, runtime, *overrides)
+        seconds[runtime] = last_task_seconds(folder / runtime)
+    if deployed:
+        with deployment(workload, folder / "hosts") as federation:
+            config = write_config(workload, folder, folders=True)
+            process = federation.start("server", "run", CONFIG=str(config), OVERRIDES="training.threads=1")
+            measured["deployed"], seconds["deployed"] = (
+                watch(process, f"{federation.root}/"),
+                last_task_seconds(federation.out),
+            )
+    figures = {f"{name}, s": spent for name, spent in seconds.items()}
+    figures |= {f"{name}, peak MB": each.megabytes for name, each in measured.items()}
+    figures |= {
+        f"{name} / usual, speed": seconds["usual"] / spent for name, spent in seconds.items() if name != "usual"
+    }
+    return figures | {
+        "MB per round": sum(results["bytes_by_phase"]["rounds"].values()) / 2 / settings.training.rounds / 1e6
+    }
+
+
+def deployed_round(workload: Workload, folder: Path, rounds: int = 6) -> Figures:
+    """Two sites that train on ten images, against Flower echoing as many bytes. The first round is left out."""
+    settings = workload.settings
+    small = replace(
+        workload,
+        images=CLASSES,
+        settings=settings.model_copy(update={"federation": settings.federation.model_copy(update={"sites": 2})}),
+    )
+    overrides = f"method.name=finetune training.rounds={rounds} training.epochs=1 training.threads=1 tasks.count=1"
+    with deployment(small, folder / "hosts") as federation:
+        federation.call("server", "run", CONFIG=str(write_config(small, folder, folders=True)), OVERRIDES=overrides)
+        size = (federation.out / "model.safetensors").stat().st_size
+        (folder / "noop").mkdir()
+        shutil.copy(noop_app.__file__, folder / "noop")
+        (folder / "noop/pyproject.toml").write_text(noop_app.PROJECT)
+        command = BLOCKS["resume"].partition(" run ")[0] + f" run {folder}/noop federation --stream"
+        federation.call(
+            "server", "run", f"{command} --run-config \"size={size} rounds={rounds} out='{folder}/noop.json'\""
+        )
+    ours = statistics.mean(round_seconds(federation.out, 1)[1:])
+    floor = statistics.mean(json.loads((folder / "noop.json").read_text())[1:])
+    return {"payload, MB": size / 1e6, "no-op, s": floor, "product, s": ours, "product / no-op, time": ours / floor}
+
+
+def sites_scaling(workload: Workload, folder: Path) -> Figures:
+    """The rounds of a task with replay, with the same images at 5 sites and at 50."""
+    config, figures = write_config(workload, folder), {}
+    brief = ["method.synthesis.steps=1", "method.profile_steps=1", "training.rounds=5", "method.experts=false"]
+    for runtime in ("in-process", "ray"):
+        for sites in (5, 50):
+            run(
+                config,
+                folder / f"{runtime}-{sites}",
+                runtime,
+                *brief,
+                "training.threads=1",
+                f"federation.sites={sites}",
+            )
+            figures[f"{runtime}, {sites} sites, s per round"] = statistics.mean(
+                round_seconds(folder / f"{runtime}-{sites}", 2)
+            )
+        few, many = list(figures.values())[-2:]
+        figures[f"{runtime}, 50 / 5, time"] = many / few
+    return figures
+
+
+def images_scaling(workload: Workload, folder: Path) -> Figures:
+    """One round on ten times the images, in-process."""
+    peaks, seconds, images = [], [], (2000, 20_000)
+    for count in images:
+        config = write_config(replace(workload, images=count), folder / str(count))
+        overrides = ["method.name=joint", "training.rounds=1", "training.epochs=1", ALL_CORES]
+        measured, results = run(config, folder / str(count) / "run", "in-process", *overrides)
+        peaks.append(measured.megabytes)
+        seconds.append(results["seconds"]["rounds"])
+    added = (
+        2
+        * workload.settings.federation.sites
+        * (images[1] - images[0])
+        * 3
+        * workload.settings.data.image_size**2
+        / 2**20
+    )
+    return {
+        "10× / 1×, time": seconds[1] / seconds[0],
+        "added images, MB": added,
+        "added memory, MB": peaks[1] - peaks[0],
+    }
+
+
+def preset_runs(preset: str, data: Path, device: str, folder: Path, runtimes: list[str]) -> Figures:
+    """A preset on real CIFAR-100, whole, with start-up."""
+    figures = {}
+    for runtime in runtimes:
+        overrides = [f"data.path={data}", f"training.device={device}", *[ALL_CORES] * (runtime == "in-process")]
+        measured, results = run(preset, folder / runtime, runtime, *overrides)
+        figures |= {f"{runtime}, s": measured.seconds, f"{runtime}, peak MB": measured.megabytes}
+        figures |= {
+            f"{runtime}, peak GPU MB": measured.gpu_megabytes,
+            f"{runtime}, accuracy": results["final_accuracy"],
+        }
+    if len(runtimes) == 2:
+        figures["ray / in-process, time"] = figures["ray, s"] / figures["in-process, s"]
+    return figures

@@ -1,0 +1,54 @@
+"""What the Gaussian head sees of an image."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from can_flower.config import Section
+from can_flower.models.backbones import Backbone, pool
+
+
+class DescriptorOptions(Section):
+    descriptor: Literal["features", "stages"] = "features"
+    mirror: bool = False
+    random_features: Annotated[int, Field(ge=0, le=8192)] = 0
+
+
+def regions(maps: Tensor) -> list[Tensor]:
+    """The means of the upper half, the lower half and the centre. A mirror swaps none of them."""
+    side = maps.shape[2]
+    half, centre = (side + 1) // 2, slice(side // 4, side - side // 4)
+    return [pool(maps[:, :, :half]), pool(maps[:, :, -half:]), pool(maps[:, :, centre, centre])]
+
+
+class Descriptor(nn.Module):
+    """A backbone's features, made richer in ways that need no training."""
+
+    projection: Tensor | None
+
+    def __init__(self, backbone: Backbone, options: DescriptorOptions) -> None:
+        super().__init__()
+        self.backbone, self.options = backbone, options
+        width = 3 * sum(backbone.stage_widths()) if options.descriptor == "stages" else backbone.width
+        projection = None
+        if options.random_features:
+            # NumPy never changes this generator, so every host in every year draws the same signs.
+            signs = np.random.RandomState(0).randint(2, size=(width, options.random_features), dtype=np.int8)
+            projection = (2 * torch.from_numpy(signs).float() - 1) / math.sqrt(width)
+        self.register_buffer("projection", projection, persistent=False)
+        self.width = options.random_features or width
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self._features(images)
+        if self.options.mirror:
+            features = (features + self._features(images.flip(3))) / 2
+        return features if self.projection is None else (features @ self.projection).relu()
+
+    def _features(self, images: Tensor) -> Tensor:
+        if self.options.descriptor == "features":
+            return self.backbone(images)
+        return torch.cat([mean for maps in self.backbone.stage_maps(images) for mean in regions(maps)], dim=1)

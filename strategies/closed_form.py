@@ -1,0 +1,21 @@
+"""A frozen backbone under the Gaussian head: one exchange per task, and no gradient steps."""
+
+from typing import Literal
+
+from can_flower.config import TIMM
+from can_flower.console import warn
+from strategies.continual import ContinualStrategy
+
+
+class ClosedFormStrategy(ContinualStrategy):
+    class Options(ContinualStrategy.Options):
+        head: Literal["gaussian"] = "gaussian"
+        descriptor: Literal["features", "stages"] = "stages"
+
+    @property
+    def rounds(self) -> int:
+        return 0
+
+    def before_task(self) -> None:
+        if not self.task.index and not self.settings.model.name.startswith(TIMM):
+            warn(f"{self.settings.model.name} keeps its random weights. The preset `pretrained` has a trained network.")

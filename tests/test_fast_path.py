@@ -1,0 +1,98 @@
+"""The tuned code against the plain code in benchmarks/usual.py, on each device."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load
+
+from benchmarks import usual
+from benchmarks.workload import Workload
+from can_flower.compute import Compute
+from can_flower.models.classifier import freeze
+from can_flower.replay.synthesis import Synthesis, SynthesisOptions
+from server_app import actions
+from server_app.cli import simulation
+from server_app.settings import load_settings
+from tests import support
+
+cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
+ALL_OFF = dict.fromkeys(
+    ["training.channels_last", "training.fused", "training.fold_batch_norm", "method.replay_views"], 0
+)
+
+# With whole batches and no augmentation, the two ways draw nothing that matters at random.
+EXACT = {
+    "data.augmentation.padding": 0,
+    "data.augmentation.flip": False,
+    "data.augmentation.brightness": 0,
+    "method.buffer_size": 20,
+    "method.replay_views": 1,
+    "training.epochs": 3,
+    "training.threads": 1,
+    "training.precision": "float32",
+    "training.tf32": False,
+}
+
+
+def prepare(device, **changes):
+    workload = replace(Workload.named("cnn", device, **EXACT | changes), images=20)
+    return workload, Compute.choose(workload.settings.training).activate()
+
+
+def flat(model):
+    return torch.cat([each.detach().flatten() for each in model.parameters()])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("changes", "tolerance"), [({}, 0.01), (ALL_OFF, 0.01), ({"training.precision": "bfloat16"}, 0.2)], ids=str
+)
+def test_three_steps_with_replay_move_the_weights_alike(device, changes, tolerance):
+    workload, compute = prepare(device, **changes)
+    plain = usual.train_client(workload.model(10), workload.model(5), *workload.pictures(), workload.settings)
+    learner = workload.learner(compute)
+
+    learner.train()
+
+    assert (flat(learner.model) - flat(plain)).norm() < tolerance * (flat(plain) - flat(workload.model(10))).norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_synthesis_loss_and_its_gradient_agree(device):
+    workload, compute = prepare(device)
+    server, *others = (workload.model(10) for _ in range(4))
+    for model in others:
+        torch.nn.init.normal_(model.head.weight)
+    *experts, reference = others
+    plain = usual.Synthesis(server, experts, workload.settings)
+    frozen = [freeze(expert, compute) for expert in experts]
+    fast = Synthesis(server, frozen * 5, SynthesisOptions.pick(workload.settings.method), workload.settings, compute, 0)
+    plain.reference, fast.frozen_reference = reference, freeze(reference, compute)
+    labels, spans = fast.labels_of(0)
+    images = torch.randn(len(labels), 3, 16, 16, device=device, requires_grad=True)
+
+    losses = [plain.loss(images, labels), fast.loss(images, labels, spans)]
+
+    torch.testing.assert_close(*losses, rtol=1e-4, atol=0)
+    expected, got = (torch.autograd.grad(loss, images)[0] for loss in losses)
+    assert (got - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize(
+    "extra", ["seed=0", "data.resident_megabytes=0", "training.compile=true", "model.name=resnet18"]
+)
+def test_a_run_on_a_gpu_learns(config, tmp_path, device, extra):
+    results = support.train(config, tmp_path, f"training.device={device}", "method.name=can-plus", extra)
+
+    assert results["final_accuracy"] > 50
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_rays_sites_share_the_gpu(config, tmp_path, capsys, device):
+    actions.run(load_settings(str(config), [f"training.device={device}"]), tmp_path, simulation.launch)
+
+    assert "Each simulated site works on cuda" in capsys.readouterr().err
+    assert all(tensor.isfinite().all() for tensor in load(support.weights(tmp_path)).values())
