@@ -1,4 +1,4 @@
-# The CPU benchmark: 20 classes of CIFAR-100 at 16×16.
+# The CPU benchmark: 20 classes of CIFAR-100 at 16×16, with our additions to CAN.
 # Add data.download=true the first time, or data.path=FILE.npz.
 method:
   name: can
@@ -6,10 +6,12 @@ method:
   gap_weight: 0.33
   bn_weight: 0.5
   bn_momentum: 0
+  alpha_current: 0.4
   feature_weight: 1
-  head_weight: 0.5
   real_distillation: 1
-  synthesis: {lr: 0.01, code_scale: 0.2, code_lr: 0.1, width: 32, warmup_rounds: 2, rounds: 8, steps: 20, batch_size: 64, reference_steps: 10}
+  head_weight: 0.5
+  head_margin: 0.3
+  synthesis: {width: 32, warmup_rounds: 2, rounds: 8, steps: 20, batch_size: 64, lr: 0.01, reference_steps: 10}
 data:
   source: cifar100
   path: data

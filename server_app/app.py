@@ -1,6 +1,7 @@
 """The Flower ServerApp, which ``flwr run`` starts in simulation and in deployment."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from flwr.app import Context
@@ -9,6 +10,7 @@ from flwr.serverapp import Grid, ServerApp
 from can_flower.console import say
 from can_flower.errors import FederationError, InputError
 from server_app import actions
+from server_app.runs.directory import note_refusal
 from server_app.settings import absolute, load_settings, parse_overrides
 
 app = ServerApp()
@@ -19,8 +21,12 @@ def main(grid: Grid, context: Context) -> None:
     try:
         act(grid, **{key: str(value) for key, value in context.run_config.items()})
     except (InputError, FederationError, OSError) as error:
-        say(f"Failed: {error}")
-        raise RuntimeError(f"Failed: {error}") from None  # So that `flwr ls` shows the failure.
+        # Raising would bury the cause under Flower's traceback, and `flwr run` would still exit with 0.
+        with suppress(InputError, OSError):
+            if context.run_config["action"] == "run":
+                note_refusal(absolute(str(context.run_config["out"]), None, "out"), str(error))
+        cause, *details = str(error).splitlines()
+        say("\n".join([*details, f"Failed: {cause}"]))
 
 
 def act(grid: Grid, action: str, config: str, out: str, overrides: str) -> None:

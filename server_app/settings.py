@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -96,9 +97,13 @@ def _source_of(path: Path) -> str:
 
 def build(layers: Sequence[Layer]) -> Settings:
     """Lay each layer over those before it, and check the result."""
+    names = list(accumulate(layers, lambda name, layer: layer.get("method.name", name), initial="can"))
     merged: Layer = {"method.name": "can"}
-    for layer in layers:
-        merged = {key: value for key, value in merged.items() if not _outdated(key, merged, layer)} | layer
+    for name, layer in zip(names[1:], layers, strict=True):
+        # A later layer that switches the method takes over only the options that its method has.
+        foreign = _option_keys(name) - _option_keys(names[-1]) if name != names[-1] else set()
+        merged = {key: value for key, value in merged.items() if not _outdated(key, layer)}
+        merged |= {key: value for key, value in layer.items() if key not in foreign}
     nested: dict[str, Any] = {}
     for key, value in sorted(merged.items()):
         *groups, last = key.split(".")
@@ -112,11 +117,12 @@ def build(layers: Sequence[Layer]) -> Settings:
     return settings.model_copy(update={"method": check_options(settings.method)})
 
 
-def _outdated(key: str, below: Layer, layer: Layer) -> bool:
+def _option_keys(name: object) -> set[str]:
+    return set(find_method(name).options.dotted_keys("method."))
+
+
+def _outdated(key: str, layer: Layer) -> bool:
     """Whether a layer's choice makes a key of the layers below it meaningless."""
-    if key.startswith("method.") and layer.get("method.name", below["method.name"]) != below["method.name"]:
-        old, new = (find_method(each["method.name"]).options.dotted_keys("method.") for each in (below, layer))
-        return key in old and key not in new
     if key in ("tasks.count", "tasks.classes"):
         return bool(layer.get("tasks.count") or layer.get("tasks.classes"))
     return key == "data.path" and layer.get("data.source") == "digits"

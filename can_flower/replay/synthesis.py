@@ -30,9 +30,8 @@ class SynthesisSettings(Section):
     steps: Count = 40
     batch_size: Annotated[int, Field(ge=2)] = 256
     lr: Positive = 2e-3
-    code_scale: Weight = 1
-    code_lr: Positive = 2e-3
-    redraw: bool = False
+    code_scale: Weight = 0.2
+    code_lr: Positive = 0.1
     reference_steps: Whole = 50
 
 
@@ -99,8 +98,6 @@ class Synthesis:
         """Optimise the generator and one batch of codes; return the last images and their labels."""
         labels, spans = self.labels_of(index)
         noise = torch.randn(len(labels), CODE_LENGTH, generator=self.random, device=self.compute.device)
-        if self.schedule.redraw:
-            self.codes = torch.randn_like(self.codes)
         codes = (self.schedule.code_scale * self.codes[labels] + noise).requires_grad_()
         parameters: list[dict[str, Any]] = [
             {"params": self.generator.parameters()},

@@ -32,57 +32,44 @@ class CanLearner(Learner):
         feature_weight: Weight = 0
         head_weight: Weight = 0
         real_distillation: Weight = 0
+        head_margin: float = 0
         replay_views: Whole = 8
-        replay_ratio: Positive = 1
-        head_balance: Weight = 0
-        replay_ce: Weight = 0
-        real_feature: Weight = 0
-        separate: bool = False
 
     options: Options
 
     def loss(self, batch: Batch) -> Tensor:
+        """Eq. 9, on as many replay images as real ones, with whichever of our additions have a weight."""
         if not self.task.old_count:
             return super().loss(batch)
-        options, teacher, real = self.options, self.teacher, len(batch.labels)
-        replay = self.replay.take(max(1, round(real * options.replay_ratio)))
-        if options.separate:
-            features = torch.cat([self.model.backbone(replay.images), self.model.backbone(batch.images)][::-1])
-        else:
-            features = self.model.backbone(torch.cat([batch.images, replay.images]))
+        options, real = self.options, len(batch.labels)
+        replay = self.replay.take(real)
+        # In one pass, BatchNorm sees the same mix in training that its running statistics describe later.
+        features = self.model.backbone(torch.cat([batch.images, replay.images]))
         logits = self.model.head(features)
 
-        new = self.cross_entropy(logits[:real], batch.labels)
-        previous = distillation_loss(logits[real:], teacher.head(replay.teacher_features), options.temperature)
+        previous = distillation_loss(logits[real:], self.teacher.head(replay.teacher_features), options.temperature)
         if options.feature_weight:
-            drift = functional.mse_loss(features[real:], replay.teacher_features)
-            previous = previous + options.feature_weight * drift
+            previous = previous + options.feature_weight * functional.mse_loss(features[real:], replay.teacher_features)
         if options.real_distillation:
-            old = teacher.backbone(batch.images)
-            on_real = distillation_loss(logits[:real], teacher.head(old), options.temperature)
+            on_real = distillation_loss(logits[:real], self.teacher(batch.images), options.temperature)
             previous = previous + options.real_distillation * on_real
-            if options.real_feature:
-                previous = previous + options.real_feature * functional.mse_loss(features[:real], old)
-        loss = replay_loss(new, previous, self.weights)
-        labels = torch.cat([batch.labels, replay.labels])
+        loss = replay_loss(self.cross_entropy(logits[:real], batch.labels), previous, self.weights)
         if options.head_weight:
-            head_logits = self.model.head(features.detach()) + self.log_prior
+            head_logits = self.model.head(features.detach()) + self._head_offsets
+            labels = torch.cat([batch.labels, replay.labels])
             loss = loss + options.head_weight * functional.cross_entropy(head_logits, labels)
-        if options.replay_ce:
-            loss = loss + options.replay_ce * functional.cross_entropy(logits + self.log_prior, labels)
         return loss
 
     @cached_property
-    def log_prior(self) -> Tensor:
+    def _head_offsets(self) -> Tensor:
+        """What the head's loss adds to the logits. The head unlearns it, so a class that is raised here is lowered."""
         classes = len(self.task.names)
-        if not self.job.settings.training.logit_adjustment:
-            return torch.zeros(classes)
-        counts = self.data.class_counts(classes) + self.buffer.class_counts(classes) * (
-            len(self.data) * self.options.replay_ratio / len(self.buffer)
-        )
-        prior = counts.log1p()
-        prior[self.task.old_count :] += self.options.head_balance
-        return prior
+        offsets = torch.zeros(classes, device=self.job.compute.device)
+        if self.job.settings.training.logit_adjustment:
+            replayed = self.buffer.class_counts(classes) * (len(self.data) / len(self.buffer))
+            offsets = (self.data.class_counts(classes) + replayed).log1p()
+        offsets[self.task.old_count :] += self.options.head_margin
+        return offsets
 
     def answer_profile(self) -> Payload:
         """Train on the even buffer for τ steps, then see what is left of each old task (Eqs. 6 and 7)."""

@@ -1,10 +1,11 @@
 """The run directory, format 1. docs/runs.md describes it."""
 
+import json
 import shutil
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -140,12 +141,21 @@ class RunDirectory:
 
 
 def require_unused(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(not _is_scrap(each.name) for each in path.iterdir())):
+    if path.exists() and (not path.is_dir() or any(not _is_scrap(each) for each in path.iterdir())):
         raise InputError(f"{path} is not empty. Choose another directory, or resume or extend the run in it.")
 
 
-def _is_scrap(name: str) -> bool:
-    return name in (LOCK_FILE, ".manifest.json.partial", ".DS_Store")
+def note_refusal(path: Path, error: str) -> None:
+    """Say in results.json that a run never started. The directory still counts as unused."""
+    require_unused(path)
+    write_json(path / "results.json", {"format": FORMAT, "status": "failed", "error": error})
+
+
+def _is_scrap(path: Path) -> bool:
+    if path.name == "results.json":
+        with suppress(ValueError, AttributeError):
+            return json.loads(path.read_bytes()).keys() == {"format", "status", "error"}
+    return path.name in (LOCK_FILE, ".manifest.json.partial", ".DS_Store")
 
 
 @contextmanager

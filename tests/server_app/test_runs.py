@@ -6,11 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from flwr.app import Context, RecordDict
 from safetensors.torch import load
 
 from can_flower import load_model
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import decode
+from server_app.app import app
 from server_app.cli.in_process import InProcessGrid
 from server_app.methods import METHODS
 from server_app.runs.directory import locked
@@ -197,3 +199,31 @@ def test_the_server_says_how_to_show_the_gpu_to_the_sites(config, tmp_path, caps
     actions.run(load_settings(str(config), ["method.name=joint"]), tmp_path, launch)
 
     assert "client-resources-num-gpus=0.33" in capsys.readouterr().err
+
+
+def test_the_method_in_the_docs_runs(config, tmp_path):
+    page = (support.ROOT / "docs/architecture.md").read_text()
+    (tmp_path / "mine.py").write_text(page.split("```python\n")[1].split("```")[0])
+    runs = {"mine": "method.strength=3", "off": "method.strength=0"}
+
+    for name, strength in runs.items():
+        support.train(config, tmp_path / name, f"method.name={tmp_path}/mine.py:METHOD", strength)
+    support.train(config, tmp_path / "finetune", "method.name=finetune")
+
+    assert (
+        support.weights(tmp_path / "mine")
+        != support.weights(tmp_path / "off")
+        == support.weights(tmp_path / "finetune")
+    )
+
+
+def test_under_flwr_run_the_last_line_and_the_status_show_a_refusal(config, tmp_path, capsys):
+    def flwr_run(overrides):
+        given = {"action": "run", "config": str(config), "out": str(tmp_path), "overrides": overrides}
+        app(InProcessGrid(), Context(1, 1, {}, RecordDict(), given))
+        return capsys.readouterr().err.splitlines()[-1], support.results(tmp_path)["status"]
+
+    assert flwr_run("data.path=here") == ("Failed: data.path must be an absolute path here, not 'here'.", "failed")
+    assert flwr_run("tasks.count=7")[1] == "failed"
+    assert flwr_run("method.name=joint") == (f"Finished: {tmp_path}", "finished")
+    assert flwr_run("method.name=joint")[1] == "finished"  # Refused, and the run that is there is untouched.

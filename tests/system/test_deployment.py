@@ -5,7 +5,7 @@ import shutil
 from benchmarks.federation import BLOCKS, GUIDE, Federation, kill_marked
 from tests import support
 
-FOLDERS = "data.source=folders federation.sites=2 federation.wait=200 tasks.count=1 training.rounds=1"
+FOLDERS = "data.source=folders data.path=null federation.sites=2 federation.wait=200 tasks.count=1 training.rounds=1"
 
 
 def test_a_deployment_learns_and_is_extended_with_the_weights_of_an_in_process_one(config, tmp_path_factory):

@@ -12,7 +12,7 @@ from tests import support
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")]
 
 SITES = ["north", "south", "west"]
-COMMON = "data.source=folders data.image_size=32 federation.wait=200 federation.deadline=200 training.epochs=1"
+COMMON = "data.source=folders data.path=null data.image_size=32 federation.wait=200 federation.deadline=200"
 
 
 def class_images():
