@@ -42,7 +42,7 @@ def measurements(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple
         on_cifar = partial(whole.preset_runs, data=arguments.data.resolve(), device=device)
         yield "mini", partial(on_cifar, "cifar100-mini", folder=scratch / "mini", runtimes=["in-process", "ray"])
         if device == "cuda":
-            yield "paper", partial(on_cifar, "cifar100-5", folder=scratch / "paper", runtimes=["ray"])
+            yield "paper", partial(on_cifar, "cifar100-5", folder=scratch / "paper", runtimes=["in-process", "ray"])
 
 
 def main() -> None:

@@ -18,7 +18,13 @@ from client_app.site import MissingBundleError, Site
 
 
 def describe(site: Site, request: Payload) -> Payload:
-    values = {"name": site.node.name, "device": str(site.compute), "gpu": site.compute.device.type == "cuda"}
+    values: dict[str, Any] = {
+        "name": site.node.name,
+        "device": str(site.compute),
+        "gpu": site.compute.device.type == "cuda",
+    }
+    if not site.name:  # A simulated node, asked what the source holds.
+        values["fingerprints"] = site.images.collection.fingerprints()
     return Payload(values | {"counts": site.images.counts(), "notes": site.images.summarised_notes()})
 
 

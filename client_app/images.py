@@ -21,13 +21,7 @@ class SiteImages:
     """``share`` is a simulated site's number; a deployed site has all that its folder holds."""
 
     def __init__(
-        self,
-        settings: Settings,
-        share: int | None,
-        task: Task | None,
-        cache: Path,
-        session: str,
-        compute: Compute,
+        self, settings: Settings, share: int | None, task: Task | None, cache: Path, session: str, compute: Compute
     ) -> None:
         self.settings, self.share, self.task, self.cache, self.compute = settings, share, task, cache, compute
         self.key = (session, settings.data)

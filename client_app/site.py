@@ -49,11 +49,7 @@ class Site:
             decoded, received, sharers = home / "images", home / "received", 1
         else:
             run = Path(envelope["directory"])
-            home, decoded, received = (
-                run / "sites" / self.name,
-                run / "cache/train",
-                run / "cache" / self.name,
-            )
+            home, decoded, received = (run / "sites" / self.name, run / "cache/train", run / "cache" / self.name)
             sharers = settings.federation.sites
         self.compute = Compute.choose(self.settings.training, sharers).activate()
         self.states = BundleStore(home / "states")

@@ -1,5 +1,6 @@
 """``run``, ``resume`` and ``extend``, for the command line and for Flower alike."""
 
+import secrets
 import shlex
 import time
 from collections.abc import Callable
@@ -33,7 +34,7 @@ OPERATIONAL = (
 
 def fresh_directory(parent: Path, settings: Settings) -> Path:
     method = settings.method["name"].rpartition(":")[2]
-    return parent / "runs" / f"{datetime.now():%Y%m%d-%H%M%S}-{method}-{settings.seed}"
+    return parent / "runs" / f"{datetime.now():%Y%m%d-%H%M%S}-{method}-{secrets.token_hex(2)}"
 
 
 def run(settings: Settings, path: Path, launch: Launch) -> dict[str, Any]:

@@ -47,8 +47,8 @@ class Evaluator:
             return
         seen = []
         for index, stage in reversed(list(enumerate(run.manifest.stages))):
-            if (place := (stage.settings.data.source, stage.settings.data.path)) not in seen:
-                seen.append(place)
+            if stage.place not in seen:
+                seen.append(stage.place)
                 self._open(stage.settings.data, run, index)
 
     def _open(self, data: DataSettings, run: RunDirectory, stage: int) -> None:
@@ -63,6 +63,10 @@ class Evaluator:
             self.tests.append(collection)
         for note in collection.notes if collection else ():
             warn(f"skipped {note}")
+
+    @property
+    def classes(self) -> list[str]:
+        return [name for collection in self.tests for name in collection.names]
 
     def holdout(self, *, simulated: bool) -> float:
         """The share that sites keep back. Unless the settings say, deployed sites do if the server has no tests."""

@@ -1,6 +1,7 @@
 """The one loop: tasks, rounds, checkpoints and evaluation."""
 
 import uuid
+from typing import Any
 
 import torch
 from flwr.app import ConfigRecord
@@ -22,7 +23,6 @@ from server_app.runs.report import write_report
 from server_app.runs.results import percent, write_results
 from strategies.continual import ContinualStrategy
 from strategies.post import Post
-from strategies.replies import sift
 from strategies.sites import Sites
 
 
@@ -71,11 +71,7 @@ class Runner:
             for index in range(self.progress.task, len(tasks)):
                 self._learn(Task(tasks[: index + 1]), f"Task {index + 1}/{len(tasks)}")
             if not self.sites.roster.simulated:
-                sift(
-                    self.sites.request("query.close", dict.fromkeys(self.sites.roster.nodes, Payload())),
-                    id,
-                    0,
-                )
+                self.sites.close()
         finally:
             self.journal.close()
             self.run.flush()
@@ -99,12 +95,16 @@ class Runner:
 
     def _plan(self) -> None:
         manifest, roster = self.run.manifest, self.sites.roster
-        known = registry(manifest.tasks)
-        offered = merge_names({name: list(each.counts) for name, each in roster.descriptions.items()}, known)
-        places = [(stage.settings.data.source, stage.settings.data.path) for stage in manifest.stages]
-        # More of an old class is worth learning; the very images that taught it are not "more".
-        learnt = known if roster.simulated and places[-1] in places[:-1] else []
-        manifest.stages[-1].tasks = self.strategy.plan(plan_tasks(offered, self.settings, learnt))
+        *earlier, stage = manifest.stages
+        offers = {name: list(description.counts) for name, description in roster.descriptions.items()}
+        offered = merge_names(offers, registry(manifest.tasks))
+        merge_names({"the sites": offered, "the test images": self.evaluator.classes})
+        # More of an old class is worth learning; the very images that taught it, still in their place, are not.
+        checksums = next(iter(roster.descriptions.values())).fingerprints
+        alike = [each for each in earlier if each.place == stage.place]
+        learnt = [name for each in alike for name, _ in each.fingerprints.items() & checksums.items()]
+        stage.tasks = self.strategy.plan(plan_tasks(offered, self.settings, learnt))
+        stage.fingerprints = {name: checksums[name] for name in registry(stage.tasks) if name in checksums}
         self.run.save_manifest()
 
     def _learn(self, task: Task, title: str) -> None:
@@ -131,7 +131,7 @@ class Runner:
         transport = self.settings.federation.transport
         sent = to_arrays({MODEL: self.weights if transport == "float32" else self.model.pack(transport)})
 
-        def attempt() -> tuple[Bundle, dict[str, object]]:
+        def attempt() -> tuple[Bundle, dict[str, Any]]:
             messages = self.strategy.configure_train(number, sent, ConfigRecord(), self.sites.post.grid)
             replies = self.sites.send(messages)
             torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, number))
@@ -144,7 +144,7 @@ class Runner:
         self.progress.round = number
         where = {"task": task.index + 1, "round": number, "sites": self.strategy.accepted}
         self.journal.log_round(where | figures | {"seconds": self.journal.charge("rounds")})
-        self.journal.plot(f"loss/task-{task.index + 1}", figures["loss"], number)  # type: ignore[arg-type]
+        self.journal.plot(f"loss/task-{task.index + 1}", figures["loss"], number)
         self._checkpoint(weights)
 
     def _finish(self, task: Task, predictor: Classifier, title: str) -> None:

@@ -63,10 +63,7 @@ class CanStrategy(ContinualStrategy):
     def after_task(self) -> None:
         seed = seeds.derive_seed(self.settings.seed, self.task.index, "synthesis")
         pool = Synthesis(self.model, self.choose_experts(), self.options, self.settings, self.compute, seed).run()
-        self.state.bundles |= {
-            "teacher": self.model.pack(self.settings.federation.transport),
-            "pool": pool.pack(),
-        }
+        self.state.bundles |= {"teacher": self.model.pack(self.settings.federation.transport), "pool": pool.pack()}
 
     def choose_experts(self) -> list[Classifier | None]:
         """Each class's expert, frozen; ``None`` where the global model guides (Eq. 2). Lets the local models go."""

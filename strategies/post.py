@@ -12,6 +12,9 @@ from can_flower.config import Settings
 from can_flower.errors import FederationError
 from can_flower.messages import PROTOCOL, Payload, encode, size_of
 
+TTL_GRACE_SECONDS = 5
+"""A message outlives the deadline a little, so that the cause we report is ours and not Flower's expiry."""
+
 
 class Post:
     """``common`` is the part of the envelope that is the same for every site."""
@@ -25,7 +28,7 @@ class Post:
         self.common = {"protocol": PROTOCOL, "settings": settings.model_dump(mode="json"), **blank, **common}
 
     def message(self, node: int, kind: str, payload: Payload, **envelope: Any) -> Message:
-        return Message(encode(payload, self.common | envelope), node, kind, ttl=self.deadline)
+        return Message(encode(payload, self.common | envelope), node, kind, ttl=self.deadline + TTL_GRACE_SECONDS)
 
     def push(self, messages: list[Message]) -> list[str]:
         self.traffic["down"] += sum(size_of(message.content) for message in messages)

@@ -24,6 +24,7 @@ class Description(BaseModel):
     gpu: bool
     counts: dict[str, PositiveInt]
     notes: list[str]
+    fingerprints: dict[str, int] = {}
 
 
 @dataclass

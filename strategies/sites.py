@@ -101,6 +101,12 @@ class Sites:
                 warn(f"{error}\nTrying again when enough sites are present.")
         raise AssertionError
 
+    def close(self) -> None:
+        """Have the sites delete their decoded images. Any that does not is named."""
+        self.roster.refresh()
+        requests = dict.fromkeys(self.roster.descriptions, Payload())
+        sift(self.request("query.close", requests), lambda payload: payload, needed=0)
+
     def accept(self, names: Iterable[str]) -> None:
         """These sites' last replies counted, so their next messages start from the state that they left."""
         for name in names:

@@ -26,6 +26,13 @@ class Collection:
         counts = np.bincount(self.labels, minlength=len(self.names)).tolist()
         return {name: count for name, count in zip(self.names, counts, strict=True) if count}
 
+    def fingerprints(self) -> dict[str, int]:
+        """A checksum of each class's images."""
+        sums = [0] * len(self.names)
+        for image, label in zip(self.pixels, self.labels.tolist(), strict=True):
+            sums[label] = zlib.crc32(image.data, sums[label])
+        return dict(zip(self.names, sums, strict=True))
+
     def relabel(self, labels: Mapping[str, int]) -> np.ndarray:
         """Each image's label in a run's registry, or -1 if its class is not in ``labels``."""
         return np.array([labels.get(name, -1) for name in self.names], dtype=np.int64)[self.labels]

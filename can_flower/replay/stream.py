@@ -28,12 +28,7 @@ class Views:
     @classmethod
     @torch.no_grad()
     def of(
-        cls,
-        buffer: ImageSet,
-        teacher: Classifier,
-        count: int,
-        augmentation: Augmentation,
-        random: torch.Generator,
+        cls, buffer: ImageSet, teacher: Classifier, count: int, augmentation: Augmentation, random: torch.Generator
     ) -> Self:
         pixels = torch.cat([crop_and_flip(buffer.read(slice(None)), augmentation, random) for _ in range(count)])
         images = ImageSet.of(pixels, buffer.labels.repeat(count), buffer.scale, buffer.offset, buffer.compute)

@@ -17,10 +17,10 @@ def set_identifier(message: Message, identifier: str) -> None:
     message.metadata.__dict__["_message_id"] = identifier
 
 
-def simulate(server: ServerApp, client: ClientApp, nodes: int, cpus: int, gpus: float) -> None:
+def simulate(server: ServerApp, client: ClientApp, nodes: int, gpus: float) -> None:
     """Flower's simulation engine, on a Ray that is already running, without Flower's own log."""
     from flwr.simulation import run_simulation
 
     logging.getLogger("flwr").setLevel(logging.CRITICAL)
-    resources = {"client_resources": {"num_cpus": cpus, "num_gpus": gpus}}
+    resources = {"client_resources": {"num_cpus": 1, "num_gpus": gpus}}
     run_simulation(server, client, nodes, backend_config=resources)  # type: ignore[arg-type]

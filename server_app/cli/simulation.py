@@ -3,8 +3,10 @@
 import logging
 import math
 import os
+import signal
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
 
@@ -31,8 +33,8 @@ def launch(runner: Runner) -> None:
     settings, device = runner.settings, runner.compute.device
     if device.index:
         raise InputError(f"Ray chooses each site's GPU. In place of {device}, set CUDA_VISIBLE_DEVICES={device.index}.")
-    threads = thread_count(settings.training, settings.federation.sites)
-    actors = max(1, min(settings.federation.sites, available_cores() // threads))
+    sites, on_terminate = settings.federation.sites, signal.getsignal(signal.SIGTERM)
+    actors = max(1, min(sites, available_cores() // thread_count(settings.training, sites)))
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
     server, finished = ServerApp(), []
 
@@ -52,8 +54,11 @@ def launch(runner: Runner) -> None:
                 log_to_driver=False,
                 logging_level=logging.ERROR,
             )
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray has put in its own.
+        # The engine gets a thread of its own, so that Ctrl-C need not wait for it to wind down.
+        engine = ThreadPoolExecutor(max_workers=1)
         try:
-            flower_internals.simulate(server, app, settings.federation.sites, 1, gpu_share(actors, gpus))
+            engine.submit(flower_internals.simulate, server, app, sites, gpu_share(actors, gpus)).result()
         except RuntimeError as error:
             if error.__cause__ is None:
                 raise

@@ -35,6 +35,12 @@ class Stage(BaseModel):
 
     settings: Settings
     tasks: list[list[str]] = []
+    fingerprints: dict[str, int] = {}
+    """In simulation, a checksum of the images of each class that the stage learns."""
+
+    @property
+    def place(self) -> tuple[str, Path | None]:
+        return self.settings.data.source, self.settings.data.path
 
 
 class Manifest(Versioned):

@@ -151,11 +151,7 @@ def test_cifar_comes_through_torchvision_and_is_never_fetched_unasked(tmp_path, 
     class Stored:
         def __init__(self, root, train, download):
             assert (root, train, download) == (tmp_path, False, False)
-            self.data, self.targets, self.classes = (
-                np.full((3, 32, 32, 3), 9, np.uint8),
-                [1, 1, 0],
-                ["a", "b"],
-            )
+            self.data, self.targets, self.classes = (np.full((3, 32, 32, 3), 9, np.uint8), [1, 1, 0], ["a", "b"])
 
     monkeypatch.setattr(datasets, source.upper(), Stored)
     assert sources.load(data, "test", tmp_path).counts() == {"a": 1, "b": 2}

@@ -109,14 +109,7 @@ class Brightness(nn.Module):
 def test_synthesis_follows_each_classs_expert_and_leaves_the_model_alone(sign):
     model, experts = classifier(2), [Brightness(sign), Brightness(sign)]
     before = copy.deepcopy(model.state_dict())
-    schedule = {
-        "width": 8,
-        "warmup_rounds": 1,
-        "rounds": 2,
-        "steps": 10,
-        "batch_size": 12,
-        "reference_steps": 1,
-    }
+    schedule = {"width": 8, "warmup_rounds": 1, "rounds": 2, "steps": 10, "batch_size": 12, "reference_steps": 1}
     options = SynthesisOptions(synthesis=schedule | {"lr": 0.02}, bn_weight=0.001)
 
     (pool,) = Synthesis(model, experts, options, SMALL, CPU, seed=0).run().in_order()

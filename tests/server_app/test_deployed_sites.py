@@ -15,12 +15,7 @@ from tests import support
 from tests.server_app.test_resume import Killed
 
 SITES = ["north", "south", "west"]
-DEPLOYED = (
-    "data.source=folders",
-    "tasks.classes=[[red,green],[blue,pink]]",
-    "training.rounds=4",
-    "data.holdout=0",
-)
+DEPLOYED = ("data.source=folders", "tasks.classes=[[red,green],[blue,pink]]", "training.rounds=4", "data.holdout=0")
 
 COUNTING = """\
 import torch
@@ -192,10 +187,7 @@ def test_two_sites_with_one_name_are_refused(deploy, hosts, tmp_path, capsys):
 
 
 def test_another_protocol_is_refused_by_either_side(deploy, hosts, monkeypatch):
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(InputError, match="north speaks protocol 1, and the server 2"),
-    ):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 1, and the server 2"):
         patch.setattr(roster, "PROTOCOL", 2)
         deploy()
 

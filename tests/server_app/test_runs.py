@@ -33,12 +33,7 @@ class Recording(InProcessGrid):
 def test_results_have_the_documented_form(reference):
     results = support.results(reference)
 
-    assert (results["format"], results["status"], results["method"], results["seed"]) == (
-        1,
-        "finished",
-        "can",
-        0,
-    )
+    assert (results["format"], results["status"], results["method"], results["seed"]) == (1, "finished", "can", 0)
     assert sorted(name for task in results["tasks"] for name in task) == list(support.COLOURS)
     assert [len(row) for row in results["accuracy"]] == [1, 2, 3]
     assert results["final_accuracy"] == pytest.approx(sum(results["accuracy"][2]) / 3)

@@ -86,12 +86,7 @@ def test_a_mistake_is_named(load, content, message):
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
-    [
-        (["seed"], "key=value"),
-        (["seed=1", "seed=2"], "twice"),
-        (["seed="], "no value"),
-        (["seed.x=1"], "seed"),
-    ],
+    [(["seed"], "key=value"), (["seed=1", "seed=2"], "twice"), (["seed="], "no value"), (["seed.x=1"], "seed")],
 )
 def test_a_mistaken_override_is_named(overrides, message):
     with pytest.raises(InputError, match=message):

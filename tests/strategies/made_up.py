@@ -22,13 +22,7 @@ def strategy_among(names, history, answer=None, **overrides):
     def client(message: Message, context: Context):
         site, (request, envelope) = context.node_config["name"], decode(message.content)
         if message.metadata.message_type == "query.describe":
-            values = {
-                "name": site,
-                "device": "cpu",
-                "gpu": False,
-                "counts": dict.fromkeys(task.names, 1),
-                "notes": [],
-            }
+            values = {"name": site, "device": "cpu", "gpu": False, "counts": dict.fromkeys(task.names, 1), "notes": []}
         else:
             values = answer(site, envelope["exchange"], request)
         payload = values if isinstance(values, Payload) else Payload(values)

@@ -53,12 +53,7 @@ def test_the_expert_is_the_best_sites_own_model_before_averaging():
 
     experts = strategy.choose_experts()
 
-    assert strategy.state.values["records"]["experts"][2] == {
-        "a": "north",
-        "b": "south",
-        "c": "north",
-        "d": None,
-    }
+    assert strategy.state.values["records"]["experts"][2] == {"a": "north", "b": "south", "c": "north", "d": None}
     assert [expert and expert.head.bias[0].item() for expert in experts] == [1, 3, 1, None]
     assert set(strategy.state.bundles) == {"pool", "teacher"}
 

@@ -42,8 +42,7 @@ def test_the_mean_keeps_every_type_and_shape(weighting, mean, whole):
     strategy = finetune(**{"federation.weighting": weighting})
 
     weights, figures = aggregate(
-        strategy,
-        [reply("a", filled(strategy, 1), 10, loss=2.0), reply("b", filled(strategy, 8), 30, loss=6.0)],
+        strategy, [reply("a", filled(strategy, 1), 10, loss=2.0), reply("b", filled(strategy, 8), 30, loss=6.0)]
     )
 
     for name, like in strategy.model.state_dict().items():

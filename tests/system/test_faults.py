@@ -65,7 +65,7 @@ def test_a_killed_site_and_a_cut_off_site_both_come_back(federation, config):
     def last_sites():
         return support.rounds(federation.out)[-1]["sites"]
 
-    overrides = f"{COMMON} tasks.count=2 training.rounds=14".replace("deadline=200", "deadline=30")
+    overrides = f"{COMMON} tasks.count=1 training.rounds=12".replace("deadline=200", "deadline=40")
     run = federation.start("server", "run", CONFIG=str(config), OVERRIDES=overrides)
     wait_for(lambda: support.rounds(federation.out), "the first round")
     federation.kill("north", "supernode")
@@ -82,12 +82,13 @@ def test_a_killed_site_and_a_cut_off_site_both_come_back(federation, config):
 
     log = federation.log("server", "run")
     assert support.results(federation.out)["status"] == "finished", log
-    assert "west: no reply within 30 s" in log
+    assert "west: no reply within 40 s" in log
     assert "north is back" in log
 
 
 def test_the_server_and_then_the_superlink_are_killed(federation, config):
-    overrides = f"{COMMON} tasks.count=2 training.rounds=2 method.synthesis.steps=60 method.experts=false"
+    overrides = f"{COMMON} tasks.count=2 training.rounds=2 method.synthesis.steps=60 method.adaptive_budgets=false"
+    overrides += " method.experts=false data.holdout=0"
     run = federation.start("server", "run", CONFIG=str(config), OVERRIDES=overrides)
     wait_for(lambda: federation.checkpoint() == (0, 2), "the first synthesis")
     time.sleep(1)

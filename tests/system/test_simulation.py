@@ -38,25 +38,8 @@ def loopback_only():
 def test_ray_gives_the_same_weights_and_never_leaves_loopback(config, reference, tmp_path, environment):
     if not (isolated := loopback_only()):
         pytest.skip("needs a network namespace")
-    trace = [
-        support.program("strace"),
-        "-f",
-        "--seccomp-bpf",
-        "-e",
-        "trace=connect,sendto,sendmsg,sendmmsg",
-        "-s0",
-    ]
-    command = [
-        *isolated,
-        *trace,
-        "-o",
-        tmp_path / "trace",
-        "can-flower",
-        "run",
-        config,
-        "--out",
-        tmp_path / "run",
-    ]
+    trace = [support.program("strace"), "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-s0"]
+    command = [*isolated, *trace, "-o", tmp_path / "trace", "can-flower", "run", config, "--out", tmp_path / "run"]
 
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=400)
 
@@ -73,11 +56,7 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes(config, tmp_path, environm
     arguments = ["method.name=lwf", "training.rounds=8"]
     command = [sys.executable, "-m", "server_app", "run", config, *arguments, "--out", tmp_path / "run"]
     process = subprocess.Popen(
-        [*loopback_only(), *command],
-        env=environment,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
+        [*loopback_only(), *command], env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
     )
     wait_for(lambda: process.poll() is not None or (tmp_path / "run/rounds.jsonl").exists(), "the first round")
 
@@ -110,9 +89,7 @@ def test_a_bare_flwr_run_trains_the_demo(tmp_path, environment):
 
 def test_the_wheel_carries_the_presets_and_runs_outside_the_checkout(tmp_path):
     subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
-        cwd=support.ROOT,
-        check=True,
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=support.ROOT, check=True
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
