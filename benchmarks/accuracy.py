@@ -37,7 +37,7 @@ def experiments(data: Path) -> dict[str, tuple[list[str], dict[str, list[str]]]]
     return {
         "can": ([], parts | plus),
         "can-plus": (["method.name=can-plus"], {}),
-        "lwf": (["method.name=lwf"], plus),
+        "lwf": (["method.name=lwf", "method.distillation_weight=6"], plus),
         "finetune": (["method.name=finetune"], plus),
         "joint": (["method.name=joint"], plus),
         "bare": (BARE, {}),

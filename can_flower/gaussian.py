@@ -91,9 +91,20 @@ def merge(old: Gaussians, new: Gaussians) -> Gaussians:
     return Gaussians(counts, old_means + new_share * gap, old.scatter + new.scatter + between)
 
 
-def discriminant(gaussians: Gaussians, *, shrinkage: float) -> tuple[Tensor, Tensor]:
-    """The weights Σ⁻¹μ and the biases −½μᵀΣ⁻¹μ, which give every class the same prior."""
-    covariance = gaussians.scatter / gaussians.counts.sum().clamp(min=1)
-    weight = torch.linalg.solve(covariance + _ridge(covariance, shrinkage), gaussians.means.T).T
+def discriminant(gaussians: Gaussians, *, shrinkage: float, cosine: bool = False) -> tuple[Tensor, Tensor]:
+    """The weights Σ⁻¹μ and the biases −½μᵀΣ⁻¹μ, which give every class the same prior.
+
+    With ``cosine``, a class scores by its angle to the image, seen from the centre of the means and in Σ's
+    metric. Classes near that centre then no longer win every image that is like no class.
+    """
     seen = gaussians.counts > 0
-    return weight * seen[:, None], torch.where(seen, -(weight * gaussians.means).sum(1) / 2, NEVER)
+    centre = gaussians.means[seen].mean(0) if cosine else torch.zeros_like(gaussians.means[0])
+    means = (gaussians.means - centre) * seen[:, None]
+    covariance = gaussians.scatter / gaussians.counts.sum().clamp(min=1)
+    weight = torch.linalg.solve(covariance + _ridge(covariance, shrinkage), means.T).T
+    squares = (weight * means).sum(1)
+    if not cosine:
+        return weight, torch.where(seen, -squares / 2, NEVER)
+    lengths = squares.clamp(min=1e-12).sqrt()
+    weight = weight * (lengths[seen].mean() / lengths)[:, None]
+    return weight, torch.where(seen, -weight @ centre, NEVER)

@@ -99,6 +99,8 @@ def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
         say(f"Run directory: {directory.path}")
         if stages[-1].tasks:
             directory.save_manifest()
+        if len(stages) == 1:
+            write_results(directory, "running")
         launch(runner)
     except BaseException as error:
         if len(stages) == 1 or stages[-1].tasks:

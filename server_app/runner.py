@@ -78,7 +78,7 @@ class Runner:
 
     def _connect(self) -> None:
         self.strategy.summary()
-        say(f"The server works on {self.compute}, and waits for {self.settings.federation.sites} sites.")
+        say(f"The server works on {self.compute}, and waits for the sites ({self.settings.federation.sites}).")
         roster = self.sites.roster
         roster.connect()
         if roster.simulated:

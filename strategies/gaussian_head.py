@@ -20,6 +20,7 @@ class HeadOptions(DescriptorOptions):
     minimum_count: Count = 5
     drift_ridge: Positive = 0.01
     shrinkage: Positive = 0.05
+    cosine: bool = False
 
 
 def solve_head(model: Classifier, options: HeadOptions, settings: Settings, state: Payload, sites: Sites) -> Classifier:
@@ -47,7 +48,7 @@ def solve_head(model: Classifier, options: HeadOptions, settings: Settings, stat
             raise FederationError(f"{cause}.")
         warn(f"{cause}, so the model never predicts them.")
     state.bundles |= {"describer": bundles["describer"], "gaussians": Bundle.of(gaussians._asdict())}
-    solved.head.assign(*gaussian.discriminant(gaussians, shrinkage=options.shrinkage))
+    solved.head.assign(*gaussian.discriminant(gaussians, shrinkage=options.shrinkage, cosine=options.cosine))
     return solved
 
 

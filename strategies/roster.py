@@ -128,7 +128,7 @@ class Roster:
                 raise
             if self._strangers[node].complaint != str(error):
                 self._strangers[node].complaint = str(error)
-                warn(f"Refused node {node}: {error}")
+                warn(f"Refused node {node}: {error}" if ours else f"Node {node} does not answer: {error}")
 
     def _read(self, node: int, reply: Message) -> Description:
         if reply.has_error():

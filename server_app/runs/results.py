@@ -43,7 +43,9 @@ def percent(figure: float | None) -> str:
 
 def show_results(results: dict[str, Any]) -> None:
     rows = results["accuracy"]
-    table = Table("After task", title=f"Accuracy (%) on {results['evaluated_on'] or 'no'} images")
+    table = Table(
+        "After task", title="Accuracy (%)", caption=results["evaluated_on"] and f"on {results['evaluated_on']} images"
+    )
     first = max(0, len(rows) - 10)
     for heading in [*map(str, range(first + 1, len(rows) + 1)), "All"]:
         table.add_column(heading, justify="right")
@@ -53,3 +55,5 @@ def show_results(results: dict[str, Any]) -> None:
     console.print(table)
     final, average, forgetting = (percent(results[key]) for key in ("final_accuracy", "average_accuracy", "forgetting"))
     say(f"Final accuracy {final}, average accuracy {average}, forgetting {forgetting}.", "bold")
+    if results["method"] == "can":
+        say("That was the paper's method. For one that usually forgets less, run with method.name=can-plus.")

@@ -27,6 +27,16 @@ def test_sums_give_the_means_the_scatter_and_the_discriminant():
     assert bias.tolist() == pytest.approx([-1 / 6, -6, gaussian.NEVER])
 
 
+def test_cosine_weights_have_one_length_about_the_centre():
+    # The means 1, 2 and 9 lie at −3, −2 and 5 from their centre, 4. With Σ = 1 their mean length is 10/3.
+    gaussians = gaussian.Gaussians(tensor([1, 1, 2, 0]), tensor([[1], [2], [9], [0]]), tensor([[2]]))
+
+    weight, bias = gaussian.discriminant(gaussians, shrinkage=1, cosine=True)
+
+    assert weight[:, 0].tolist() == pytest.approx([-10 / 3, -10 / 3, 10 / 3, 0])
+    assert bias.tolist() == pytest.approx([40 / 3, 40 / 3, -40 / 3, gaussian.NEVER])
+
+
 def test_the_drift_is_pulled_towards_the_identity():
     # Old features have mean 1 and variance 1, and new = 3 × old + 2. With a ridge of 1, W = (3 + 1) / (1 + 1).
     # The new mean is 5, so the shift is 3. The fit gives 3 and 7 for 2 and 8: a residual of 1.
