@@ -163,7 +163,8 @@ def deployed_round(workload: Workload, folder: Path, rounds: int = 6) -> Figures
 
 def sites_scaling(workload: Workload, folder: Path) -> Figures:
     """The rounds of a task with replay, with the same images at 5 sites and at 50."""
-    config, figures = write_config(workload, folder), {}
+    config = write_config(workload, folder)
+    figures: Figures = {}
     brief = ["method.synthesis.steps=1", "method.profile_steps=1", "training.rounds=5", "method.experts=false"]
     for runtime in ("in-process", "ray"):
         for sites in (5, 50):

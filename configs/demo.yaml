@@ -13,4 +13,5 @@ data:
   augmentation: {padding: 1, flip: false, brightness: 0.1}
 tasks: {count: 5}
 federation: {sites: 3, dirichlet: 1}
-training: {rounds: 8, batch_size: 32}
+# Work this small gains nothing from more threads, and on a busy machine they wait for each other.
+training: {rounds: 8, batch_size: 32, threads: 1}

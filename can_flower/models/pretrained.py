@@ -1,7 +1,7 @@
 """Backbones from timm. Only a run's first server reads their weights; sites get them in messages."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
@@ -35,7 +35,7 @@ class TimmBackbone(Backbone):
         if weights:
             extras |= {"pretrained": True, "pretrained_cfg_overlay": {"file": str(weights)}}
         self.network: Any = timm.create_model(name, num_classes=0, **extras)
-        self.width = self.network.head_hidden_size
+        self.width = cast(int, self.network.head_hidden_size)
         mean, deviation, theirs = (
             torch.tensor(each) for each in (preprocessing.mean, preprocessing.std, published.std)
         )
