@@ -24,7 +24,8 @@ rounds = 0
 out = ""
 """
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 @client.train()

@@ -25,6 +25,7 @@ def measurements(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple
     device = arguments.device
     for model in arguments.models:
         workload = Workload.named(model, device, **{"training.compile": arguments.compile})
+        brief = {"training.rounds": min(3, workload.settings.training.rounds)}
         repeats = 3 if model == "resnet18" else 9
         yield f"local {model}", partial(parts.local_training, workload, repeats)
         if Compute.choose(workload.settings.training).bfloat16:
@@ -32,7 +33,15 @@ def measurements(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple
             yield f"local {model} float32", partial(parts.local_training, in_float32, repeats)
         yield f"synthesis {model}", partial(parts.synthesis, workload, 3)
         yield f"averaging {model}", partial(parts.averaging, workload, 9)
-        yield f"task {model}", partial(whole.task, workload, scratch / f"task-{model}", deployed=arguments.deployed)
+        yield (
+            f"task {model}",
+            partial(
+                whole.task,
+                Workload.named(model, device, **brief),
+                scratch / f"task-{model}",
+                deployed=arguments.deployed,
+            ),
+        )
         if arguments.deployed:
             yield f"round {model}", partial(whole.deployed_round, workload, scratch / f"round-{model}")
     small = Workload.named("cnn", device)
@@ -40,9 +49,9 @@ def measurements(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple
     yield "images", partial(whole.images_scaling, small, scratch / "images")
     if arguments.data:
         on_cifar = partial(whole.preset_runs, data=arguments.data.resolve(), device=device)
-        yield "mini", partial(on_cifar, "cifar100-mini", folder=scratch / "mini", runtimes=["in-process", "ray"])
+        yield "mini", partial(on_cifar, "cifar100-mini", folder=scratch / "mini")
         if device == "cuda":
-            yield "paper", partial(on_cifar, "cifar100-5", folder=scratch / "paper", runtimes=["in-process", "ray"])
+            yield "paper", partial(on_cifar, "cifar100-5", folder=scratch / "paper")
 
 
 def main() -> None:

@@ -137,7 +137,7 @@ def task(workload: Workload, folder: Path, *, deployed: bool) -> Figures:
     }
 
 
-def deployed_round(workload: Workload, folder: Path, rounds: int = 6) -> Figures:
+def deployed_round(workload: Workload, folder: Path, rounds: int = 4) -> Figures:
     """Two sites that train on ten images, against Flower echoing as many bytes. The first round is left out."""
     settings = workload.settings
     small = replace(
@@ -208,17 +208,18 @@ def images_scaling(workload: Workload, folder: Path) -> Figures:
     }
 
 
-def preset_runs(preset: str, data: Path, device: str, folder: Path, runtimes: list[str]) -> Figures:
-    """A preset on real CIFAR-100, whole, with start-up."""
-    figures = {}
-    for runtime in runtimes:
-        overrides = [f"data.path={data}", f"training.device={device}", *[ALL_CORES] * (runtime == "in-process")]
-        measured, results = run(preset, folder / runtime, runtime, *overrides)
-        figures |= {f"{runtime}, s": measured.seconds, f"{runtime}, peak MB": measured.megabytes}
-        figures |= {
-            f"{runtime}, peak GPU MB": measured.gpu_megabytes,
-            f"{runtime}, accuracy": results["final_accuracy"],
-        }
-    if len(runtimes) == 2:
-        figures["ray / in-process, time"] = figures["ray, s"] / figures["in-process, s"]
+def preset_runs(preset: str, data: Path, device: str, folder: Path) -> Figures:
+    """A preset on real CIFAR-100, whole, with start-up. On a CPU, Ray also runs with in-process's thread count."""
+    ways = {"in-process": ["in-process", ALL_CORES], "ray": ["ray"]}
+    if device == "cpu":
+        ways["ray, all threads"] = ["ray", ALL_CORES]
+    figures: Figures = {}
+    for name, (runtime, *overrides) in ways.items():
+        measured, results = run(
+            preset, folder / name, runtime, f"data.path={data}", f"training.device={device}", *overrides
+        )
+        figures |= {f"{name}, s": measured.seconds, f"{name}, peak MB": measured.megabytes}
+        figures |= {f"{name}, peak GPU MB": measured.gpu_megabytes, f"{name}, accuracy": results["final_accuracy"]}
+        figures |= {f"{name}, {phase}, s": spent for phase, spent in results["seconds"].items()}
+        figures[f"{name} / in-process, time"] = measured.seconds / figures["in-process, s"]
     return figures

@@ -2,7 +2,7 @@
 base: cifar100-mini
 method:
   buffer_size: 200
-  head_margin: 1
+  head_margin: 0.6
   synthesis: {warmup_rounds: 1, rounds: 6, steps: 20}
 data:
   source: digits

@@ -48,10 +48,10 @@ class Collection:
         return held & np.isin(self.labels, self.labels[~held])
 
     def select(self, rows: np.ndarray, labels: np.ndarray, data: DataSettings, compute: Compute) -> ImageSet:
-        """Some rows, on the device if they fit in ``data.resident_megabytes`` and else left where they are."""
+        """Some rows: copied to a GPU if they fit in ``data.resident_megabytes``, and else left where they are."""
         pixels, (scale, offset) = torch.from_numpy(self.pixels), normalisation(data)
         indices, targets = torch.from_numpy(rows), torch.from_numpy(labels[rows])
-        if len(rows) * 3 * data.image_size**2 <= data.resident_megabytes * 2**20:
+        if compute.device.type != "cpu" and len(rows) * 3 * data.image_size**2 <= data.resident_megabytes * 2**20:
             return ImageSet.of(pixels[indices], targets, scale, offset, compute)
         indices, targets, scale, offset = (each.to(compute.device) for each in (indices, targets, scale, offset))
         return ImageSet(pixels, indices, targets, scale, offset, compute)

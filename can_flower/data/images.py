@@ -32,8 +32,8 @@ def normalisation(preprocessing: Preprocessing) -> tuple[Tensor, Tensor]:
 class ImageSet:
     """The images ``pixels[rows]``, whose model input is ``pixels * scale + offset``.
 
-    ``pixels`` (any × size × size × 3) is on the device, or is a memory-mapped file
-    that is read a chunk at a time. The other tensors are on the device.
+    ``pixels`` (any × size × size × 3) is on the device, or else in main memory or a
+    memory-mapped file, from which a chunk is read at a time. The other tensors are on the device.
     """
 
     pixels: Tensor

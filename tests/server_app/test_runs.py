@@ -59,10 +59,12 @@ def test_the_seed_decides_the_weights(config, reference, tmp_path):
     assert support.weights(tmp_path / "same") == support.weights(reference) != support.weights(tmp_path / "other")
 
 
-def test_images_left_on_disk_give_the_same_weights(config, reference, tmp_path):
-    support.train(config, tmp_path, "data.resident_megabytes=0")
+def test_memory_mapped_folders_give_the_weights_of_the_same_images_in_an_npz(config, reference, tmp_path):
+    support.write_folders(tmp_path / "data", support.COLOURS, train=30)
 
-    assert support.weights(tmp_path) == support.weights(reference)
+    support.train(config, tmp_path / "run", f"data.path={tmp_path}/data")
+
+    assert support.weights(tmp_path / "run") == support.weights(reference)
 
 
 @pytest.mark.parametrize("method", METHODS)
