@@ -36,11 +36,13 @@ def _refuse(problem: str, node: yaml.Node) -> None:
 
 
 def parse(text: str | bytes, origin: str) -> Any:
+    data = text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
     try:
-        return yaml.load(text, TextLoader)
+        return yaml.load(data, TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}.") from None
+        hint = " It has a non-breaking space." if "\u00a0".encode() in data else ""
+        raise InputError(f"{origin}{line}: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise InputError(f"{origin} is not text in UTF-8. Save it with that encoding.") from None
     except RecursionError:

@@ -1,6 +1,7 @@
 """The ``can-flower`` command: its arguments and its exit codes."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -61,6 +62,8 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names of classes and files come out whole in any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

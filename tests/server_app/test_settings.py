@@ -66,6 +66,7 @@ def test_yaml_does_not_guess_at_names_or_numbers(load):
         ("training: {rounds: true}", "training.rounds"),
         ("training: {rounds: 1.000}", "training.rounds"),
         ("training: 3", "training"),
+        ("seed:\u00a03\ntraining: {lr: 1}", "non-breaking space"),
         ("training:\n\trounds: 3", "line 2"),
         ("training:\n\u00a0\u00a0rounds: 3", "training has no value"),
         ("federation:\n  dirichlet:\n", "line 2: dirichlet has no value"),
