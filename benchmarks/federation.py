@@ -141,6 +141,18 @@ class Federation:
             wait_for(lambda: "listening" in self.log(site, "worker"), "the worker")
         self.start(site, "supernode", loop if worker else re.sub(" worker='.*?'", "", loop))
 
+    def stop_site(self, site: str) -> None:
+        """As systemd does it. A SuperNode that signs off can come back at once; a killed one waits a minute."""
+        nodes = [
+            each
+            for each in marked(f"{self.root / site}/supernode/")
+            if "flower-supernode" in each.name() + " ".join(each.cmdline()[:2])
+        ]
+        for node in nodes:
+            node.terminate()
+        psutil.wait_procs(nodes, timeout=30)
+        kill_marked(f"{self.root / site}/")
+
     def server_processes(self) -> list[psutil.Process]:
         found = marked(f"{self.root}/server/superlink/")
         return [process for process in found if any("flwr-serverapp" in word for word in process.cmdline())]

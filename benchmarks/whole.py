@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -18,14 +19,16 @@ import psutil
 import yaml
 from PIL import Image
 
-from benchmarks import noop_app, usual
-from benchmarks.federation import BLOCKS, ROOT, Federation, marked
+from benchmarks import noop_app
+from benchmarks.federation import ROOT, Federation, marked
 from benchmarks.parts import Figures
 from benchmarks.workload import CLASSES, Workload, noise
 from can_flower.compute import available_cores
 
 ALL_CORES = f"training.threads={available_cores()}"
 """In-process, sites take turns, so each may have every core."""
+SAMPLING_SECONDS = 5
+"""Reading the memory of Ray's processes takes CPU from them, so it is done seldom."""
 
 
 @dataclass(frozen=True)
@@ -33,24 +36,39 @@ class Measured:
     seconds: float
     megabytes: float
     gpu_megabytes: float
+    busy: dict[str, float]
+    """Seconds of CPU, by the processes' name."""
+
+
+def descendants(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    """Ray's workers write their title over their environment, and so lose the mark."""
+    try:
+        return psutil.Process(process.pid).children(recursive=True)
+    except psutil.Error:
+        return []
 
 
 def watch(process: subprocess.Popen[bytes], mark: str) -> Measured:
     """Wait, and sample the memory of all marked processes. Pages that they share count once."""
-    started, peak, gpu_peak = time.monotonic(), 0, 0.0
+    started, peak, gpu_peak, watching = time.monotonic(), 0, 0.0, time.process_time()
+    spent: dict[int, tuple[str, float]] = {}
     while True:
         total = 0
-        for each in marked(mark):
+        for each in {*marked(mark), *descendants(process)}:
             with suppress(psutil.Error):
                 total += each.memory_full_info().pss
+                spent[each.pid] = ("main" if each.pid == process.pid else each.name(), sum(each.cpu_times()[:2]))
         peak = max(peak, total)
         if shutil.which("nvidia-smi"):
             query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
             gpu_peak = max(gpu_peak, sum(map(float, subprocess.check_output(query).split())))
         with suppress(subprocess.TimeoutExpired):
-            if process.wait(2):
+            if process.wait(SAMPLING_SECONDS):
                 raise RuntimeError(f"{process.args!r} failed.")
-            return Measured(time.monotonic() - started, peak / 2**20, gpu_peak)
+            busy = {"this watcher": time.process_time() - watching}
+            for name, seconds in spent.values():
+                busy[name] = busy.get(name, 0) + seconds
+            return Measured(time.monotonic() - started, peak / 2**20, gpu_peak, busy)
 
 
 def python(mark: Path, *arguments: object) -> Measured:
@@ -99,22 +117,11 @@ def deployment(workload: Workload, folder: Path) -> Iterator[Federation]:
         yield federation
 
 
-def usual_task(model: str, device: str, rounds: int, target: str) -> None:
-    workload = Workload.named(model, device, **{"training.rounds": rounds})
-    server, teacher, (data, buffer) = workload.model(2 * CLASSES), workload.model(CLASSES), workload.pictures()
-    usual.train_client(server, teacher, data, buffer, workload.settings, steps=1)
-    started = time.monotonic()
-    usual.learn_task(server, teacher, [data] * workload.settings.federation.sites, buffer, workload.settings)
-    Path(target).write_text(str(time.monotonic() - started))
-
-
 def task(workload: Workload, folder: Path, *, deployed: bool) -> Figures:
     """A second task, from profiling to synthesis, in processes that are already warm."""
     settings, config = workload.settings, write_config(workload, folder)
-    call = (
-        f"{settings.model.name!r}, {settings.training.device!r}, {settings.training.rounds}, {str(folder / 'usual')!r}"
-    )
-    measured = {"usual": python(folder, "-c", f"from benchmarks.whole import usual_task; usual_task({call})")}
+    arguments = (settings.model.name, settings.training.device, settings.training.rounds, folder / "usual")
+    measured = {"usual": python(folder, "-m", "benchmarks.usual_task", *arguments)}
     seconds = {"usual": float((folder / "usual").read_text())}
     for runtime, overrides in [("in-process", [ALL_CORES]), ("ray", [])]:
         measured[runtime], results = run(config, folder / runtime, runtime, *overrides)
@@ -152,10 +159,9 @@ def deployed_round(workload: Workload, folder: Path, rounds: int = 4) -> Figures
         (folder / "noop").mkdir()
         shutil.copy(noop_app.__file__, folder / "noop")
         (folder / "noop/pyproject.toml").write_text(noop_app.PROJECT)
-        command = BLOCKS["resume"].partition(" run ")[0] + f" run {folder}/noop federation --stream"
-        federation.call(
-            "server", "run", f"{command} --run-config \"size={size} rounds={rounds} out='{folder}/noop.json'\""
-        )
+        config = f"size={size} rounds={rounds} out='{folder}/noop.json'"
+        command = ["scripts/offline", "flwr", "run", f"{folder}/noop", "federation", "--stream", "--run-config", config]
+        federation.call("server", "run", shlex.join(command))
     ours = statistics.mean(round_seconds(federation.out, 1)[1:])
     floor = statistics.mean(json.loads((folder / "noop.json").read_text())[1:])
     return {"payload, MB": size / 1e6, "no-op, s": floor, "product, s": ours, "product / no-op, time": ours / floor}
@@ -221,5 +227,6 @@ def preset_runs(preset: str, data: Path, device: str, folder: Path) -> Figures:
         figures |= {f"{name}, s": measured.seconds, f"{name}, peak MB": measured.megabytes}
         figures |= {f"{name}, peak GPU MB": measured.gpu_megabytes, f"{name}, accuracy": results["final_accuracy"]}
         figures |= {f"{name}, {phase}, s": spent for phase, spent in results["seconds"].items()}
+        figures |= {f"{name}, CPU of {kind}, s": spent for kind, spent in measured.busy.items()}
         figures[f"{name} / in-process, time"] = measured.seconds / figures["in-process, s"]
     return figures

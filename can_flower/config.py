@@ -13,6 +13,7 @@ from can_flower.errors import InputError, suggestion
 
 MAXIMUM_CLASSES = 10_000
 TIMM = "timm/"
+OUR_NETWORKS = ("cnn", "resnet18", "resnet18-imagenet", "acgan")
 
 
 def normal_name(name: str) -> str:
@@ -92,6 +93,10 @@ class DataSettings(Preprocessing):
     source: Literal["digits", "npz", "folders", "cifar10", "cifar100"] = "digits"
     path: Path | None = None
     download: bool = False
+    domains: bool = False
+    test_share: Annotated[float, Field(ge=0, le=0.5)] = 0.2
+    split_seed: Whole = 0
+    public: Path | None = None
     classes: Count | None = None
     order_seed: LegacySeed = 2023
     holdout: Annotated[float, Field(ge=0, le=0.5)] | None = None
@@ -104,12 +109,15 @@ class DataSettings(Preprocessing):
             raise ValueError("the source 'digits' reads no data.path; set data.source too.")
         if self.source in ("npz", "cifar10", "cifar100") and not self.path:
             raise ValueError(f"the source {self.source!r} needs data.path.")
+        if self.domains and self.source != "folders":
+            raise ValueError(f"domains come from folders, not from the source {self.source!r}.")
         return self
 
 
 class TaskSettings(Section):
     count: Count | None = None
     classes: Annotated[list[ClassNames], Field(min_length=1)] | None = None
+    domains: ClassNames | None = None
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -117,6 +125,8 @@ class TaskSettings(Section):
             raise ValueError("give tasks.count or tasks.classes, not both.")
         if any(len(set(names)) < len(names) for names in self.classes or []):
             raise ValueError("a task in tasks.classes names one class twice.")
+        if self.classes and self.domains and len(self.classes) != len(self.domains):
+            raise ValueError("tasks.classes and tasks.domains must each have one entry per task.")
         return self
 
 
@@ -125,6 +135,7 @@ class FederationSettings(Section):
     dirichlet: Positive | None = 0.5
     partition_seed: LegacySeed = 2023
     weighting: Literal["images", "uniform"] = "images"
+    participation: PositiveShare = 1
     quorum: PositiveShare = 0.5
     deadline: Positive = 3600
     wait: Weight = 300
@@ -136,14 +147,15 @@ class ModelSettings(Section):
     weights: Path | None = None
     input_size: Annotated[int, Field(ge=16, le=1024)] | None = None
     frozen: bool = False
+    hidden_layers: Annotated[int, Field(ge=0, le=8)] = 0
 
     @model_validator(mode="after")
     def _known(self) -> Self:
-        if self.name in ("cnn", "resnet18"):
+        if self.name in OUR_NETWORKS:
             if self.weights or self.input_size:
                 raise ValueError(f"weights and input_size are for timm's networks, and {self.name!r} is not one.")
         elif not re.fullmatch(rf"{TIMM}[\w.]+", self.name):
-            raise ValueError(f"name must be cnn, resnet18 or {TIMM}NAME, not {self.name!r}.")
+            raise ValueError(f"name must be {', '.join(OUR_NETWORKS)} or {TIMM}NAME, not {self.name!r}.")
         if self.weights and self.weights.suffix != ".safetensors":
             raise ValueError(f"weights must be a .safetensors file, since others are pickles: {self.weights}")
         return self
@@ -155,7 +167,7 @@ class TrainingSettings(Section):
     batch_size: Annotated[int, Field(ge=2)] = 128
     lr: Positive = 0.04
     final_lr: Weight = 0.001
-    schedule: Literal["cosine", "constant"] = "cosine"
+    schedule: Literal["cosine", "constant", "steps"] = "cosine"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: Weight = 5e-4
     clip: Positive | None = 10
@@ -174,6 +186,7 @@ class TrainingSettings(Section):
 class ReportSettings(Section):
     html: bool = True
     tensorboard: bool = False
+    top_k: Count = 5
 
 
 class Settings(Section):
@@ -186,3 +199,13 @@ class Settings(Section):
     model: ModelSettings = ModelSettings()
     training: TrainingSettings = TrainingSettings()
     report: ReportSettings = ReportSettings()
+
+    @model_validator(mode="after")
+    def _domains_are_tasks(self) -> Self:
+        if self.tasks.domains and not self.data.domains:
+            raise ValueError("tasks.domains needs data.domains=true.")
+        if self.data.domains and self.tasks.count:
+            raise ValueError("with data.domains each domain is a task. In place of tasks.count, give tasks.domains.")
+        if self.data.domains and self.tasks.classes and not self.tasks.domains:
+            raise ValueError("with data.domains, tasks.classes needs tasks.domains to name each task's domain.")
+        return self

@@ -8,6 +8,10 @@ class InputError(Exception):
     """A file, setting or argument is wrong. Commands exit with 2."""
 
 
+class UnsupportedError(InputError):
+    """The method cannot serve the scenario that the settings describe."""
+
+
 class FederationError(Exception):
     """The run cannot go on, and its last checkpoint stands. Commands exit with 1."""
 

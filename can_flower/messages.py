@@ -14,10 +14,16 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 if TYPE_CHECKING:
     from torch import Tensor
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 MODEL = "model"
-"""The bundle that changes every round. Sites keep every other bundle, so that it travels once."""
+COMPANION = "model/companion"
+"""A network that a method trains and averages beside the model, and that takes no part in predicting."""
+EVERY_ROUND = (MODEL, COMPANION)
+"""The bundles that change every round. Sites keep every other bundle, so that it travels once."""
+
+PASS = "exchange/pass"
+"""A value that numbers the repeats of an exchange within a task, so that each has its own randomness."""
 
 # Error codes in replies, beyond Flower's own.
 BAD_INPUT = 100
@@ -83,3 +89,13 @@ def decode(content: RecordDict) -> tuple[Payload, dict[str, Any]]:
 
 def size_of(content: RecordDict) -> int:
     return sum(record.count_bytes() for record in content.values())
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names start with ``prefix``, without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the tensors on the CPU, with ``prefix`` before their names."""
+    return {prefix + name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -1,7 +1,8 @@
 """Accuracy and forgetting, in percent. ``None`` stands for a figure with no images behind it."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, stdev
+from typing import NamedTuple
 
 Figures = Sequence[float | None]
 
@@ -27,3 +28,19 @@ def task_forgetting(history: Figures) -> float | None:
 def forgetting(rows: Sequence[Figures]) -> float | None:
     """Mean forgetting over all tasks but the last (CAN, Eq. 12). Row t has tasks 0..t after task t."""
     return mean([task_forgetting([row[task] for row in rows[task:]]) for task in range(len(rows) - 1)])
+
+
+class Spread(NamedTuple):
+    mean: float
+    deviation: float | None
+    """The sample deviation, which one figure does not have."""
+    runs: int
+
+    def __str__(self) -> str:
+        return f"{self.mean:.1f}" + ("" if self.deviation is None else f" ± {self.deviation:.1f}")
+
+
+def spread(figures: Figures) -> Spread | None:
+    """Over the figures that are present."""
+    present = [figure for figure in figures if figure is not None]
+    return Spread(fmean(present), stdev(present) if len(present) > 1 else None, len(present)) if present else None

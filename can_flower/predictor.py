@@ -20,7 +20,7 @@ from can_flower.data.images import normalisation
 from can_flower.data.pictures import read_picture, to_pixels
 from can_flower.errors import InputError
 from can_flower.models.classifier import Classifier
-from can_flower.models.descriptor import DescriptorOptions
+from can_flower.models.committee import assemble
 
 MODEL_FILE = "model.safetensors"
 FORMAT = 1
@@ -31,7 +31,7 @@ def serialise(model: Classifier, classes: list[str], settings: Settings) -> byte
     description = {
         "format": FORMAT,
         "classes": classes,
-        "descriptor": model.descriptor and model.descriptor.model_dump(),
+        **model.blueprint,
         "model": settings.model.model_dump(mode="json", exclude={"weights"}),
         "data": Preprocessing.pick(dict(settings.data)).model_dump(),
     }
@@ -66,9 +66,7 @@ class Predictor(nn.Module):
         if description["format"] > FORMAT:
             raise InputError(f"{path} has format {description['format']}. Upgrade can-flower to open it.")
         settings = Settings.pick(description)
-        with torch.random.fork_rng(devices=[]):
-            descriptor = description["descriptor"] and DescriptorOptions.pick(description["descriptor"])
-            model = Classifier(settings, descriptor).load(weights)
+        model = assemble(settings, description, weights)
         return cls(model, description["classes"], settings.data).to(choose_device(device)).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -13,9 +13,11 @@ from can_flower.data.images import Batch, ImageSet
 
 
 def learning_rate(training: TrainingSettings, finished_rounds: int) -> float:
-    """The rate for a round. The cosine starts again with each task."""
+    """The rate for a round. The schedule starts again with each task."""
     if training.schedule == "constant":
         return training.lr
+    if training.schedule == "steps":
+        return training.lr * 0.1 ** sum(finished_rounds >= share * training.rounds for share in (0.5, 0.75))
     floor = min(training.final_lr, training.lr)
     return floor + (training.lr - floor) * (1 + math.cos(math.pi * finished_rounds / training.rounds)) / 2
 
@@ -68,3 +70,19 @@ def score(model: nn.Module, images: ImageSet, classes: int, compute: Compute) ->
     for batch in images.in_order():
         correct.index_add_(0, batch.labels, (model(batch.images).argmax(1) == batch.labels).long())
     return correct.tolist(), images.class_counts(classes).tolist()
+
+
+@torch.no_grad()
+def outputs(model: nn.Module, images: ImageSet) -> Tensor:
+    """A model's output for each image, in order. There must be at least one."""
+    model.eval()
+    return torch.cat([model(batch.images) for batch in images.in_order()])
+
+
+def descend(optimiser: torch.optim.Optimizer, loss: Tensor) -> Tensor:
+    """One step of a method's own optimiser. Other parameters that the loss depends on get no gradient."""
+    parameters = [each for group in optimiser.param_groups for each in group["params"]]
+    loss.backward(inputs=parameters)
+    optimiser.step()
+    optimiser.zero_grad()
+    return loss.detach()

@@ -3,25 +3,28 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from can_flower.config import DataSettings
 from can_flower.console import track
-from can_flower.data import folders
+from can_flower.data import layouts
 from can_flower.data.pictures import UnreadableError, read_picture
 from can_flower.data.tasks import merge_names
 from can_flower.errors import InputError
 
 
-def check_folder(root: Path) -> Iterator[str]:
+def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
     """Lines that describe the folder. What would stop a run raises ``InputError`` after them."""
-    splits = {split: folders.split_folder(root, split) for split in ("train", "test")}
+    data = DataSettings(source="folders", domains=domains)
+    splits = {split: layouts.find_split(root, split, data) for split in ("train", "test")}
     if not any(splits.values()):
-        raise InputError(f"{root} has no train/ folder. Images go in train/<class>/.")
+        raise InputError(f"{root} has no train/ folder. Images go in train/<class>/; for domains, add --domains.")
     counts: dict[str, dict[str, int]] = {"train": {}, "test": {}}
     notes: list[str] = []
     faults: list[str] = []
-    for split, folder in splits.items():
-        files, passed_over = folders.scan(folder) if folder else ({}, [])
-        notes += passed_over
-        for name, path in track([(key, each) for key in files for each in files[key]], f"Reading {split}"):
+    for split, listing in splits.items():
+        files = listing.files if listing else {}
+        notes += listing.notes if listing else []
+        for cell, path in track([(key, each) for key in files for each in files[key]], f"Reading {split}"):
+            name = "/".join(filter(None, cell))
             try:
                 read_picture(path, 8)
                 counts[split][name] = counts[split].get(name, 0) + 1
@@ -38,12 +41,12 @@ def check_folder(root: Path) -> Iterator[str]:
     if not splits["train"]:
         yield "There is no train/ folder: this can serve a deployment's server, but not a site."
     elif not train:
-        faults.append(f"{splits['train']} has no readable image in a class's folder.")
+        faults.append(f"{root} has no readable image in a class's folder to train on.")
     if not test:
         yield "There are no test images. A deployed site needs none."
     elif train:
         yield from (f"No test images of {name}" for name in train if name not in test)
         yield from (f"No training images of {name}" for name in test if name not in train)
-    merge_names({"train": list(train), "test": list(test)})
+    merge_names({split: [name.rpartition("/")[2] for name in counts[split]] for split in counts})
     if faults:
         raise InputError("\n".join(faults))

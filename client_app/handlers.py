@@ -10,9 +10,10 @@ from flwr.app import Error, RecordDict
 
 from can_flower.errors import InputError
 from can_flower.messages import BAD_INPUT, MODEL, PROTOCOL, SITE_FAILED, Payload, decode, encode
-from can_flower.models.classifier import Classifier, freeze
-from can_flower.models.descriptor import DescriptorOptions
-from can_flower.training import score
+from can_flower.models.classifier import freeze
+from can_flower.models.committee import assemble
+from can_flower.tally import tally
+from can_flower.training import outputs
 from client_app import warm
 from client_app.site import MissingBundleError, Site
 
@@ -22,6 +23,7 @@ def describe(site: Site, request: Payload) -> Payload:
         "name": site.node.name,
         "device": str(site.compute),
         "gpu": site.compute.device.type == "cuda",
+        "domains": site.images.domain_counts(),
     }
     if not site.name:  # A simulated node, asked what the source holds.
         values["fingerprints"] = site.images.collection.fingerprints()
@@ -37,11 +39,9 @@ def exchange(site: Site, request: Payload) -> Payload:
 
 
 def evaluate(site: Site, request: Payload) -> Payload:
-    images = site.images.held_out(site.task)
-    descriptor = request.values["descriptor"] and DescriptorOptions.pick(request.values["descriptor"])
-    model = freeze(Classifier(site.settings, descriptor).load(request.bundles[MODEL].tensors()), site.compute)
-    correct, counts = score(model, images, len(site.task.names), site.compute)
-    return Payload({"correct": correct, "counts": counts})
+    model = freeze(assemble(site.settings, request.values, request.bundles[MODEL].tensors()), site.compute)
+    logits = {cell: outputs(model, images) for cell, images in site.images.held_out(site.task).items() if len(images)}
+    return Payload(tally(logits, site.task, site.settings.report.top_k).model_dump())
 
 
 def close(site: Site, request: Payload) -> Payload:

@@ -1,5 +1,6 @@
 """A site's own images: a folder of its own, or its share of a simulated source."""
 
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from can_flower.data import sources
 from can_flower.data.collection import Collection
 from can_flower.data.images import ImageSet
 from can_flower.data.partition import partition
-from can_flower.data.tasks import Task
+from can_flower.data.tasks import Cell, Task
 from can_flower.errors import InputError
 from client_app import warm
 
@@ -37,6 +38,12 @@ class SiteImages:
         counts = self.training(self.task).class_counts(len(self.task.names)).tolist()
         return {name: count for name, count in zip(self.task.names, counts, strict=True) if count}
 
+    def domain_counts(self) -> dict[str, dict[str, int]]:
+        """The same by domain, if the images are sorted by domain."""
+        if self.share is None or self.task is None:
+            return self.collection.domain_counts()
+        return dict.fromkeys(self.task.domains, self.counts())
+
     def summarised_notes(self) -> list[str]:
         notes = self.collection.notes
         if len(notes) <= NOTES_SHOWN:
@@ -46,13 +53,16 @@ class SiteImages:
     def training(self, task: Task) -> ImageSet:
         return warm.keep(("training", self.share), (self.key, task), lambda: self._training(task))
 
-    def held_out(self, task: Task) -> ImageSet:
-        """The held-out images of every class so far that are still here."""
-        labels = self.collection.relabel(task.labels)
-        rows = np.flatnonzero((labels >= 0) & self._held())
+    def held_out(self, task: Task) -> dict[Cell, ImageSet]:
+        """The held-out images of every task so far that are still here."""
+        collection, labels = self.collection, self.collection.relabel(task.labels)
+        cells = [cell for cell in dict.fromkeys(chain(*task.cells)) if cell in collection.cells]
+        rows = collection.rows_of(cells)
+        rows = rows[self._held()[rows]]
         if self.share is not None:
             rows = rows[self.share :: self.settings.federation.sites]
-        return self.collection.select(rows, labels, self.settings.data, self.compute)
+        parts = {cell: np.intersect1d(rows, collection.cells[cell]) for cell in cells}
+        return {cell: collection.select(part, labels, self.settings.data, self.compute) for cell, part in parts.items()}
 
     def _load(self) -> Collection:
         collection = sources.load(self.settings.data, "train", self.cache)
@@ -69,7 +79,8 @@ class SiteImages:
 
     def _shares(self, task: Task) -> tuple[np.ndarray, list[np.ndarray]]:
         labels = self.collection.relabel({name: task.labels[name] for name in task.history[-1]})
-        rows = np.flatnonzero((labels >= 0) & ~self._held())
+        rows = self.collection.rows_of(task.cells[-1])
+        rows = rows[~self._held()[rows]]
         if self.share is None:
             return labels, [rows]
         federation = self.settings.federation

@@ -13,7 +13,7 @@ from can_flower.config import Settings
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.imports import import_object
-from can_flower.messages import MODEL, PROTOCOL, Bundle, Payload
+from can_flower.messages import MODEL, PASS, PROTOCOL, Bundle, Payload
 from can_flower.models.classifier import Classifier
 from can_flower.storage import BundleStore
 from client_app import warm
@@ -37,7 +37,7 @@ class Site:
             raise InputError(f"{envelope['run']!r} is not a run's id.")
         self.settings = settings = Settings.model_validate(envelope["settings"])
         if self.node.state:
-            data = {"source": "folders", "path": self.node.data, "holdout": envelope["holdout"]}
+            data = {"source": "folders", "path": self.node.data, "holdout": envelope["holdout"], "test_share": 0}
             training = {"device": self.node.device, "threads": self.node.threads or settings.training.threads}
             self.settings = settings.model_copy(
                 update={
@@ -54,7 +54,7 @@ class Site:
         self.compute = Compute.choose(self.settings.training, sharers).activate()
         self.states = BundleStore(home / "states")
         self.received = BundleStore(received, durable=False)
-        self.task = Task(envelope["history"])
+        self.task = Task(envelope["history"], envelope["domains"])
         task = self.task if envelope["history"] else None
         self.images = SiteImages(self.settings, envelope["share"], task, decoded, envelope["session"], self.compute)
 
@@ -72,7 +72,15 @@ class Site:
     def with_learner(self, request: Payload, act: Callable[[Learner], Payload]) -> Payload:
         """Run a learner from the state that the server last accepted, and store the state that it leaves."""
         envelope, model = self.envelope, self.model(request)
-        purpose = (self.settings.seed, self.task.index, envelope["round"], self.name, envelope["exchange"])
+        purpose: tuple[int | str, ...] = (
+            self.settings.seed,
+            self.task.index,
+            envelope["round"],
+            self.name,
+            envelope["exchange"],
+        )
+        if PASS in request.values:
+            purpose += (request.values[PASS],)
         job = Job(
             site=self.name,
             settings=self.settings,

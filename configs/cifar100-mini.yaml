@@ -22,3 +22,13 @@ tasks: {count: 4}
 federation: {sites: 5, dirichlet: 0.5}
 model: {name: cnn}
 training: {rounds: 10, epochs: 2, batch_size: 64, logit_adjustment: true}
+by_method:
+  target: {method: {one_pass: true, distillation_weight: 6}}
+  lander: {method: {one_pass: true}}
+  mfcl: {method: {replay_batch_size: 0, synthesis: {steps: 200}}}
+  af-fcl: {method: {flow_width: 64, adam_lr: 0.003}}
+  fedcil: {method: {gan_width: 96, gan_batch_size: 16, consolidation_steps: 5, adam_lr: 0.002}}
+  fedweit: {method: {adam_lr: 0.003}}
+  re-fed: {method: {passes: 2}}
+  sr-fdil: {method: {gan_steps: 20}}
+  glfc: {method: {rebuild_steps: 5, rebuild_kept: 2}}

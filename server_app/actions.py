@@ -13,22 +13,20 @@ from can_flower.config import Settings
 from can_flower.console import say
 from can_flower.errors import FederationError, InputError
 from can_flower.imports import require_extra
+from server_app.methods import find_method
 from server_app.runner import Runner
 from server_app.runs.directory import RunDirectory, Stage, locked, require_unused
 from server_app.runs.report import write_report
 from server_app.runs.results import show_results, write_results
-from server_app.settings import Layer, as_layer, build
+from server_app.settings import OPERATIONAL, Layer, as_layer, build, changes
 
 Launch = Callable[[Runner], None]
 """Gives a runner a Grid to drive."""
 
 FROZEN = (
     *("method.name", "method.head", "method.descriptor", "method.mirror", "method.random_features"),
-    *("model.name", "model.input_size", "model.weights", "data.image_size", "data.mean", "data.std"),
-)
-OPERATIONAL = (
-    *("federation.deadline", "federation.quorum", "federation.wait", "data.path", "data.source"),
-    *("training.device", "training.threads", "data.resident_megabytes", "report."),
+    *("model.name", "model.input_size", "model.weights", "model.hidden_layers"),
+    *("data.image_size", "data.mean", "data.std", "report.top_k"),
 )
 
 
@@ -57,9 +55,8 @@ def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
         directory = RunDirectory.open(path)
         stage = directory.manifest.stages[-1]
         settings = build([as_layer(stage.settings), overrides])
-        if changed := [key for key in _changes(stage.settings, settings) if not key.startswith(OPERATIONAL)]:
-            allowed = ", ".join(key.rstrip(".") for key in OPERATIONAL)
-            raise InputError(f"resume cannot change {changed[0]}. It can change: {allowed}.")
+        if changed := [key for key in changes(stage.settings, settings) if key not in OPERATIONAL]:
+            raise InputError(f"resume cannot change {changed[0]}. It can change: {', '.join(OPERATIONAL)}.")
         if directory.finished:
             say("The run has no task left to learn.")
             if settings.report.html:
@@ -77,17 +74,13 @@ def extend(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
         if not directory.finished:
             raise InputError(f"The run in {path} is not finished. Resume it first.")
         before = directory.manifest.settings
-        carried = as_layer(before) | dict.fromkeys(("tasks.count", "tasks.classes", "data.classes"))
+        carried = as_layer(before) | dict.fromkeys(("tasks.count", "tasks.classes", "tasks.domains", "data.classes"))
         settings = build([carried, overrides])
-        if changed := [key for key in _changes(before, settings) if key in FROZEN]:
+        frozen = (*FROZEN, *(f"method.{key}" for key in find_method(before.method["name"]).strategy_class.FROZEN))
+        if changed := [key for key in changes(before, settings) if key in frozen]:
             raise InputError(f"extend cannot change {changed[0]}: the stored model depends on it.")
         directory.manifest.stages.append(Stage(settings=settings))
         return _carry_out(directory, launch)
-
-
-def _changes(before: Settings, after: Settings) -> list[str]:
-    old, new = as_layer(build([as_layer(before)])), as_layer(after)
-    return sorted((key for key in old | new if old.get(key) != new.get(key)), key=lambda key: key != "method.name")
 
 
 def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:

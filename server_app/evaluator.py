@@ -1,10 +1,8 @@
 """The only code that opens test images."""
 
-from typing import Self
+from dataclasses import dataclass
+from itertools import chain
 
-import numpy as np
-import torch
-from pydantic import BaseModel, NonNegativeInt, model_validator
 from torch import Tensor
 
 from can_flower import metrics
@@ -13,10 +11,12 @@ from can_flower.config import DataSettings
 from can_flower.console import warn
 from can_flower.data import sources
 from can_flower.data.collection import Collection
-from can_flower.data.tasks import Task
+from can_flower.data.tasks import Cell, Task
 from can_flower.errors import InputError
 from can_flower.messages import MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier, freeze
+from can_flower.tally import Tally, tally
+from can_flower.training import outputs
 from server_app.runs.directory import RunDirectory
 from strategies.replies import sift
 from strategies.sites import Sites
@@ -24,15 +24,25 @@ from strategies.sites import Sites
 DEPLOYED_HOLDOUT = 0.1
 
 
-class Tally(BaseModel):
-    correct: list[NonNegativeInt]
-    counts: list[NonNegativeInt]
+@dataclass(frozen=True)
+class Scores:
+    """In percent. A figure over all tasks is absent if any task has no images."""
 
-    @model_validator(mode="after")
-    def _possible(self) -> Self:
-        if any(right > count for right, count in zip(self.correct, self.counts, strict=True)):
-            raise ValueError("more images are right than there are")
-        return self
+    by_task: list[float | None]
+    overall: float | None
+    top_k: float | None
+    with_task_id: float | None
+
+
+def scores_of(tallies: list[Tally], tasks: int) -> Scores:
+    counts, correct, in_top_k, in_task = (
+        [sum(getattr(each, key)[index] for each in tallies) for index in range(tasks + 1)] for key in Tally.model_fields
+    )
+    by_task = [metrics.accuracy(correct, counts, [index]) for index in range(tasks)]
+    if None in by_task:
+        return Scores(by_task, None, None, None)
+    overall, top_k = (metrics.accuracy(hits, counts, [tasks]) for hits in (correct, in_top_k))
+    return Scores(by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks)))
 
 
 class Evaluator:
@@ -40,9 +50,10 @@ class Evaluator:
 
     def __init__(self, run: RunDirectory, compute: Compute) -> None:
         self.data, self.compute = run.manifest.settings.data, compute
+        self.top_k = run.manifest.settings.report.top_k
         self.tests: list[Collection] = []
         self._backbone = ""
-        self._features: dict[str, Tensor] = {}
+        self._features: dict[Cell, Tensor] = {}
         if self.data.holdout:
             return
         seen = []
@@ -77,44 +88,28 @@ class Evaluator:
     def source(self, sites: Sites) -> str | None:
         return "held-out" if self.holdout(simulated=sites.roster.simulated) else "test" if self.tests else None
 
-    def evaluate(self, model: Classifier, task: Task, sites: Sites) -> tuple[list[float | None], float | None]:
-        """The accuracy on each task so far, and on all their images. That is absent if any task's is."""
-        tallies = self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
-        correct, counts = (
-            [sum(getattr(tally, key)[label] for tally in tallies) for label in range(len(task.names))]
-            for key in ("correct", "counts")
-        )
-        row = [metrics.accuracy(correct, counts, [task.labels[name] for name in names]) for names in task.history]
-        return row, None if None in row else metrics.accuracy(correct, counts, range(len(task.names)))
+    def tally(self, model: Classifier, task: Task, sites: Sites) -> list[Tally]:
+        return self._ask(model, task, sites) if self.source(sites) == "held-out" else [self._test(model, task)]
 
-    def _test(self, model: Classifier, task: Task) -> list[Tally]:
+    def _test(self, model: Classifier, task: Task) -> Tally:
         """Features are kept for as long as the backbone stays the same, which a frozen one does."""
         if (digest := Bundle.of(model.backbone.state_dict()).digest) != self._backbone:
             self._backbone, self._features = digest, {}
-        frozen, correct, counts = freeze(model, self.compute), [], []
-        for label, name in enumerate(task.names):
-            if name not in self._features:
-                self._features[name] = self._describe(frozen, name)
-            correct.append(int((frozen.head(self._features[name]).argmax(1) == label).sum()))
-            counts.append(len(self._features[name]))
-        return [Tally(correct=correct, counts=counts)]
-
-    def _describe(self, model: Classifier, name: str) -> Tensor:
-        """The features of a class's test images, from the newest data that has any."""
-        for collection in self.tests:
-            labels = collection.relabel({name: 0})
-            if len(images := collection.select(np.flatnonzero(labels == 0), labels, self.data, self.compute)):
-                return torch.cat([model.backbone(batch.images) for batch in images.in_order()])
-        return torch.empty(0, model.width, device=self.compute.device)
+        frozen = freeze(model, self.compute)
+        for cell in chain(*task.cells):
+            newest = next((collection for collection in self.tests if cell in collection.cells), None)
+            if newest and cell not in self._features:
+                images = newest.select(newest.cells[cell], newest.labels, self.data, self.compute)
+                self._features[cell] = outputs(frozen.backbone, images)
+        return tally({cell: frozen.head(features) for cell, features in self._features.items()}, task, self.top_k)
 
     def _ask(self, model: Classifier, task: Task, sites: Sites) -> list[Tally]:
         def read(payload: Payload) -> Tally:
-            tally = Tally.model_validate(payload.values)
-            if len(tally.counts) != len(task.names):
-                raise ValueError(f"{len(tally.counts)} counts for {len(task.names)} classes")
-            return tally
+            answer = Tally.model_validate(payload.values)
+            if len(answer.counts) != len(task.history) + 1:
+                raise ValueError(f"{len(answer.counts) - 1} counts for {len(task.history)} tasks")
+            return answer
 
         sites.roster.refresh()
-        request = Payload({"descriptor": model.descriptor and model.descriptor.model_dump()}, {MODEL: model.pack()})
-        requests = dict.fromkeys(sites.roster.nodes, request)
+        requests = dict.fromkeys(sites.roster.nodes, Payload(model.blueprint, {MODEL: model.pack()}))
         return list(sift(sites.request("evaluate", requests), read, needed=0).values())

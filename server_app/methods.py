@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pydantic import create_model
@@ -23,6 +24,8 @@ class Method:
     summary: str = ""
     needs: str = "nothing"
     leaves_a_site: str = "model weights, class counts"
+    advice: str = ""
+    """Said at the end of a run."""
 
     @property
     def strategy_class(self) -> Any:
@@ -32,7 +35,7 @@ class Method:
     def learner_address(self) -> str:
         return self.learner if isinstance(self.learner, str) else address_of(self.learner)
 
-    @property
+    @cached_property
     def options(self) -> type[Section]:
         """The settings under ``method``: those of both halves."""
         halves = (self.strategy_class.Options, import_object(self.learner_address).Options)
@@ -46,6 +49,7 @@ METHODS = {
         summary="Clients As Navigators: synthetic replay guided by experts, with a budget for each site",
         needs="each site's own model on the server",
         leaves_a_site="model weights, class counts, accuracy by class, forgetting weights",
+        advice="That was the paper's method. For one that usually forgets less, run with method.name=can-plus.",
     ),
     "can-plus": Method(
         strategy="strategies.can:CanPlusStrategy",
@@ -66,10 +70,101 @@ METHODS = {
         summary="Every class in one task; the upper bound",
         needs="all images at once",
     ),
+    "ewc": Method(
+        strategy="strategies.ending:EndingStrategy",
+        learner="client_app.learners.regularised.ewc:EwcLearner",
+        summary="Elastic Weight Consolidation: a penalty on moving the weights that mattered to the site",
+    ),
     "lwf": Method(
         strategy="strategies.teacher:TeacherStrategy",
-        learner="client_app.learners.lwf:LwfLearner",
+        learner="client_app.learners.regularised.lwf:LwfLearner",
         summary="Learning without Forgetting: distillation from the last task's model, on new images",
+    ),
+    "fot": Method(
+        strategy="strategies.regularised.fot:FotStrategy",
+        learner="client_app.learners.regularised.fot:FotLearner",
+        summary="Federated Orthogonal Training: updates are kept out of the subspace that old inputs span",
+        leaves_a_site="model weights, class counts, random sketches of each layer's inputs",
+    ),
+    "cfed": Method(
+        strategy="strategies.regularised.cfed:CfedStrategy",
+        learner="client_app.learners.regularised.cfed:CfedLearner",
+        summary="Some sites learn while others review the old model on public images",
+        needs="unlabelled public images, in data.public",
+    ),
+    "target": Method(
+        strategy="strategies.synthetic.target:TargetStrategy",
+        learner="client_app.learners.synthetic.target:TargetLearner",
+        summary="TARGET: distillation on images that the server synthesises from the global model",
+    ),
+    "lander": Method(
+        strategy="strategies.synthetic.lander:LanderStrategy",
+        learner="client_app.learners.synthetic.lander:LanderLearner",
+        summary="LANDER: features and synthetic images are tied to embeddings of the class names",
+        needs="the extra `text`, a pretrained text encoder, class names that mean something",
+        leaves_a_site="model and projector weights, class counts, the first epoch's loss",
+    ),
+    "dddr": Method(
+        strategy="strategies.synthetic.dddr:DddrStrategy",
+        learner="client_app.learners.synthetic.dddr:DddrLearner",
+        summary="DDDR: replay from a pretrained diffusion model, prompted by an embedding learnt for each class",
+        needs="the extra `diffusion`, and a diffusion model at the server and at every site",
+        leaves_a_site="model and projector weights, class counts, embeddings that can generate its classes",
+    ),
+    "mfcl": Method(
+        strategy="strategies.synthetic.mfcl:MfclStrategy",
+        learner="client_app.learners.synthetic.mfcl:MfclLearner",
+        summary="MFCL: the server trains a generator on the global model, and the sites draw from it",
+    ),
+    "fedcil": Method(
+        strategy="strategies.synthetic.fedcil:FedcilStrategy",
+        learner="client_app.learners.synthetic.fedcil:FedcilLearner",
+        summary="FedCIL: an ACGAN whose discriminator is the classifier, consolidated on the server",
+        leaves_a_site="model weights, class counts, GENERATORS THAT IMITATE ITS IMAGES",
+    ),
+    "af-fcl": Method(
+        strategy="strategies.synthetic.af_fcl:AfFclStrategy",
+        learner="client_app.learners.synthetic.af_fcl:AfFclLearner",
+        summary="AF-FCL: replay of features from a normalising flow, weighted by how well they suit the site",
+        leaves_a_site="model weights, class counts, a flow that imitates its features",
+    ),
+    "cache": Method(
+        strategy="strategies.ending:EndingStrategy",
+        learner="client_app.learners.cached.cache:CacheLearner",
+        summary="Federated averaging with a uniform sample of each site's earlier images",
+        needs="each site STORES REAL IMAGES",
+    ),
+    "re-fed": Method(
+        strategy="strategies.ending:EndingStrategy",
+        learner="client_app.learners.cached.re_fed:ReFedLearner",
+        summary="Re-Fed: each site keeps the images with the largest gradients under a personal model",
+        needs="each site STORES REAL IMAGES",
+    ),
+    "sr-fdil": Method(
+        strategy="strategies.cached.sr_fdil:SrFdilStrategy",
+        learner="client_app.learners.cached.sr_fdil:SrFdilLearner",
+        summary="SR-FDIL, as we read it: images are kept for being typical here and unusual elsewhere",
+        needs="each site STORES REAL IMAGES",
+        leaves_a_site="model weights, class counts, a GAN's discriminator, the mean score of its images",
+    ),
+    "glfc": Method(
+        strategy="strategies.cached.glfc:GlfcStrategy",
+        learner="client_app.learners.cached.glfc:GlfcLearner",
+        summary="GLFC: exemplars, gradient compensation, and a teacher that the server chooses; not for domains",
+        needs="each site STORES REAL IMAGES",
+        leaves_a_site="model weights, class counts, gradients from which THE SERVER REBUILDS REAL IMAGES",
+    ),
+    "fedweit": Method(
+        strategy="strategies.personal.fedweit:FedweitStrategy",
+        learner="client_app.learners.personal.fedweit:FedweitLearner",
+        summary="FedWeIT: a shared base with sparse weights for each site and task; each site has its own predictor",
+        leaves_a_site="part of the base, class counts, task weights that other sites get too, its predictor",
+    ),
+    "pfeddil": Method(
+        strategy="strategies.personal.committees:CommitteeStrategy",
+        learner="client_app.learners.personal.pfeddil:PfeddilLearner",
+        summary="pFedDIL, as we read it: each site keeps a model for each kind of task, and mixes their answers",
+        leaves_a_site="model weights, class counts, its predictor",
     ),
 }
 

@@ -10,13 +10,14 @@ from flwr.serverapp import Grid
 from can_flower import seeds
 from can_flower.compute import Compute
 from can_flower.console import say, track, warn
-from can_flower.data.tasks import Task, merge_names, plan_tasks, registry
+from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.messages import MODEL, Bundle, Payload, from_arrays, to_arrays
 from can_flower.models.classifier import Classifier
 from can_flower.predictor import serialise
-from server_app.evaluator import Evaluator
+from server_app.evaluator import Evaluator, scores_of
 from server_app.methods import find_method
+from server_app.planning import plan_stage
 from server_app.runs.directory import RunDirectory
 from server_app.runs.journal import Journal
 from server_app.runs.report import write_report
@@ -38,7 +39,10 @@ class Runner:
     def __init__(self, run: RunDirectory, started: float) -> None:
         self.run, self.settings, self.started = run, run.manifest.settings, started
         self.progress = run.checkpoint.model_copy(deep=True)
-        self.compute = Compute.choose(self.settings.training).activate()
+        self.compute = Compute.choose(self.settings.training)
+        # Flower drives from another thread. If this one had an OpenMP team too, there would be more threads
+        # than cores, and OpenMP would put that thread's team to sleep between any two operations.
+        torch.set_num_threads(1)
         self.evaluator = Evaluator(run, self.compute)
         self.method = find_method(self.settings.method["name"])
         torch.manual_seed(seeds.derive_seed(self.settings.seed, "backbone"))
@@ -51,7 +55,7 @@ class Runner:
         self.weights = self.model.pack()
 
     def drive(self, grid: Grid) -> None:
-        self.compute.activate()  # Thread counts belong to a thread, and Flower calls from its own.
+        self.compute.activate()
         common = {
             "run": self.run.manifest.run,
             "session": uuid.uuid4().hex,
@@ -65,11 +69,14 @@ class Runner:
         try:
             self._connect()
             if not self.run.manifest.stages[-1].tasks:
-                self._plan()
+                plan_stage(
+                    self.run.manifest, self.sites.roster.descriptions, self.evaluator.classes, self.strategy.plan
+                )
+                self.run.save_manifest()
             write_results(self.run, "running")
-            tasks = self.run.manifest.tasks
+            tasks, domains = self.run.manifest.tasks, self.run.manifest.domains
             for index in range(self.progress.task, len(tasks)):
-                self._learn(Task(tasks[: index + 1]), f"Task {index + 1}/{len(tasks)}")
+                self._learn(Task(tasks[: index + 1], domains[: index + 1]), f"Task {index + 1}/{len(tasks)}")
             if not self.sites.roster.simulated:
                 self.sites.close()
         finally:
@@ -93,20 +100,6 @@ class Runner:
         if not self.evaluator.source(self.sites):
             warn("There are no test images. To measure accuracy on a share of the others, set data.holdout=0.1.")
 
-    def _plan(self) -> None:
-        manifest, roster = self.run.manifest, self.sites.roster
-        *earlier, stage = manifest.stages
-        offers = {name: list(description.counts) for name, description in roster.descriptions.items()}
-        offered = merge_names(offers, registry(manifest.tasks))
-        merge_names({"the sites": offered, "the test images": self.evaluator.classes})
-        # More of an old class is worth learning; the very images that taught it, still in their place, are not.
-        checksums = next(iter(roster.descriptions.values())).fingerprints
-        alike = [each for each in earlier if each.place == stage.place]
-        learnt = [name for each in alike for name, _ in each.fingerprints.items() & checksums.items()]
-        stage.tasks = self.strategy.plan(plan_tasks(offered, self.settings, learnt))
-        stage.fingerprints = {name: checksums[name] for name in registry(stage.tasks) if name in checksums}
-        self.run.save_manifest()
-
     def _learn(self, task: Task, title: str) -> None:
         self.strategy.task = task
         self.sites.begin(task)
@@ -123,9 +116,7 @@ class Runner:
         self.run.flush()
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "after"))
         self.strategy.after_task()
-        predictor = self.strategy.predictor()
-        self.journal.charge("after_task")
-        self._finish(task, predictor, title)
+        self._finish(task, title)
 
     def _round(self, task: Task, number: int) -> None:
         transport = self.settings.federation.transport
@@ -147,15 +138,23 @@ class Runner:
         self.journal.plot(f"loss/task-{task.index + 1}", figures["loss"], number)
         self._checkpoint(weights)
 
-    def _finish(self, task: Task, predictor: Classifier, title: str) -> None:
-        row, overall = self.evaluator.evaluate(predictor, task, self.sites)
+    def _finish(self, task: Task, title: str) -> None:
+        tallies, published = [], b""
+        for predictor in self.strategy.predictors():
+            self.journal.charge("after_task")
+            tallies += self.evaluator.tally(predictor, task, self.sites)
+            published = published or serialise(predictor, task.names, self.settings)
+            self.journal.charge("evaluation")
+        scores = scores_of(tallies, len(task.history))
+        row, overall = scores.by_task, scores.overall
+        self.progress.top_k_accuracy[task.index] = scores.top_k
+        self.progress.task_id_accuracy[task.index] = scores.with_task_id
         self.progress.accuracy.append(row)
         self.progress.overall_accuracy.append(overall)
         self.progress.evaluated_on = self.evaluator.source(self.sites)
         self.progress.task, self.progress.round = task.index + 1, None
         self.journal.plot("accuracy", overall, task.index + 1)
-        self.journal.charge("evaluation")
-        self.run.publish(task.index, serialise(predictor, task.names, self.settings))
+        self.run.publish(task.index, published)
         self._checkpoint(self.model.pack())
         self.run.flush()
         write_results(self.run, "running")

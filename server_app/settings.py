@@ -10,11 +10,17 @@ import configs
 from can_flower.config import Settings
 from can_flower.errors import InputError, suggestion
 from server_app import yaml_text
-from server_app.methods import check_options, find_method
+from server_app.methods import METHODS, check_options, find_method
 
 PRESETS = {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yaml"))}
-PATH_KEYS = ("data.path", "model.weights")
+PATH_KEYS = ("data.path", "data.public", "model.weights")
 DEEPEST_BASE = 8
+BY_METHOD = "by_method"
+OPERATIONAL = (
+    *("federation.deadline", "federation.quorum", "federation.wait", "data.path", "data.source"),
+    *("training.device", "training.threads", "data.resident_megabytes", "report.html", "report.tensorboard"),
+)
+"""The keys that say how and where a run works, and not what it learns."""
 
 Layer = dict[str, Any]
 """Settings from one place, by dotted key."""
@@ -32,10 +38,18 @@ def read_layers(config: str, directory: Path | None, depth: int = 0) -> list[Lay
         raise InputError(f"{config!r} is neither a file nor a preset.{suggestion(config, PRESETS)}")
     if depth > DEEPEST_BASE:
         raise InputError(f"{path}: base leads in a circle.")
-    layer = flatten(yaml_text.read_mapping(path), str(path))
+    values, home = yaml_text.read_mapping(path), Path.cwd() if config in PRESETS else path.parent
+    by_method = values.pop(BY_METHOD, None) or {}
+    if not (isinstance(by_method, dict) and all(isinstance(each, dict) for each in by_method.values())):
+        raise InputError(f"{path}: {BY_METHOD} must have a group of settings for each method's name.")
+    for name in by_method.keys() - METHODS.keys():
+        raise InputError(f"{path}: {BY_METHOD} names {name!r}, which is no method.{suggestion(str(name), METHODS)}")
+    layer = flatten(values, str(path))
     base = layer.pop("base", None)
     below = read_layers(str(base), path.parent, depth + 1) if base else []
-    return [*below, anchor(layer, Path.cwd() if config in PRESETS else path.parent)]
+    if by_method:
+        layer[BY_METHOD] = {name: anchor(flatten(each, str(path)), home) for name, each in by_method.items()}
+    return [*below, anchor(layer, home)]
 
 
 def parse_overrides(overrides: Sequence[str], directory: Path | None) -> Layer:
@@ -104,6 +118,8 @@ def build(layers: Sequence[Layer]) -> Settings:
         foreign = _option_keys(name) - _option_keys(names[-1]) if name != names[-1] else set()
         merged = {key: value for key, value in merged.items() if not _outdated(key, layer)}
         merged |= {key: value for key, value in layer.items() if key not in foreign}
+        if isinstance(merged.get(BY_METHOD), dict):
+            merged |= merged.pop(BY_METHOD).get(str(names[-1]), {})
     nested: dict[str, Any] = {}
     for key, value in sorted(merged.items()):
         *groups, last = key.split(".")
@@ -114,7 +130,8 @@ def build(layers: Sequence[Layer]) -> Settings:
                 raise InputError(f"{group} is a group of settings, such as {key}; it takes no value of its own.")
         place[last] = value
     settings = Settings.parse(nested)
-    return settings.model_copy(update={"method": check_options(settings.method)})
+    settings = settings.model_copy(update={"method": check_options(settings.method)})
+    return find_method(settings.method["name"]).strategy_class.adapt(settings)
 
 
 def _option_keys(name: object) -> set[str]:
@@ -124,9 +141,16 @@ def _option_keys(name: object) -> set[str]:
 def _outdated(key: str, layer: Layer) -> bool:
     """Whether a layer's choice makes a key of the layers below it meaningless."""
     if key in ("tasks.count", "tasks.classes"):
-        return bool(layer.get("tasks.count") or layer.get("tasks.classes"))
+        by_domain = layer.get("tasks.domains") or str(layer.get("data.domains")).lower() in ("true", "yes", "on", "1")
+        return bool(layer.get("tasks.count") or layer.get("tasks.classes") or by_domain)
     return key == "data.path" and layer.get("data.source") == "digits"
 
 
 def as_layer(settings: Settings) -> Layer:
     return flatten(settings.model_dump(mode="json"), "the run's settings")
+
+
+def changes(before: Settings, after: Settings) -> list[str]:
+    """The keys whose values differ, with the method's name first."""
+    old, new = as_layer(build([as_layer(before)])), as_layer(after)
+    return sorted((key for key in old | new if old.get(key) != new.get(key)), key=lambda key: key != "method.name")

@@ -5,16 +5,14 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 from torch import Tensor
 
-from can_flower import seeds
-from can_flower.config import Count, Positive, Share
-from can_flower.console import warn
-from can_flower.messages import MODEL, Payload
+from can_flower.config import Positive, Share
+from can_flower.data.images import ImageSet
+from can_flower.messages import MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.replay.experts import expert_map
-from can_flower.replay.pool import Pool
 from can_flower.replay.synthesis import Synthesis, SynthesisOptions
-from strategies.continual import ContinualStrategy
-from strategies.replies import Update
+from strategies.replay import ReplayStrategy
+from strategies.replies import Update, read_update
 from strategies.sites import Exchange
 
 LOCAL = "local/"
@@ -23,52 +21,40 @@ WEIGHTS = TypeAdapter(list[Annotated[float, Field(ge=1, allow_inf_nan=False)]])
 SCORES: TypeAdapter[list[float | None]] = TypeAdapter(list[Share | None])
 
 
-class CanStrategy(ContinualStrategy):
-    """Its state holds the teacher, the synthetic pool and, from the last round to synthesis, the local models."""
+class CanStrategy(ReplayStrategy):
+    """From the last round to synthesis, its state also holds the sites' local models."""
 
-    class Options(ContinualStrategy.Options, SynthesisOptions):
-        buffer_size: Count = 1250
+    class Options(ReplayStrategy.Options, SynthesisOptions):
         experts: bool = True
         adaptive_budgets: bool = True
 
     options: Options
-    _opened: Pool | None = None
-
-    @property
-    def pool(self) -> Pool:
-        if self._opened is None or self._opened.bundle is not self.state.bundles["pool"]:
-            self._opened = Pool(self.state.bundles["pool"], self.task.old_tasks, self.options.buffer_size, self.compute)
-        return self._opened
 
     def before_task(self) -> None:
         sites = self.sites.names
         weights = self._profile(sites) if self.task.old_count and self.options.adaptive_budgets else {}
         self.record("forgetting_weights", weights)
         self.record("budgets", {site: self._budgets(weights.get(site)) for site in sites})
-        if self.options.buffer_size < self.task.old_count:
-            warn(f"A buffer of {self.options.buffer_size} images cannot show all {self.task.old_count} old classes.")
+        super().before_task()
 
-    def payload(self, site: str) -> Payload:
-        if not self.task.old_count:
-            return Payload()
-        # A site that missed the profiling has the even buffer.
-        budgets = self.state.values["records"]["budgets"][-1].setdefault(site, self._budgets(None))
-        return Payload(bundles={"teacher": self.state.bundles["teacher"], "buffer": self.pool.buffer(budgets)})
+    def budgets(self, site: str) -> list[int]:
+        """A site that missed the profiling has the even buffer."""
+        return self.state.values["records"]["budgets"][-1].setdefault(site, self._budgets(None))
 
     def combine(self, updates: dict[str, Update]) -> dict[str, Tensor]:
         if self.round == self.rounds and self.options.experts:
             self.state.bundles |= {LOCAL + site: update.payload.bundles[MODEL] for site, update in updates.items()}
         return super().combine(updates)
 
-    def after_task(self) -> None:
-        seed = seeds.derive_seed(self.settings.seed, self.task.index, "synthesis")
-        pool = Synthesis(self.model, self.choose_experts(), self.options, self.settings, self.compute, seed).run()
-        self.state.bundles |= {"teacher": self.model.pack(self.settings.federation.transport), "pool": pool.pack()}
+    def synthesise(self, seed: int) -> ImageSet:
+        return Synthesis(self.model, self.choose_experts(), self.options, self.settings, self.compute, seed).run()
 
     def choose_experts(self) -> list[Classifier | None]:
         """Each class's expert, frozen; ``None`` where the global model guides (Eq. 2). Lets the local models go."""
         keys = [key for key in self.state.bundles if key.startswith(LOCAL)]
         local = {key.removeprefix(LOCAL): self.state.bundles.pop(key) for key in keys}
+        if self.options.experts and self.settings.federation.participation < 1:
+            local |= self._train_once([site for site in self.sites.names if site not in local])
         requests = {site: self.payload(site) | Payload(bundles={MODEL: model}) for site, model in local.items()}
         scores = self.sites.ask(Exchange("expertise", self._read_scores), requests)
         experts = expert_map(scores, len(self.task.names))
@@ -81,12 +67,19 @@ class CanStrategy(ContinualStrategy):
         }
         return [None if site is None else models[site] for site in experts]
 
+    def _train_once(self, sites: list[str]) -> dict[str, Bundle]:
+        """Local models from the sites that the last round left out, so that every site can be an expert."""
+        like, model = self.model.state_dict(), {MODEL: self.model.pack(self.settings.federation.transport)}
+        exchange = Exchange("local_model", lambda reply: read_update(reply, like).payload.bundles[MODEL])
+        return self.sites.ask(exchange, {site: self.payload(site) | Payload(bundles=model) for site in sites})
+
     def _profile(self, sites: list[str]) -> dict[str, list[float]]:
         """Forgetting weights, measured on images outside the even buffer (Eqs. 6 and 7)."""
-        buffer, probe = self.pool.for_profiling()
+        buffer, probe, sizes = self.pool.for_profiling()
         model = self.model.pack(self.settings.federation.transport)
         bundles = {MODEL: model, "teacher": self.state.bundles["teacher"], "buffer": buffer, "probe": probe}
-        return self.sites.ask(Exchange("profile", self._read_weights), dict.fromkeys(sites, Payload(bundles=bundles)))
+        request = Payload({"probe_sizes": sizes}, bundles)
+        return self.sites.ask(Exchange("profile", self._read_weights), dict.fromkeys(sites, request))
 
     def _budgets(self, weights: list[float] | None) -> list[int]:
         return self.pool.budgets(weights) if self.task.old_count else []

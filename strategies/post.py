@@ -24,7 +24,7 @@ class Post:
         self.deadline = settings.federation.deadline
         self.interval = 0.01
         self.traffic: Counter[str] = Counter()
-        blank: dict[str, Any] = {"site": None, "share": None, "history": [], "round": 0, "exchange": ""}
+        blank: dict[str, Any] = {"site": None, "share": None, "history": [], "domains": [], "round": 0, "exchange": ""}
         self.common = {"protocol": PROTOCOL, "settings": settings.model_dump(mode="json"), **blank, **common}
 
     def message(self, node: int, kind: str, payload: Payload, **envelope: Any) -> Message:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from can_flower.console import warn
 from can_flower.errors import FederationError
-from can_flower.messages import MODEL, Payload, decode
+from can_flower.messages import MODEL, Bundle, Payload, decode
 
 Answer = TypeVar("Answer")
 
@@ -52,9 +52,15 @@ def check_tensors(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int,
             raise ValueError(f"{name} holds NaN or infinity")
 
 
+def read_like(bundle: Bundle, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A bundle's tensors, which must be finite and have the names and shapes of ``like``."""
+    tensors = bundle.tensors()
+    check_tensors(tensors, {name: tensor.shape for name, tensor in like.items()})
+    return tensors
+
+
 def read_update(payload: Payload, like: Mapping[str, Tensor]) -> Update:
-    weights = payload.bundles[MODEL].tensors()
-    check_tensors(weights, {name: tensor.shape for name, tensor in like.items()})
+    weights = read_like(payload.bundles[MODEL], like)
     report = Report.model_validate(payload.values)
     return Update(weights, report.examples, report.loss, payload)
 

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from flwr.app import Message
 from pydantic import BaseModel, PositiveInt
 
 from can_flower.config import Settings
 from can_flower.console import say, warn
+from can_flower.data.tasks import Cell
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import BAD_INPUT, PROTOCOL, Payload, decode
 from strategies.post import Post
@@ -25,6 +27,12 @@ class Description(BaseModel):
     counts: dict[str, PositiveInt]
     notes: list[str]
     fingerprints: dict[str, int] = {}
+    domains: dict[str, dict[str, PositiveInt]] = {}
+    """The counts by domain, if its images are sorted by domain."""
+
+    @cached_property
+    def cells(self) -> set[Cell]:
+        return {(domain, name) for domain, counts in (self.domains or {"": self.counts}).items() for name in counts}
 
 
 @dataclass

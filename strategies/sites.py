@@ -1,5 +1,6 @@
 """The sites as a strategy sees them: names that can be asked things."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from can_flower.config import Settings
 from can_flower.console import warn
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError
-from can_flower.messages import MODEL, PROTOCOL, SITE_FAILED, Payload, decode
+from can_flower.messages import EVERY_ROUND, PROTOCOL, SITE_FAILED, Payload, decode
 from strategies.post import Post
 from strategies.replies import MALFORMED, QuorumError, quorum_size, sift
 from strategies.roster import Description, Roster
@@ -51,9 +52,8 @@ class Sites:
     @property
     def holders(self) -> list[str]:
         """The sites known to have images of this task, whether or not they are present."""
-        classes = self.task.history[-1]
         known = sorted(self.roster.descriptions.items())
-        return [name for name, description in known if not description.counts.keys().isdisjoint(classes)]
+        return [name for name, description in known if not description.cells.isdisjoint(self.task.cells[-1])]
 
     @property
     def names(self) -> list[str]:
@@ -63,6 +63,11 @@ class Sites:
     @property
     def quorum(self) -> int:
         return quorum_size(self.federation.quorum, len(self.holders))
+
+    @property
+    def round_size(self) -> int:
+        """How many sites a round invites."""
+        return max(1, math.floor(round(self.federation.participation * len(self.holders), 9) + 0.5))
 
     def begin(self, task: Task) -> None:
         self.task = task
@@ -121,7 +126,7 @@ class Sites:
     def message(self, name: str, kind: str, payload: Payload, **envelope: Any) -> Message:
         """A message for a site, without the bundles that the site already has."""
         self._requests[name] = (kind, payload, envelope)
-        digests = {key: bundle.digest for key, bundle in payload.bundles.items() if key != MODEL}
+        digests = {key: bundle.digest for key, bundle in payload.bundles.items() if key not in EVERY_ROUND}
         held = self._digests.get(name, {})
         bundles = {key: each for key, each in payload.bundles.items() if key not in held or held[key] != digests[key]}
         return self.post.message(
@@ -131,6 +136,7 @@ class Sites:
             site=name,
             share=self.roster.shares.get(name),
             history=self.task.history,
+            domains=self.task.domain_history,
             digests=digests,
             state=self.states.get(name),
             checkpointed_state=self.checkpointed_states.get(name),

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from can_flower import offline
 from server_app.cli import flower_internals
-from tests import support
+from tests import stand_ins, support
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
@@ -19,7 +19,7 @@ settings.load_profile("quick")
 def offline_environment(tmp_path_factory):
     """Every process that a test starts inherits the switches, and a home that stops Ray's probe."""
     home = tmp_path_factory.mktemp("home")
-    os.environ.update(offline.quiet_home(home), FLWR_HOME=str(home / "flwr"))
+    os.environ.update(offline.quiet_home(home), FLWR_HOME=str(home / "flwr"), HF_HUB_OFFLINE="1")
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     torch.set_num_threads(1)
     flower_internals.allow_messages()
@@ -36,8 +36,21 @@ def npz(tmp_path_factory):
 def config(npz):
     """A settings file for a CAN run of three tiny tasks."""
     path = npz.with_name("tiny.yaml")
-    path.write_text(support.TINY)
+    path.write_text(support.TINY.replace("HERE", str(path.parent)))
     return path
+
+
+@pytest.fixture(scope="session")
+def pretrained(config):
+    """Call it with a method's name, and the stand-in that ``config`` names for that method is there."""
+    makers = {"lander": (stand_ins.text_encoder, "text"), "dddr": (stand_ins.diffusion_model, "diffusion")}
+
+    def provide(method):
+        if method in makers:
+            make, name = makers.pop(method)
+            make(config.with_name(name))
+
+    return provide
 
 
 @pytest.fixture(scope="session")

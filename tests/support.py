@@ -40,6 +40,19 @@ federation: {sites: 3, dirichlet: 1, wait: 0.05, deadline: 120}
 model: {name: cnn}
 training: {rounds: 2, epochs: 2, batch_size: 16, threads: 1, device: cpu}
 report: {html: false}
+by_method:
+  af-fcl: {method: {flow_width: 8}}
+  cfed: {method: {public_size: 16, server_epochs: 1}}
+  dddr:
+    method: {diffusion_model: HERE/diffusion, diffusion_size: 8, projection_width: 8, replay_batch_size: 8,
+      inversion_rounds: 1, inversion_steps: 1, inversion_batch_size: 2, images_per_class: 3, sampling_steps: 1}
+  fedcil: {method: {gan_width: 16, gan_batch_size: 2, consolidation_steps: 1}}
+  fot: {method: {sketch_factor: 0.1}}
+  glfc: {method: {rebuild_steps: 1, perturbation_steps: 1}}
+  lander: {method: {text_encoder: HERE/text}}
+  mfcl: {method: {replay_batch_size: 4}}
+  re-fed: {method: {passes: 1}}
+  sr-fdil: {method: {gan_rounds: 1, gan_steps: 1}}
 """
 CPU = Compute.choose(TrainingSettings(device="cpu", threads=1, precision="float32"))
 

@@ -1,8 +1,9 @@
 """One split of a data source, decoded, with labels that go by name."""
 
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import torch
 from can_flower.compute import Compute
 from can_flower.config import DataSettings
 from can_flower.data.images import ImageSet, normalisation
+from can_flower.data.tasks import Cell
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,35 @@ class Collection:
     names: list[str]
     notes: tuple[str, ...] = ()
     """What was skipped, and why."""
+    domains: Mapping[str, range] = field(default_factory=dict)
+    """Each domain's rows, if the images are sorted by domain."""
 
     def counts(self) -> dict[str, int]:
         counts = np.bincount(self.labels, minlength=len(self.names)).tolist()
         return {name: count for name, count in zip(self.names, counts, strict=True) if count}
+
+    def domain_counts(self) -> dict[str, dict[str, int]]:
+        counts: dict[str, dict[str, int]] = {}
+        for (domain, name), rows in self.cells.items():
+            if domain:
+                counts.setdefault(domain, {})[name] = len(rows)
+        return counts
+
+    @cached_property
+    def cells(self) -> dict[Cell, np.ndarray]:
+        """The rows of each class in each domain that has any."""
+        cells = {}
+        for domain, span in (self.domains or {"": range(len(self.labels))}).items():
+            rows = span.start + np.argsort(self.labels[span.start : span.stop], kind="stable")
+            labels, starts = np.unique(self.labels[rows], return_index=True)
+            for label, part in zip(labels, np.split(rows, starts)[1:], strict=True):
+                cells[domain, self.names[label]] = part
+        return cells
+
+    def rows_of(self, cells: Iterable[Cell]) -> np.ndarray:
+        """In ascending order."""
+        parts = [self.cells[cell] for cell in cells if cell in self.cells]
+        return np.unique(np.concatenate(parts)) if parts else np.empty(0, dtype=np.int64)
 
     def fingerprints(self) -> dict[str, int]:
         """A checksum of each class's images."""

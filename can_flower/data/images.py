@@ -67,6 +67,19 @@ class ImageSet:
         chosen = torch.as_tensor(indices, dtype=torch.long, device=self.compute.device)
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
+    def joined(self, other: "ImageSet") -> Self:
+        """These images and then the other's, copied, on this set's scale."""
+        theirs = other.read(slice(None))
+        if not (other.scale.equal(self.scale) and other.offset.equal(self.offset)):
+            theirs = ((theirs * other.scale + other.offset - self.offset) / self.scale).round().clamp(0, 255).byte()
+        pixels, labels = torch.cat([self.read(slice(None)), theirs]), torch.cat([self.labels, other.labels])
+        return self.of(pixels, labels, self.scale, self.offset, self.compute)
+
+    def draw(self, count: int, augmentation: Augmentation, generator: torch.Generator) -> Batch:
+        """A batch at random, with replacement."""
+        indices = torch.randint(len(self), (count,), generator=generator, device=self.compute.device)
+        return self.augmented(indices, augmentation, generator)
+
     def read(self, indices: Tensor | slice) -> Tensor:
         rows = self.rows[indices].to(self.pixels.device)
         return self.pixels.index_select(0, rows).to(self.compute.device)

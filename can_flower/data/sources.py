@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
-from can_flower.data import folders
+from can_flower.data import folders, layouts
 from can_flower.data.augment import resize
 from can_flower.data.collection import Collection
 from can_flower.errors import InputError
@@ -21,8 +21,8 @@ Arrays = tuple[np.ndarray, np.ndarray, list[str]]
 def load(data: DataSettings, split: Split, cache: Path) -> Collection | None:
     """One split at ``data.image_size``, or ``None`` if the source has no such split."""
     if data.source == "folders":
-        folder = folders.split_folder(data.path, split) if data.path else None
-        return folders.load(folder, data.image_size, cache) if folder else None
+        listing = layouts.find_split(data.path, split, data) if data.path else None
+        return folders.load(listing, data.image_size, cache) if listing else None
     if data.source == "digits":
         arrays: Arrays | None = _digits(split)
     else:

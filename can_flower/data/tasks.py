@@ -2,14 +2,17 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, product
 
 import numpy as np
 
 from can_flower.config import MAXIMUM_CLASSES, Settings
 from can_flower.errors import InputError, suggestion
+
+Cell = tuple[str, str]
+"""A domain and a class. Images that are not sorted by domain have the domain ``""``."""
 
 
 def registry(tasks: Sequence[Sequence[str]]) -> list[str]:
@@ -22,10 +25,22 @@ class Task:
     """The task being learnt. ``history`` has the class names of each task up to and including it."""
 
     history: list[list[str]]
+    domain_history: list[list[str]] = field(default_factory=list)
+    """Each task's domains. A task without any takes images that are not sorted by domain."""
 
     @property
     def index(self) -> int:
         return len(self.history) - 1
+
+    @property
+    def domains(self) -> list[str]:
+        return self.domain_history[-1] if self.domain_history else []
+
+    @cached_property
+    def cells(self) -> list[list[Cell]]:
+        """For each task so far, the images that it is about."""
+        domains = self.domain_history or [[] for _ in self.history]
+        return [list(product(each or [""], names)) for each, names in zip(domains, self.history, strict=True)]
 
     @cached_property
     def names(self) -> list[str]:
@@ -96,3 +111,26 @@ def plan_tasks(offered: Sequence[str], settings: Settings, learnt: Sequence[str]
     if len(names) > MAXIMUM_CLASSES:
         raise InputError(f"There are {len(names):,} classes; the limit is {MAXIMUM_CLASSES:,}.")
     return split_evenly(names, count)
+
+
+def plan_domains(
+    offered: Mapping[str, Sequence[str]], settings: Settings, learnt: Sequence[str] = ()
+) -> tuple[list[list[str]], list[list[str]]]:
+    """Each task's class names and its domain, from each domain's classes. Domains in ``learnt`` come only if listed."""
+    domains = settings.tasks.domains or [domain for domain in sorted(offered) if domain not in learnt]
+    if not domains:
+        raise InputError("The data holds no domain that is left to learn. Give data.path=NEW, or tasks.domains.")
+    for domain in domains:
+        if domain not in offered:
+            raise InputError(f"tasks.domains names {domain!r}, and no site has it.{suggestion(domain, offered)}")
+    names = sorted(set(chain(*(offered[domain] for domain in domains))))
+    if len(names) > MAXIMUM_CLASSES:
+        raise InputError(f"There are {len(names):,} classes; the limit is {MAXIMUM_CLASSES:,}.")
+    kept = set(class_order(names, settings.data.order_seed)[: settings.data.classes])
+    tasks = settings.tasks.classes or [sorted(kept.intersection(offered[domain])) for domain in domains]
+    for domain, classes in zip(domains, tasks, strict=True):
+        if not classes:
+            raise InputError(f"data.classes leaves no class of the domain {domain!r}.")
+        if absent := sorted(set(classes) - set(offered[domain])):
+            raise InputError(f"tasks.classes names {absent[0]!r}, and no site has images of it in {domain!r}.")
+    return tasks, [[domain] for domain in domains]

@@ -1,6 +1,8 @@
 """Networks that turn images into one feature vector each."""
 
-from itertools import accumulate
+import math
+from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 from torch import Tensor, nn
 
@@ -63,9 +65,11 @@ def small_cnn() -> Staged:
     return Staged(stages, [16, 32, 64, 128])
 
 
-def resnet18() -> Staged:
-    """ResNet-18 for small images: a 3×3 stem and no max-pool."""
-    stem = convolution(3, 64).append(nn.ReLU(inplace=True))
+def resnet18(*, large_stem: bool = False) -> Staged:
+    """ResNet-18: for small images with a 3×3 stem, or with a 7×7 stem and a max-pool that quarter the side."""
+    stem = (convolution(3, 64, 2, kernel=7) if large_stem else convolution(3, 64)).append(nn.ReLU(inplace=True))
+    if large_stem:
+        stem.append(nn.MaxPool2d(3, 2, 1))
     stages: list[nn.Module] = [nn.Sequential(stem, BasicBlock(64, 64, 1), BasicBlock(64, 64, 1))]
     for width in (128, 256, 512):
         stages.append(nn.Sequential(BasicBlock(width // 2, width, 2), BasicBlock(width, width, 1)))
@@ -76,4 +80,46 @@ def resnet18() -> Staged:
     return network
 
 
-FROM_SCRATCH = {"cnn": small_cnn, "resnet18": resnet18}
+class AcganBody(Staged):
+    """The discriminator of FedCIL's ACGAN, below its two heads. Its features are the last maps, flattened."""
+
+    def __init__(self, image_size: int) -> None:
+        widths = [16, 32, 64, 128, 256, 512]
+        stages: list[nn.Module] = []
+        for index, shape in enumerate(pairwise([3, *widths])):
+            layers = convolution(*shape, stride=2 - index % 2)[: 2 if index else 1]
+            stages.append(nn.Sequential(*layers.children(), nn.LeakyReLU(0.2), nn.Dropout(0.5)))
+        super().__init__(stages, widths)
+        self.width = widths[-1] * math.ceil(image_size / 8) ** 2
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.stages(images).flatten(1)
+
+
+class Deepened(Backbone):
+    """Another backbone, ``lower``, under linear layers of its own width, ``upper``."""
+
+    def __init__(self, lower: Backbone, layers: int) -> None:
+        super().__init__()
+        self.lower, self.width = lower, lower.width
+        self.upper = nn.Sequential()
+        for _ in range(layers):
+            self.upper.append(nn.Linear(self.width, self.width)).append(nn.LeakyReLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.upper(self.lower(images))
+
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
+        return self.lower.stage_maps(images)
+
+    def stage_widths(self) -> list[int]:
+        return self.lower.stage_widths()
+
+
+FROM_SCRATCH: dict[str, Callable[[int], Backbone]] = {
+    "cnn": lambda _: small_cnn(),
+    "resnet18": lambda _: resnet18(),
+    "resnet18-imagenet": lambda _: resnet18(large_stem=True),
+    "acgan": AcganBody,
+}
+"""Each is built from the side of its images."""

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from can_flower.compute import Compute
 from can_flower.config import Settings
 from can_flower.messages import Bundle
-from can_flower.models.backbones import FROM_SCRATCH
+from can_flower.models.backbones import FROM_SCRATCH, Deepened
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
 from can_flower.models.pretrained import TimmBackbone, pretrained_backbone
 
@@ -47,7 +47,9 @@ class Classifier(nn.Module):
     def __init__(self, settings: Settings, descriptor: DescriptorOptions | None = None) -> None:
         super().__init__()
         build = FROM_SCRATCH.get(settings.model.name)
-        backbone = build() if build else TimmBackbone(settings.model, settings.data)
+        backbone = build(settings.data.image_size) if build else TimmBackbone(settings.model, settings.data)
+        if settings.model.hidden_layers:
+            backbone = Deepened(backbone, settings.model.hidden_layers)
         self.backbone = Descriptor(backbone, descriptor) if descriptor else backbone
         self.width: int = self.backbone.width
         self.descriptor, self.frozen = descriptor, settings.model.frozen
@@ -58,9 +60,14 @@ class Classifier(nn.Module):
     def initial(cls, settings: Settings) -> Self:
         """The model that a run starts from."""
         model = cls(settings)
-        if isinstance(model.backbone, TimmBackbone):
-            model.backbone.load_state_dict(pretrained_backbone(settings.model, settings.data).state_dict())
+        for part in [module for module in model.modules() if isinstance(module, TimmBackbone)]:
+            part.load_state_dict(pretrained_backbone(settings.model, settings.data).state_dict())
         return model
+
+    @property
+    def blueprint(self) -> dict[str, Any]:
+        """What ``assemble`` needs, besides the settings, to build this model again."""
+        return {"descriptor": self.descriptor and self.descriptor.model_dump()}
 
     def with_backbone_of(self, model: "Classifier") -> Self:
         """Put another model's backbone weights under this one's descriptor."""
@@ -90,6 +97,12 @@ class Classifier(nn.Module):
         if transport == "float16":
             weights = {name: each.half() if each.ndim > 1 else each for name, each in weights.items()}
         return Bundle.of(weights)
+
+
+def take_over(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Load the weights of an earlier network that had fewer classes. The rows of new classes stay as they are."""
+    for name, tensor in network.state_dict().items():
+        tensor[tuple(map(slice, weights[name].shape))] = weights[name]
 
 
 def freeze(model: Classifier, compute: Compute, *, fold: bool = True) -> Classifier:

@@ -1,1 +1,1 @@
-"""CAN's equations and its synthesis loop. Internal."""
+"""Synthetic replay: CAN's equations, and what the methods that synthesise share. Internal."""

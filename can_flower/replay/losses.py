@@ -17,6 +17,16 @@ def distillation_loss(student: Tensor, teacher: Tensor, temperature: float) -> T
     return temperature**2 * divergence(teacher, student[:, : teacher.shape[1]], temperature).mean()
 
 
+def soft_cross_entropy(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """KD_T of LwF and its heirs, which has no factor T², less the teacher's entropy, which has no gradient."""
+    return distillation_loss(student, teacher, temperature) / temperature**2
+
+
+def adversarial_loss(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
+    """L_adv of TARGET and LANDER: reward divergence on images where both give the same class."""
+    return gap_loss(teacher_logits, student_logits, student_logits.argmax(1))
+
+
 def navigation_loss(expert_logits: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy, where each row comes from the expert of its label (CAN, Eq. 3)."""
     return functional.cross_entropy(expert_logits.float(), labels)

@@ -1,20 +1,39 @@
 """The server's synthetic images, and the buffers that are cut from them."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
+
+import torch
 
 from can_flower.compute import Compute
 from can_flower.data.images import ImageSet
+from can_flower.data.tasks import Task
 from can_flower.messages import Bundle
 from can_flower.replay.budgets import fill_buffer, replay_budgets, take_turns
+from can_flower.replay.inversion import quantise
 
 
 class Pool:
-    def __init__(self, bundle: Bundle, old_tasks: Sequence[range], buffer_size: int, compute: Compute) -> None:
+    """An image belongs to the old task that introduced its class, unless ``owners`` has each image's task."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        old_tasks: Sequence[range],
+        buffer_size: int,
+        compute: Compute,
+        owners: Sequence[int] | None = None,
+    ) -> None:
         self.bundle, self.buffer_size = bundle, buffer_size
         self.images = ImageSet.unpack(bundle, compute)
         labels = self.images.labels.tolist()
-        self.queues = [take_turns(labels, classes) for classes in old_tasks]
+        self.owners = owners or [bisect_right(old_tasks, label, key=lambda each: each.stop) for label in labels]
+        self.queues = []
+        for task in range(len(old_tasks)):
+            owned = [label if owner == task else -1 for label, owner in zip(labels, self.owners, strict=True)]
+            self.queues.append(take_turns(owned, sorted(set(owned) - {-1})))
         self._buffer = lru_cache(maxsize=8)(self._cut)
 
     def budgets(self, weights: Sequence[float] | None = None) -> list[int]:
@@ -29,14 +48,33 @@ class Pool:
     def _cut(self, budgets: tuple[int, ...]) -> Bundle:
         return self.images.subset(fill_buffer(self.queues, budgets)).pack()
 
-    def for_profiling(self) -> tuple[Bundle, Bundle]:
-        """The even buffer, and images outside it to measure forgetting on.
+    def for_profiling(self) -> tuple[Bundle, Bundle, list[int]]:
+        """The even buffer, images outside it to measure forgetting on, and how many of those each task has.
 
         Where the pool is small, the buffer repeats one half of it and leaves the other.
         """
-        budgets, fronts, probe = self.budgets(), [], []
+        budgets, fronts, probes = self.budgets(), [], []
         for queue, budget in zip(self.queues, budgets, strict=True):
             cut = min(budget, (len(queue) + 1) // 2)
             fronts.append(queue[:cut])
-            probe += queue[cut : cut + self.buffer_size]
-        return self.images.subset(fill_buffer(fronts, budgets)).pack(), self.images.subset(probe).pack()
+            probes.append(queue[cut : cut + self.buffer_size])
+        buffer, probe = (self.images.subset(rows).pack() for rows in (fill_buffer(fronts, budgets), [*chain(*probes)]))
+        return buffer, probe, list(map(len, probes))
+
+    def renewed(self, fresh: ImageSet, task: Task) -> tuple[ImageSet, list[int]]:
+        """The pool after a task, and its owners, for runs with domains.
+
+        A fresh image shows its class as the model last saw it, so it belongs to the last task that had the class.
+        The images of earlier tasks with that class stay, up to two buffers' worth for each.
+        """
+        latest = {task.labels[name]: index for index, names in enumerate(task.history) for name in names}
+        labels = self.images.labels.tolist()
+        kept = [
+            row
+            for index, queue in enumerate(self.queues)
+            for row in [row for row in queue if latest[labels[row]] != index][: 2 * self.buffer_size]
+        ]
+        owners = [latest[label] for label in fresh.labels.tolist()] + [self.owners[row] for row in kept]
+        parts = (fresh, self.images.subset(kept))
+        images = torch.cat([part.read(slice(None)) * part.scale + part.offset for part in parts])
+        return quantise(images, torch.cat([part.labels for part in parts]), fresh.compute), owners

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower import training
-from can_flower.compute import Compute
+from can_flower.compute import Compute, Module
 from can_flower.config import Section, Settings
 from can_flower.data.images import Batch, ImageSet
 from can_flower.data.tasks import Task
-from can_flower.messages import MODEL, Bundle, Payload
+from can_flower.messages import COMPANION, MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.descriptor import DescriptorOptions
 from client_app import warm
@@ -59,15 +59,48 @@ class Learner:
 
     def train(self) -> Payload:
         """One round of local training, and the reply."""
-        settings = self.job.settings
-        lr = training.learning_rate(settings.training, self.job.round - 1)
-        loss = training.train(self.model, self.loss, self.batches(), lr, self.job.compute)
-        model = self.model.pack(settings.federation.transport)
-        return Payload({"examples": len(self.data), "loss": loss}, {MODEL: model})
+        trained = nn.ModuleList([self.model, self.companion])
+        return self.reply(training.train(trained, self.loss, self.batches(), self.lr, self.job.compute))
+
+    def reply(self, loss: float) -> Payload:
+        """The model as it stands, and the companion if there is one."""
+        bundles = {MODEL: self.model.pack(self.job.settings.federation.transport)}
+        if self.companion is not None:
+            bundles[COMPANION] = Bundle.of(self.companion.state_dict())
+        return Payload({"examples": len(self.data), "loss": loss}, bundles)
+
+    def build_companion(self) -> nn.Module | None:
+        """The network whose weights the strategy keeps as its companion."""
+        return None
+
+    @cached_property
+    def companion(self) -> Any:
+        """That network with this round's weights, or ``None``."""
+        network = self.build_companion()
+        return None if network is None else self.received(COMPANION, network)
+
+    def received(self, name: str, network: Module) -> Module:
+        """A network, on the device, with the weights that the strategy sent under this name."""
+        network.load_state_dict(self.job.request.bundles[name].tensors())
+        return self.job.compute.place(network)
+
+    def forget(self, prefix: str) -> None:
+        """Drop the tensors of the state whose names start so."""
+        self.state = {name: tensor for name, tensor in self.state.items() if not name.startswith(prefix)}
+
+    @property
+    def lr(self) -> float:
+        """This round's rate, or outside a round the last one's."""
+        settings = self.job.settings.training
+        return training.learning_rate(settings, (self.job.round or settings.rounds) - 1)
 
     def answer(self, exchange: str) -> Payload:
         """Answer a strategy's ``sites.ask``, by default with the method ``answer_<exchange>``."""
         return getattr(self, f"answer_{exchange}")()
+
+    def answer_local_model(self) -> Payload:
+        """A round of training that is not averaged, for a site that was not chosen for the last one."""
+        return self.train()
 
     def answer_moments(self) -> Payload:
         """Sums of features for the Gaussian head."""

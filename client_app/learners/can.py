@@ -4,72 +4,43 @@ from functools import cached_property
 from itertools import chain, count, islice
 from typing import Literal
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from can_flower import metrics, seeds, training
-from can_flower.config import Count, Positive, PositiveShare, Weight, Whole
+from can_flower import training
+from can_flower.config import Count, Positive, PositiveShare, Weight
 from can_flower.data.images import Batch, ImageSet
 from can_flower.messages import Payload
-from can_flower.models.classifier import Classifier
 from can_flower.replay.budgets import forgetting_weights
 from can_flower.replay.experts import expertise
-from can_flower.replay.losses import distillation_loss, loss_weights, replay_loss
-from can_flower.replay.stream import ReplayStream, Views
-from client_app import warm
+from can_flower.replay.losses import loss_weights, replay_loss
 from client_app.learners.base import Learner
+from client_app.learners.replay import Replay, ReplayOptions
 
 
 class CanLearner(Learner):
-    class Options(Learner.Options):
+    class Options(ReplayOptions):
         profile_steps: Count = 20
         epsilon: PositiveShare = 0.05
-        temperature: Positive = 2
         alpha_current: Positive = 0.2
         alpha_base: Weight = 0.4
         class_count: Literal["task", "all"] = "all"
         feature_weight: Weight = 0
-        head_weight: Weight = 0
-        real_distillation: Weight = 0
-        head_margin: float = 0
-        replay_views: Whole = 8
 
     options: Options
 
     def loss(self, batch: Batch) -> Tensor:
-        """Eq. 9, on as many replay images as real ones, with whichever of our additions have a weight."""
+        """Eq. 9, with whichever of our additions have a weight."""
         if not self.task.old_count:
             return super().loss(batch)
-        options, real = self.options, len(batch.labels)
-        replay = self.replay.take(real)
-        # In one pass, BatchNorm sees the same mix in training that its running statistics describe later.
-        features = self.model.backbone(torch.cat([batch.images, replay.images]))
-        logits = self.model.head(features)
-
-        previous = distillation_loss(logits[real:], self.teacher.head(replay.teacher_features), options.temperature)
-        if options.feature_weight:
-            previous = previous + options.feature_weight * functional.mse_loss(features[real:], replay.teacher_features)
-        if options.real_distillation:
-            on_real = distillation_loss(logits[:real], self.teacher(batch.images), options.temperature)
-            previous = previous + options.real_distillation * on_real
-        loss = replay_loss(self.cross_entropy(logits[:real], batch.labels), previous, self.weights)
-        if options.head_weight:
-            head_logits = self.model.head(features.detach()) + self._head_offsets
-            labels = torch.cat([batch.labels, replay.labels])
-            loss = loss + options.head_weight * functional.cross_entropy(head_logits, labels)
-        return loss
-
-    @cached_property
-    def _head_offsets(self) -> Tensor:
-        """What the head's loss adds to the logits. The head unlearns it, so a class that is raised here is lowered."""
-        classes = len(self.task.names)
-        offsets = torch.zeros(classes, device=self.job.compute.device)
-        if self.job.settings.training.logit_adjustment:
-            replayed = self.buffer.class_counts(classes) * (len(self.data) / len(self.buffer))
-            offsets = (self.data.class_counts(classes) + replayed).log1p()
-        offsets[self.task.old_count :] += self.options.head_margin
-        return offsets
+        step = self.replay.step(batch)
+        previous = self.replay.distillation(step)
+        if weight := self.options.feature_weight:
+            previous = previous + weight * functional.mse_loss(
+                step.features[step.real :], step.replayed.teacher_features
+            )
+        new = self.cross_entropy(step.logits[: step.real], batch.labels)
+        return replay_loss(new, previous, self.weights) + self.replay.head_loss(step)
 
     def answer_profile(self) -> Payload:
         """Train on the even buffer for τ steps, then see what is left of each old task (Eqs. 6 and 7)."""
@@ -77,9 +48,9 @@ class CanLearner(Learner):
         batches = islice(chain.from_iterable(self.batches() for _ in count()), self.options.profile_steps)
         training.train(self.model, self.loss, batches, job.settings.training.lr, job.compute)
         probe = ImageSet.unpack(job.request.bundles["probe"], job.compute)
-        correct, counts = training.score(self.model, probe, len(self.task.names), job.compute)
-        percents = [metrics.accuracy(correct, counts, classes) for classes in self.task.old_tasks]
-        accuracies = [1 if percent is None else percent / 100 for percent in percents]
+        right = training.outputs(self.model, probe).argmax(1) == probe.labels if len(probe) else probe.labels
+        by_task = right.split(job.request.values["probe_sizes"])
+        accuracies = [int(each.sum()) / len(each) if len(each) else 1 for each in by_task]
         return Payload({"weights": forgetting_weights(accuracies, epsilon=self.options.epsilon)})
 
     def answer_expertise(self) -> Payload:
@@ -87,43 +58,18 @@ class CanLearner(Learner):
         classes, compute = len(self.task.names), self.job.compute
         correct, counts = training.score(self.model, self.data, classes, compute)
         if self.task.old_count:
-            for label, replayed in enumerate(
-                zip(*training.score(self.model, self.buffer, classes, compute), strict=True)
-            ):
+            on_buffer = zip(*training.score(self.model, self.replay.buffer, classes, compute), strict=True)
+            for label, replayed in enumerate(on_buffer):
                 if not counts[label]:
                     correct[label], counts[label] = replayed
         return Payload({"scores": list(map(expertise, correct, counts))})
 
     @cached_property
-    def teacher(self) -> Classifier:
-        return self.frozen("teacher")
-
-    @cached_property
-    def buffer(self) -> ImageSet:
-        return ImageSet.unpack(self.job.request.bundles["buffer"], self.job.compute)
+    def replay(self) -> Replay:
+        return Replay(self, self.options)
 
     @cached_property
     def weights(self) -> tuple[float, float]:
         options, task = self.options, self.task
         classes = len(task.classes if options.class_count == "task" else task.names)
         return loss_weights(task.old_count, classes, alpha_current=options.alpha_current, alpha_base=options.alpha_base)
-
-    @cached_property
-    def replay(self) -> ReplayStream:
-        job = self.job
-        return ReplayStream(self.buffer, self.teacher, self._views(), job.settings.data.augmentation, job.random)
-
-    def _views(self) -> Views | None:
-        """Stored views pay only in training, and only if a task replays each of them at least twice."""
-        job, views = self.job, self.options.replay_views
-        replayed = job.settings.training.rounds * job.settings.training.epochs * len(self.data)
-        if not views or not job.round or replayed < 2 * views * len(self.buffer):
-            return None
-        purpose = (job.settings.seed, self.task.index, job.site, "views")
-        digests = [job.request.bundles[name].digest for name in ("buffer", "teacher")]
-        random = seeds.generator(job.compute.device, *purpose)
-        return warm.keep(
-            ("views", job.site),
-            (purpose, digests, job.settings, job.compute),
-            lambda: Views.of(self.buffer, self.teacher, views, job.settings.data.augmentation, random),
-        )

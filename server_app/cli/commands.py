@@ -69,17 +69,35 @@ def check(arguments: Namespace) -> None:
     """Describe a site's folder and what is wrong with it."""
     from client_app.check import check_folder
 
-    for line in check_folder(_path(arguments.folder)):
+    for line in check_folder(_path(arguments.folder), domains=arguments.domains):
         print(printable(line))
 
 
 def report(arguments: Namespace) -> None:
-    """Write report.html anew in each run directory, and print its path."""
+    """Write each run's report.html anew, and for several runs a comparison. Print the paths."""
+    from server_app.runs.comparison import write_comparison
     from server_app.runs.directory import RunDirectory
     from server_app.runs.report import write_report
+    from server_app.runs.results import results_of
 
-    for directory in arguments.directories:
-        print(write_report(RunDirectory.open(_path(directory))))
+    runs, target = {name: RunDirectory.open(_path(name)) for name in arguments.directories}, _path(arguments.out)
+    if len(runs) > 1 and target.exists() and (target.is_dir() or target.suffix.lower() != ".html"):
+        raise InputError(f"{target} exists and is not an .html file.")
+    for each in runs.values():
+        print(write_report(each))
+    if len(runs) > 1:
+        write_comparison(target, "Comparison", {"": {name: [results_of(each, "")] for name, each in runs.items()}})
+        print(target)
+
+
+def sweep(arguments: Namespace) -> None:
+    """Run methods × settings × seeds, skipping what is done, and print the table."""
+    from server_app.sweeps.file import read_sweep
+    from server_app.sweeps.running import carry_out
+
+    overrides = parse_overrides(arguments.overrides, Path.cwd())
+    plan = read_sweep(arguments.file, overrides, arguments.preset, arguments.only, arguments.seeds)
+    carry_out(plan, _path(arguments.out), arguments.jobs)
 
 
 def worker(arguments: Namespace) -> None:

@@ -3,14 +3,20 @@
 import base64
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
+
+from can_flower.metrics import Figures, spread
+
+MARKERS = {"o": "●", "^": "▲", "s": "■", "D": "◆"}
 
 
 def _uri(kind: str, data: bytes) -> str:
@@ -42,6 +48,26 @@ def accuracy_chart(results: Mapping[str, Any]) -> str:
     (line,) = axes.plot(range(1, len(rows) + 1), overall, "ko-", linewidth=2.5, label="All so far")
     axes.set_ylim(0, 103)
     axes.legend(handles=axes.lines if len(rows) <= 10 else [line], fontsize=8, ncols=3, frameon=False)
+    return _svg(axes)
+
+
+def style_of(index: int) -> tuple[str, str, str]:
+    """A curve's colour, its marker, and the character that looks like that marker."""
+    marker, sign = list(MARKERS.items())[index // 10 % len(MARKERS)]
+    return to_hex(f"C{index % 10}"), marker, sign
+
+
+def comparison_chart(name: str, groups: Sequence[Sequence[Figures]]) -> str:
+    """For each group of runs the mean curve over the tasks, in a band of one deviation."""
+    axes = _axes("After task", name)
+    for index, curves in enumerate(groups):
+        points = [spread(figures) for figures in zip_longest(*curves)]
+        means = np.array([point.mean if point else math.nan for point in points])
+        deviations = np.array([(point.deviation or 0) if point else 0 for point in points])
+        (colour, marker, _), tasks = style_of(index), range(1, len(points) + 1)
+        axes.plot(tasks, means, color=colour, marker=marker, markersize=4)
+        axes.fill_between(tasks, means - deviations, means + deviations, color=colour, alpha=0.15, linewidth=0)
+    axes.set_ylim(0, 103)
     return _svg(axes)
 
 

@@ -35,6 +35,8 @@ class Stage(BaseModel):
 
     settings: Settings
     tasks: list[list[str]] = []
+    domains: list[list[str]] = []
+    """Each task's domains, if the stage's images are sorted by domain."""
     fingerprints: dict[str, int] = {}
     """In simulation, a checksum of the images of each class that the stage learns."""
 
@@ -52,6 +54,10 @@ class Manifest(Versioned):
         return [task for stage in self.stages for task in stage.tasks]
 
     @property
+    def domains(self) -> list[list[str]]:
+        return [each for stage in self.stages for each in stage.domains or [[] for _ in stage.tasks]]
+
+    @property
     def settings(self) -> Settings:
         return self.stages[-1].settings
 
@@ -67,6 +73,9 @@ class Checkpoint(Versioned):
     site_states: dict[str, str] = {}
     accuracy: list[list[float | None]] = []
     overall_accuracy: list[float | None] = []
+    top_k_accuracy: dict[int, float | None] = {}
+    task_id_accuracy: dict[int, float | None] = {}
+    """Both by task. A run may have begun before they were measured."""
     evaluated_on: str | None = None
     seconds: dict[str, float] = {}
     traffic: dict[str, dict[str, int]] = {}

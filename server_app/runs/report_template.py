@@ -36,6 +36,8 @@ TEMPLATE = """\
   <div class="figure"><b id="final">{{ results.final_accuracy | percent }}</b>final accuracy (%)</div>
   <div class="figure"><b>{{ results.average_accuracy | percent }}</b>average accuracy (%)</div>
   <div class="figure"><b>{{ results.forgetting | percent }}</b>forgetting (points)</div>
+  <div class="figure"><b>{{ results.final_task_id_accuracy | percent }}</b>given the task (%)</div>
+  <div class="figure"><b>{{ results.final_top_k_accuracy | percent }}</b>top-{{ results.top_k }} (%)</div>
 </div>
 
 <h2>Accuracy by task</h2>
@@ -105,7 +107,7 @@ the site kept in profiling.</p>
 </div>
 
 <h2>Classes</h2>
-<ol>{% for task in results.tasks %}<li>{% for class in task %}<bdi>{{ class }}</bdi>{{ "" if loop.last else " · " }}{% endfor %}
+<ol>{% for task in results.tasks %}<li>{% for domain in results.domains[loop.index0] %}<b><bdi>{{ domain }}</bdi></b>: {% endfor %}{% for class in task %}<bdi>{{ class }}</bdi>{{ "" if loop.last else " · " }}{% endfor %}
 {% endfor %}</ol>
 </html>
 """

@@ -7,11 +7,16 @@ from rich.table import Table
 from can_flower import metrics
 from can_flower.console import console, say
 from can_flower.storage import write_json
+from server_app.methods import METHODS
 from server_app.runs.directory import FORMAT, RunDirectory
 
 
 def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict[str, Any]:
     checkpoint, settings = run.checkpoint, run.manifest.settings
+    top_k, with_task_id = (
+        [figures.get(task) for task in range(checkpoint.task)]
+        for figures in (checkpoint.top_k_accuracy, checkpoint.task_id_accuracy)
+    )
     return checkpoint.values.get("records", {}) | {
         "format": FORMAT,
         "status": status,
@@ -19,12 +24,18 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "method": settings.method["name"],
         "seed": settings.seed,
         "tasks": run.manifest.tasks,
+        "domains": run.manifest.domains,
         "evaluated_on": checkpoint.evaluated_on,
         "accuracy": checkpoint.accuracy,
         "overall_accuracy": checkpoint.overall_accuracy,
         "final_accuracy": checkpoint.overall_accuracy[-1] if checkpoint.overall_accuracy else None,
         "average_accuracy": metrics.mean(checkpoint.overall_accuracy),
         "forgetting": metrics.forgetting(checkpoint.accuracy),
+        "top_k": settings.report.top_k,
+        "top_k_accuracy": top_k,
+        "final_top_k_accuracy": top_k[-1] if top_k else None,
+        "task_id_accuracy": with_task_id,
+        "final_task_id_accuracy": with_task_id[-1] if with_task_id else None,
         "seconds": checkpoint.seconds | {"total": sum(checkpoint.seconds.values())},
         "bytes": {way: sum(phase.get(way, 0) for phase in checkpoint.traffic.values()) for way in ("up", "down")},
         "bytes_by_phase": checkpoint.traffic,
@@ -55,5 +66,7 @@ def show_results(results: dict[str, Any]) -> None:
     console.print(table)
     final, average, forgetting = (percent(results[key]) for key in ("final_accuracy", "average_accuracy", "forgetting"))
     say(f"Final accuracy {final}, average accuracy {average}, forgetting {forgetting}.", "bold")
-    if results["method"] == "can":
-        say("That was the paper's method. For one that usually forgets less, run with method.name=can-plus.")
+    with_task_id, top_k = percent(results["final_task_id_accuracy"]), percent(results["final_top_k_accuracy"])
+    say(f"Given the task {with_task_id}, top-{results['top_k']} {top_k}.")
+    if results["method"] in METHODS and (advice := METHODS[results["method"]].advice):
+        say(advice)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from can_flower.data.tasks import Task
 from can_flower.models.generator import Generator
 from can_flower.replay import budgets, experts, losses
 from can_flower.replay.pool import Pool
@@ -66,11 +67,29 @@ def test_eq_6_the_profiling_buffer_is_even_and_the_probe_lies_outside_it():
     pixels = torch.arange(18, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 8, 8, 3)
     pool = Pool(image_set(pixels, torch.arange(18) % 3).pack(), [range(2), range(2, 3)], 8, CPU)
 
-    buffer, probe = (bundle.tensors()["pixels"][:, 0, 0, 0].tolist() for bundle in pool.for_profiling())
+    *bundles, sizes = pool.for_profiling()
+    buffer, probe = (bundle.tensors()["pixels"][:, 0, 0, 0].tolist() for bundle in bundles)
 
     # Four images each. The second task has six, so three repeat and three are left to measure on.
     assert buffer == [0, 1, 3, 4, 2, 5, 8, 2]
     assert probe == [6, 7, 9, 10, 12, 13, 15, 16, 11, 14, 17]
+    assert sizes == [8, 3]
+
+
+def test_where_tasks_share_a_class_each_keeps_its_own_images_of_it():
+    def filled(values, labels):
+        return image_set(torch.tensor(values, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 8, 8, 3), labels)
+
+    # The first task had a and b. The second has b again, in another domain, and c.
+    old = Pool(filled([0, 10, 20, 30, 40], [0, 1, 1, 1, 0]).pack(), [range(2)], 1, CPU)
+    images, owners = old.renewed(
+        filled([100, 200, 255], [0, 1, 2]), Task([["a", "b"], ["b", "c"]], [["day"], ["night"]])
+    )
+
+    # The fresh a replaces the old ones. Of the old b, two buffers' worth stay with the first task.
+    assert images.pixels[:, 0, 0, 0].tolist() == [round(255 * (each - 10) / 245) for each in (100, 200, 255, 10, 20)]
+    assert (images.labels.tolist(), owners) == ([0, 1, 2, 1, 1], [0, 1, 1, 0, 0])
+    assert Pool(images.pack(), [range(2), range(2, 3)], 4, CPU, owners).queues == [[0, 3, 4], [1, 2]]
 
 
 def test_eq_7_inverts_accuracy_above_a_floor():

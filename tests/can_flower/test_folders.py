@@ -2,10 +2,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from can_flower.data import folders, pictures
+from can_flower.config import DataSettings
+from can_flower.data import folders, pictures, sources
 from can_flower.data.tasks import merge_names
 from can_flower.errors import InputError
 from tests import support
+
+
+def load(root, cache):
+    return sources.load(DataSettings(source="folders", path=root, image_size=8), "train", cache)
+
 
 ORANGE = (240, 120, 0)
 
@@ -58,7 +64,7 @@ def test_clutter_is_ignored_and_broken_files_are_named(tmp_path):
     (train / "red/cut.png").write_bytes((train / "red/000.png").read_bytes()[:90])
     (train / "red/gone.png").symlink_to("nowhere")
 
-    collection = folders.load(train, 8, tmp_path / "cache")
+    collection = load(train.parent, tmp_path / "cache")
 
     assert collection.counts() == {"red": 2}
     assert [note.split(": ")[0] for note in collection.notes] == [
@@ -71,18 +77,18 @@ def test_images_are_decoded_once_and_again_when_they_change(tmp_path, monkeypatc
     monkeypatch.setattr(folders, "read_picture", lambda *given: decoded.append(1) or pictures.read_picture(*given))
 
     for _ in range(2):
-        assert isinstance(folders.load(train, 8, tmp_path / "cache").pixels, np.memmap)
+        assert isinstance(load(train.parent, tmp_path / "cache").pixels, np.memmap)
     assert len(decoded) == 3
 
     (train / "red/000.png").unlink()
-    assert (folders.load(train, 8, tmp_path / "cache").pixels == support.pictures("red", 3)[1:]).all()
+    assert (load(train.parent, tmp_path / "cache").pixels == support.pictures("red", 3)[1:]).all()
     assert len(list((tmp_path / "cache").glob("*.pixels"))) == 1
 
 
 def test_composed_and_decomposed_accents_are_one_class(tmp_path):
     train = support.write_folders(tmp_path, ["caf\u00e9", "cafe\u0301"], train=2) / "train"
 
-    assert folders.load(train, 8, tmp_path / "cache").counts() == {"caf\u00e9": 4}
+    assert load(train.parent, tmp_path / "cache").counts() == {"caf\u00e9": 4}
 
 
 def test_names_that_differ_in_case_are_both_named():
@@ -101,7 +107,7 @@ def test_a_picture_past_the_limit_is_refused_from_its_header(tmp_path, side):
 
 def test_too_many_classes_are_refused(tmp_path):
     for index in range(10_001):
-        (tmp_path / str(index)).mkdir()
+        (tmp_path / "train" / str(index)).mkdir(parents=True)
 
     with pytest.raises(InputError, match="10,001 classes; the limit is 10,000"):
-        folders.scan(tmp_path)
+        load(tmp_path, tmp_path / "cache")

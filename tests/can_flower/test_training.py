@@ -9,7 +9,8 @@ from can_flower.compute import Compute
 from can_flower.config import Settings, TrainingSettings
 from can_flower.data.images import Batch
 from can_flower.models.classifier import Classifier, freeze
-from can_flower.replay.synthesis import Synthesis, SynthesisOptions, quantise
+from can_flower.replay.inversion import quantise
+from can_flower.replay.synthesis import Synthesis, SynthesisOptions
 from tests.support import CPU
 
 SMALL = Settings(model={"name": "cnn"}, data={"image_size": 8}, training={"batch_size": 8})

@@ -11,7 +11,7 @@ from can_flower.data.tasks import Task
 from can_flower.messages import Payload
 from client_app.learners.base import Learner
 from client_app.learners.can import CanLearner
-from client_app.learners.lwf import LwfLearner
+from client_app.learners.regularised.lwf import LwfLearner
 from tests import support
 
 
@@ -100,7 +100,9 @@ def test_profiling_takes_tau_steps_and_measures_on_the_probe():
     given = job(**{"method.profile_steps": 3})
     probe = support.image_set(support.pictures("red", 5), [0, 0, 1, 2, 3]).pack()
     task = Task([["0", "1", "2"], ["3", "4"], given.task.history[1]])
-    learner = CanLearner(replace(given, task=task, request=given.request | Payload(bundles={"probe": probe})))
+    learner = CanLearner(
+        replace(given, task=task, request=given.request | Payload({"probe_sizes": [4, 1]}, {"probe": probe}))
+    )
     always(learner.model, 0)
 
     # 2 of the first task's 4 are right, and none of the second's, which is raised to ε = 0.05.
@@ -111,7 +113,7 @@ def test_profiling_takes_tau_steps_and_measures_on_the_probe():
 def test_stored_views_carry_the_teachers_features_of_those_very_views():
     learner = CanLearner(job(**{"method.replay_views": 3}))
 
-    replayed = learner.replay.take(45)
+    replayed = learner.replay.stream.take(45)
 
-    assert len(learner.replay.views.images) == 30
-    torch.testing.assert_close(replayed.teacher_features, learner.teacher.backbone(replayed.images))
+    assert len(learner.replay.stream.views.images) == 30
+    torch.testing.assert_close(replayed.teacher_features, learner.replay.teacher.backbone(replayed.images))

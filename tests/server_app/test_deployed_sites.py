@@ -8,13 +8,10 @@ from safetensors.torch import load
 from can_flower import load_model
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import decode, encode
-from client_app import warm
-from server_app.cli.in_process import InProcessGrid
 from strategies import roster
 from tests import support
-from tests.server_app.test_resume import Killed
+from tests.grids import Hosts, Killed
 
-SITES = ["north", "south", "west"]
 DEPLOYED = ("data.source=folders", "tasks.classes=[[red,green],[blue,pink]]", "training.rounds=4", "data.holdout=0")
 
 COUNTING = """\
@@ -34,28 +31,6 @@ class Counting(Learner):
 
 METHOD = Method(learner=Counting)
 """
-
-
-class Hosts(InProcessGrid):
-    """``event(site, task, round)`` runs after a site's work on a round. If it is true, the reply is lost."""
-
-    def __init__(self, root, sites=SITES):
-        super().__init__({})
-        self.root, self.event = root, lambda *_: False
-        for site in sites:
-            self.start(site)
-
-    def start(self, site, node=None):
-        if not (data := self.root / site / "data").exists():
-            support.write_folders(data, ["red", "green", "blue", "pink"], train=8, test=0, seed=ord(site[0]))
-        config = {"name": site, "data": str(data), "state": str(self.root / site / "state"), "device": "cpu"}
-        self.nodes[node or max(self.nodes, default=1) + 1] = config
-
-    def deliver(self, message):
-        warm.clear()  # Every message has a new process.
-        reply, envelope = super().deliver(message), decode(message.content)[1]
-        lost = envelope["round"] and self.event(envelope["site"], len(envelope["history"]), envelope["round"])
-        return None if lost else reply
 
 
 @pytest.fixture
@@ -187,17 +162,17 @@ def test_two_sites_with_one_name_are_refused(deploy, hosts, tmp_path, capsys):
 
 
 def test_another_protocol_is_refused_by_either_side(deploy, hosts, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 1, and the server 2"):
-        patch.setattr(roster, "PROTOCOL", 2)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 2, and the server 3"):
+        patch.setattr(roster, "PROTOCOL", 3)
         deploy()
 
     def newer(message):
         payload, envelope = decode(message.content)
-        message.content = encode(payload, envelope | {"protocol": 2})
+        message.content = encode(payload, envelope | {"protocol": 3})
         return Hosts.deliver(hosts, message)
 
     hosts.deliver = newer
-    with pytest.raises(InputError, match="north: it speaks protocol 1, and the server 2"):
+    with pytest.raises(InputError, match="north: it speaks protocol 2, and the server 3"):
         deploy()
 
 

@@ -8,12 +8,8 @@ from can_flower.errors import FederationError, InputError
 from can_flower.messages import decode
 from can_flower.replay.synthesis import Synthesis
 from server_app.cli.in_process import InProcessGrid
-from server_app.methods import METHODS
 from tests import support
-
-
-class Killed(BaseException):
-    pass
+from tests.grids import Killed
 
 
 class Dying(InProcessGrid):
@@ -69,19 +65,6 @@ def test_a_run_killed_in_synthesis_repeats_no_round(config, reference, tmp_path,
     assert {path.name for path in (tmp_path / "objects").iterdir()} == {
         path.name for path in (reference / "objects").iterdir()
     }
-
-
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "can"])
-def test_every_method_resumes_to_the_same_weights(config, tmp_path, method):
-    support.train(config, tmp_path / "whole", f"method.name={method}")
-    when = {"joint": {"round": 2}, "closed-form": {"task": 2, "exchange": "moments"}}.get(
-        method, {"task": 2, "round": 2}
-    )
-    with pytest.raises(Killed):
-        support.train(config, tmp_path / "cut", f"method.name={method}", grid=Dying(**when))
-    support.resume(tmp_path / "cut")
-
-    assert support.weights(tmp_path / "cut") == support.weights(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("writes", [7, 16, 33])

@@ -14,20 +14,9 @@ from can_flower.errors import FederationError, InputError
 from can_flower.messages import decode
 from server_app.app import app
 from server_app.cli.in_process import InProcessGrid
-from server_app.methods import METHODS
 from server_app.runs.directory import locked
 from tests import support
-
-
-class Recording(InProcessGrid):
-    def __init__(self):
-        super().__init__()
-        self.traffic = []
-
-    def deliver(self, message):
-        reply = super().deliver(message)
-        self.traffic += [message, reply]
-        return reply
+from tests.grids import Recording
 
 
 def test_results_have_the_documented_form(reference):
@@ -65,26 +54,6 @@ def test_memory_mapped_folders_give_the_weights_of_the_same_images_in_an_npz(con
     support.train(config, tmp_path / "run", f"data.path={tmp_path}/data")
 
     assert support.weights(tmp_path / "run") == support.weights(reference)
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_test_images_change_no_weight_and_real_images_never_travel(config, tmp_path, method):
-    content, grid = support.arrays(), Recording()
-    np.savez(tmp_path / "scrambled.npz", **content | {"x_test": 255 - content["x_test"][::-1]})
-
-    support.train(config, tmp_path / "plain", f"method.name={method}", grid=grid)
-    support.train(config, tmp_path / "other", f"method.name={method}", f"data.path={tmp_path}/scrambled.npz")
-
-    assert support.weights(tmp_path / "plain") == support.weights(tmp_path / "other")
-    payloads = [decode(message.content)[0] for message in grid.traffic]
-    assert max(len(json.dumps(payload.values)) for payload in payloads) < 400  # An image as JSON is twice that.
-    bundles = {bundle for payload in payloads for bundle in payload.bundles.values()}
-    real = np.concatenate([content["x_train"], content["x_test"]]).reshape(-1, 192) / 1.0
-    for tensor in (tensor for bundle in bundles for tensor in bundle.tensors().values()):
-        if tensor.ndim > 1 and len(tensor) and tensor[0].numel() == 192:
-            # Correlation finds a copy under any normalisation, in either layout.
-            for images in (tensor, tensor.movedim(1, -1)):
-                assert np.corrcoef(real, images.flatten(1).numpy())[: len(real), len(real) :].max() < 0.99
 
 
 def test_teacher_and_buffer_travel_once_per_task(config, tmp_path):
@@ -199,19 +168,27 @@ def test_the_server_says_how_to_show_the_gpu_to_the_sites(config, tmp_path, caps
 
 
 def test_the_method_in_the_docs_runs(config, tmp_path):
-    page = (support.ROOT / "docs/architecture.md").read_text()
+    page = (support.ROOT / "docs/adding-a-method.md").read_text()
     (tmp_path / "mine.py").write_text(page.split("```python\n")[1].split("```")[0])
     runs = {"mine": "method.strength=3", "off": "method.strength=0"}
 
     for name, strength in runs.items():
-        support.train(config, tmp_path / name, f"method.name={tmp_path}/mine.py:METHOD", strength)
+        results = support.train(config, tmp_path / name, f"method.name={tmp_path}/mine.py:METHOD", strength)
     support.train(config, tmp_path / "finetune", "method.name=finetune")
 
-    assert (
-        support.weights(tmp_path / "mine")
-        != support.weights(tmp_path / "off")
-        == support.weights(tmp_path / "finetune")
-    )
+    mine, off, finetune = (support.weights(tmp_path / name) for name in ("mine", "off", "finetune"))
+    assert mine != off == finetune
+    assert results["prototypes"] == [2, 4, 6]
+
+
+def test_a_round_invites_a_seeded_share_and_every_site_can_still_be_an_expert(config, tmp_path):
+    partial = ("federation.sites=5", "federation.participation=0.4", "federation.dirichlet=null", "training.rounds=4")
+
+    results = support.train(config, tmp_path, *partial, "tasks.count=2")
+
+    invited = [tuple(line["sites"]) for line in support.rounds(tmp_path)]
+    assert {len(sites) for sites in invited} == {2} and len(set(invited)) > 2
+    assert [len(scores) for scores in results["expertise"]] == [5, 5]
 
 
 def test_under_flwr_run_the_last_line_and_the_status_show_a_refusal(config, tmp_path, capsys):

@@ -74,6 +74,11 @@ def test_yaml_does_not_guess_at_names_or_numbers(load):
         ("tasks: {count: 2, classes: [[a]]}", "not both"),
         ("tasks: {classes: [a, b]}", "tasks.classes.0"),
         ("base: my.yaml", "circle"),
+        ("by_method: {lfw: {seed: 1}}", "by_method names 'lfw'"),
+        ("by_method: {lwf: 1}", "a group of settings for each method"),
+        ("tasks: {domains: [a]}", "needs data.domains=true"),
+        ("data: {domains: true}", "domains come from folders"),
+        ("data: {domains: true, source: folders}\ntasks: {count: 2}", "give tasks.domains"),
         ("", "key: value"),
         (CLEAN.encode("cp1252"), "UTF-8"),
         pytest.param("#" * 2**20 + "\n", "1 MiB", id="large"),
@@ -122,12 +127,35 @@ def test_listing_classes_replaces_a_presets_count():
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("method", METHODS)
-def test_a_name_alone_switches_any_preset_to_any_method(preset, method):
-    settings = load_settings(preset, [f"method.name={method}"])
+def test_a_name_alone_switches_any_preset_to_any_method(preset):
+    for method in METHODS.keys() - ({"glfc"} if load_settings(preset).data.domains else set()):
+        settings = load_settings(preset, [f"method.name={method}"])
 
-    assert settings.method["name"] == method
-    assert build([as_layer(settings)]) == settings
+        assert settings.method["name"] == method
+        assert build([as_layer(settings)]) == settings
+
+
+def test_settings_by_method_count_for_that_method_alone_and_yield_to_later_ones(load):
+    text = "training: {epochs: 3}\nby_method:\n  lwf: {training: {epochs: 5}, method.temperature: 7}"
+
+    assert load(text).training.epochs == 3
+    assert load(text, "method.name=lwf").training.epochs == 5
+    assert load(text, "method.name=lwf", "training.epochs=4").training.epochs == 4
+    assert load(text, "method.name=lwf").method["temperature"] == 7
+
+
+@pytest.mark.parametrize(
+    ("method", "change", "message"),
+    [
+        ("glfc", "data.domains=true", "cannot learn domains"),
+        *((name, "model.frozen=true", "model.frozen") for name in ("af-fcl", "fedweit", "fot")),
+        *((name, "method.head=gaussian", "method.head") for name in ("fedweit", "pfeddil")),
+        ("cfed", "data.public=/images/test", "must be apart"),
+    ],
+)
+def test_a_scenario_that_a_method_cannot_serve_is_refused_when_the_settings_are_read(method, change, message):
+    with pytest.raises(InputError, match=message):
+        load_settings("folders", ["data.path=/images", f"method.name={method}", change])
 
 
 def test_the_papers_presets_have_none_of_our_additions():
@@ -144,5 +172,6 @@ def test_every_setting_is_documented():
 
     keys = leaves(Settings).union(*(leaves(method.options, "method.") for method in METHODS.values()))
     documented = set(re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE))
+    documented |= set(re.findall(r"^\| `(method\.[\w.]+)`", (ROOT / "docs/methods.md").read_text(), re.MULTILINE))
 
-    assert documented - {"base"} == keys - {"method"}
+    assert documented - {"base", "by_method"} == keys - {"method"}

@@ -4,7 +4,7 @@ import torch
 from flwr.app import Context, Error, Message, RecordDict
 
 from can_flower.data.tasks import Task
-from can_flower.messages import MODEL, PROTOCOL, Bundle, Payload, decode, encode
+from can_flower.messages import COMPANION, MODEL, PROTOCOL, Bundle, Payload, decode, encode
 from can_flower.models.classifier import Classifier
 from server_app.cli.in_process import InProcessGrid
 from server_app.methods import find_method
@@ -42,8 +42,10 @@ def filled(strategy, value):
     return {name: torch.full_like(tensor, value) for name, tensor in strategy.model.state_dict().items()}
 
 
-def reply(site, weights, examples=1, loss=1.0):
+def reply(site, weights, examples=1, loss=1.0, companion=None):
     payload = Payload({"examples": examples, "loss": loss}, {MODEL: Bundle.of(weights)})
+    if companion:
+        payload.bundles[COMPANION] = Bundle.of({name: each.clone() for name, each in companion.items()})
     return Message(encode(payload, {"site": site}), reply_to=Message(RecordDict(), 2, "train"))
 
 

@@ -14,6 +14,7 @@ import pytest
 from benchmarks.federation import free_port, kill_marked, marked, wait_for
 from can_flower import offline
 from server_app.cli.simulation import gpu_share
+from server_app.methods import METHODS
 from tests import support
 
 
@@ -50,6 +51,19 @@ def test_ray_gives_the_same_weights_and_never_leaves_loopback(config, reference,
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"(.*?)"', calls))
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert "htons(53)" not in calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_gives_the_same_weights_on_ray(config, pretrained, tmp_path, environment, method):
+    pretrained(method)
+    arguments = [f"method.name={method}", "tasks.count=2"]
+    command = [*loopback_only(), "can-flower", "run", config, *arguments, "--out", tmp_path / "ray"]
+
+    subprocess.run(command, env=environment, check=True, timeout=400)
+    support.train(config, tmp_path / "twin", *arguments)
+
+    assert support.weights(tmp_path / "ray") == support.weights(tmp_path / "twin")
 
 
 def test_ctrl_c_leaves_no_process_and_the_run_resumes(config, tmp_path, environment):

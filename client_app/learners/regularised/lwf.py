@@ -4,7 +4,7 @@ from torch import Tensor
 
 from can_flower.config import Positive, Weight
 from can_flower.data.images import Batch
-from can_flower.replay.losses import distillation_loss
+from can_flower.replay.losses import soft_cross_entropy
 from client_app.learners.base import Learner
 
 
@@ -18,7 +18,6 @@ class LwfLearner(Learner):
     def loss(self, batch: Batch) -> Tensor:
         if not self.task.old_count:
             return super().loss(batch)
-        logits, temperature = self.model(batch.images), self.options.temperature
-        # LwF's term has no factor T². As a KL it differs by the teacher's entropy, which has no gradient.
-        distilled = distillation_loss(logits, self.frozen("teacher")(batch.images), temperature) / temperature**2
+        logits = self.model(batch.images)
+        distilled = soft_cross_entropy(logits, self.frozen("teacher")(batch.images), self.options.temperature)
         return self.cross_entropy(logits, batch.labels) + self.options.distillation_weight * distilled

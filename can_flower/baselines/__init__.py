@@ -1,0 +1,1 @@
+"""The networks and equations that both halves of a baseline need. Internal."""

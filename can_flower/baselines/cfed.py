@@ -1,0 +1,18 @@
+"""CFeD's distillation, which sites and the server share."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from can_flower.config import Positive, Section, Weight
+
+
+class ReviewOptions(Section):
+    distillation_weight: Weight = 0.1
+    temperature: Positive = 2
+
+
+def review_loss(student: Tensor, teacher: Tensor, options: ReviewOptions) -> Tensor:
+    """KD over the whole head. A class that the teacher has never met has probability 0, as under a fixed head."""
+    targets = (teacher.float() / options.temperature).softmax(1)
+    targets = functional.pad(targets, (0, student.shape[1] - teacher.shape[1]))
+    return options.distillation_weight * functional.cross_entropy(student.float() / options.temperature, targets)

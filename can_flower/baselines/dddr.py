@@ -1,0 +1,99 @@
+"""DDDR's frozen diffusion model, prompted with a learnt embedding in place of a word."""
+
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from can_flower.config import Count, Section
+from can_flower.hub import load_pretrained
+from can_flower.imports import require_extra
+
+FIRST_WORD = "sculpture"
+TEMPLATES = ("a photo of a", "a picture of a", "a close-up photo of a", "a cropped photo of the", "a good photo of a")
+"""Each ends where the class's embedding goes."""
+PROJECTION_LENGTH = 256
+
+
+class DiffusionOptions(Section):
+    diffusion_model: str = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+    diffusion_size: Annotated[int, Field(ge=8, le=1024, multiple_of=8)] = 256
+    projection_width: Count = 4096
+
+
+def projection_head(width: int, options: DiffusionOptions) -> nn.Sequential:
+    """From features to the space of the contrastive loss."""
+    hidden = options.projection_width
+    return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, PROJECTION_LENGTH))
+
+
+class Diffusion:
+    """A text-to-image model in the layout of Stable Diffusion. Images are channels last, from 0 to 255."""
+
+    def __init__(self, options: DiffusionOptions, device: torch.device) -> None:
+        require_extra("diffusers", "diffusion")
+        import diffusers
+        import transformers
+
+        for library in (diffusers, transformers):
+            library.utils.logging.set_verbosity_error()
+            library.utils.logging.disable_progress_bar()
+        with torch.random.fork_rng(devices=[]):
+            self.pipeline: Any = load_pretrained(
+                diffusers.StableDiffusionPipeline.from_pretrained,
+                options.diffusion_model,
+                "method.diffusion_model",
+                use_safetensors=True,
+                safety_checker=None,
+                requires_safety_checker=False,
+            ).to(device)
+        self.pipeline.scheduler = diffusers.DDIMScheduler.from_config(self.pipeline.scheduler.config)
+        self.pipeline.set_progress_bar_config(disable=True)
+        self.size, self.device = options.diffusion_size, device
+        for network in (self.pipeline.text_encoder, self.pipeline.vae, self.pipeline.unet):
+            network.eval().requires_grad_(False)
+
+    def first_embedding(self) -> Tensor:
+        tokens = self.pipeline.tokenizer(FIRST_WORD, add_special_tokens=False, return_tensors="pt").input_ids
+        return self.pipeline.text_encoder.get_input_embeddings()(tokens[0].to(self.device)).mean(0)
+
+    def encode(self, templates: list[str], embeddings: Tensor) -> Tensor:
+        """The text encoder's output for each template, followed by its embedding as if that were a word."""
+        tokenizer, encoder = self.pipeline.tokenizer, self.pipeline.text_encoder
+        tokens = tokenizer([f"{each} *" for each in templates], padding="max_length", return_tensors="pt")
+        slots = functional.one_hot(tokens.attention_mask.sum(1) - 2, tokens.input_ids.shape[1]).to(self.device).bool()
+        with encoder.get_input_embeddings().register_forward_hook(
+            lambda _, __, words: torch.where(slots[..., None], embeddings[:, None], words)
+        ):
+            return encoder(tokens.input_ids.to(self.device))[0]
+
+    def denoising_loss(self, pixels: Tensor, embeddings: Tensor, random: torch.Generator) -> Tensor:
+        """‖ε − ε_θ(noised latent, timestep, prompt)‖², with a random template for each image."""
+        vae, scheduler, count = self.pipeline.vae, self.pipeline.scheduler, len(pixels)
+        images = functional.interpolate(pixels.permute(0, 3, 1, 2) / 127.5 - 1, (self.size, self.size), mode="bicubic")
+        latents = vae.encode(images.clamp(-1, 1)).latent_dist.sample(random) * vae.config.scaling_factor
+        noise = torch.randn(latents.shape, generator=random, device=self.device)
+        steps, templates = (
+            torch.randint(limit, (count,), generator=random, device=self.device)
+            for limit in (scheduler.config.num_train_timesteps, len(TEMPLATES))
+        )
+        prompts = self.encode([TEMPLATES[index] for index in templates.tolist()], embeddings)
+        guess = self.pipeline.unet(scheduler.add_noise(latents, noise, steps), steps, prompts).sample
+        by_velocity = scheduler.config.prediction_type == "v_prediction"
+        return functional.mse_loss(guess, scheduler.get_velocity(latents, noise, steps) if by_velocity else noise)
+
+    @torch.no_grad()
+    def generate(self, embeddings: Tensor, steps: int, guidance: float, random: torch.Generator) -> Tensor:
+        """One image for each embedding, by DDIM with η = 0."""
+        images = self.pipeline(
+            prompt_embeds=self.encode(["a photo of"] * len(embeddings), embeddings.to(self.device)),
+            height=self.size,
+            width=self.size,
+            num_inference_steps=steps,
+            guidance_scale=guidance,
+            generator=random,
+            output_type="pt",
+        ).images
+        return (255 * images).round().byte().permute(0, 2, 3, 1).cpu().contiguous()

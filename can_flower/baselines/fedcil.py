@@ -1,0 +1,117 @@
+"""FedCIL's ACGAN. The run's model is its discriminator; the rest is here, and the step that both halves take."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from can_flower.config import Positive, Section, Settings
+from can_flower.data.images import Batch, normalisation
+from can_flower.models.classifier import Classifier
+from can_flower.replay.losses import divergence
+from can_flower.training import descend
+
+NOISE_LENGTH = 100
+BETAS = (0.5, 0.999)
+
+
+class GanOptions(Section):
+    gan_width: Annotated[int, Field(ge=8)] = 384
+    gan_batch_size: Annotated[int, Field(ge=2)] = 32
+    adam_lr: Positive = 2e-4
+
+
+class ConditionalGenerator(nn.Module):
+    """A label and noise to model input. A row for each class stands for the one-hot part of the first layer."""
+
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, settings: Settings, width: int, classes: int) -> None:
+        super().__init__()
+        self.image_size = settings.data.image_size
+        self.project = nn.Linear(NOISE_LENGTH, width)
+        self.by_class = nn.Parameter(torch.randn(classes, width) / 2)
+        self.decode = nn.Sequential()
+        for index in range(3):
+            shape = (4, 2, 1) if index else (math.ceil(self.image_size / 8), 1, 0)
+            self.decode.append(nn.ConvTranspose2d(width >> index, width >> index + 1, *shape, bias=False))
+            self.decode.extend([nn.BatchNorm2d(width >> index + 1, track_running_stats=False), nn.ReLU()])
+        self.decode.extend([nn.ConvTranspose2d(width >> 3, 3, 4, 2, 1, bias=False), nn.Tanh()])
+        for name, value in zip(("scale", "offset"), normalisation(settings.data), strict=True):
+            self.register_buffer(name, value.view(3, 1, 1), persistent=False)
+
+    def forward(self, labels: Tensor) -> Tensor:
+        noise = torch.randn(len(labels), NOISE_LENGTH, device=labels.device)
+        images = self.decode((self.project(noise) + self.by_class[labels])[..., None, None])
+        return 127.5 * (images[..., : self.image_size, : self.image_size] + 1) * self.scale + self.offset
+
+    @torch.no_grad()
+    def batch(self, labels: Tensor) -> Batch:
+        """BatchNorm needs two images, so a lone one is made twice."""
+        return Batch(self(labels.repeat(2))[:1] if len(labels) == 1 else self(labels), labels)
+
+
+class GanParts(nn.Module):
+    """What an ACGAN has besides the classifier."""
+
+    def __init__(self, settings: Settings, options: GanOptions, model: Classifier, classes: int) -> None:
+        super().__init__()
+        self.generator = ConditionalGenerator(settings, options.gan_width, classes)
+        self.judge = nn.Linear(model.width, 1)
+
+
+def draw_labels(classes: Sequence[int], count: int, device: torch.device) -> Tensor:
+    return torch.tensor(classes)[torch.randint(len(classes), (count,))].to(device)
+
+
+def consistency_loss(
+    on_real: Tensor, global_alike: Tensor, global_any: Tensor, local_any: Tensor, labels: Tensor
+) -> Tensor:
+    """The three terms of the survey's Eq. 14, from logits.
+
+    They are for real images, the global generator's with the same labels, and the global and the local
+    generator's with ``labels``, which are drawn from the whole federation's classes.
+    """
+    alike = divergence(global_alike, on_real[: len(global_alike)]).mean()
+    return alike + divergence(global_any, local_any).mean() + functional.cross_entropy(global_any, labels)
+
+
+class Acgan:
+    def __init__(
+        self, model: Classifier, parts: GanParts, judging: torch.optim.Optimizer, generating: torch.optim.Optimizer
+    ) -> None:
+        self.model, self.parts, self.judging, self.generating = model.train(), parts, judging, generating
+
+    def step(
+        self, genuine: Sequence[Batch], fake_labels: Tensor, guides: Sequence[Batch] = (), guide_weight: float = 0
+    ) -> Tensor:
+        """Train the discriminator, in one pass over all images, and then the generator.
+
+        ``genuine`` has the batches that count as real, in equal shares. ``guides`` has the three generated
+        batches of ``consistency_loss``, or none.
+        """
+        fake = self.parts.generator(fake_labels)
+        batches = [*genuine, Batch(fake.detach(), fake_labels), *guides]
+        features = self.model.backbone(torch.cat([each.images for each in batches])).split(
+            [len(each.labels) for each in batches]
+        )
+        real = [self._loss(rows, batch.labels, 1) for rows, batch in zip(features, genuine, strict=False)]
+        loss = torch.stack(real).mean() + self._loss(features[len(genuine)], fake_labels, 0)
+        if guides:
+            logits = [self.model.head(rows) for rows in (features[0], *features[-3:])]
+            loss = loss + guide_weight * consistency_loss(*logits, guides[-1].labels)  # type: ignore[call-arg]
+        descend(self.judging, loss)
+        # In evaluation mode, a batch of fakes alone does not enter BatchNorm's statistics.
+        descend(self.generating, self._loss(self.model.eval().backbone(fake), fake_labels, 1))
+        self.model.train()
+        return loss.detach()
+
+    def _loss(self, features: Tensor, labels: Tensor, real: float) -> Tensor:
+        verdicts = self.parts.judge(features)
+        judged = functional.binary_cross_entropy_with_logits(verdicts, torch.full_like(verdicts, real))
+        return judged + functional.cross_entropy(self.model.head(features), labels)

@@ -1,0 +1,41 @@
+"""FOT's linear algebra. A layer is a matrix of outputs × d, where d is the size of one input or patch."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def protected_layers(backbone: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
+    """The layers whose weight is one such matrix, by that weight's name in the model."""
+    return {
+        f"backbone.{name}.weight": layer
+        for name, layer in backbone.named_modules()
+        if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
+    }
+
+
+def input_rows(layer: nn.Conv2d | nn.Linear, inputs: Tensor) -> Tensor:
+    """Xᵀ: what the layer's matrix is applied to, one row for each use."""
+    if isinstance(layer, nn.Conv2d):
+        assert not isinstance(layer.padding, str)
+        inputs = functional.unfold(inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride).mT
+    return inputs.flatten(0, -2)
+
+
+def project_out(rows: Tensor, basis: Tensor) -> Tensor:
+    """Δ − Δ·O·Oᵀ: what is left of each row outside the span of the basis (survey, Eq. 20)."""
+    return rows - rows @ basis @ basis.T
+
+
+def extend_basis(basis: Tensor, gram: Tensor, outside: float, threshold: float) -> Tensor:
+    """Add the fewest leading directions of a sketch S, at least one, that reach the threshold (survey, Eq. 21).
+
+    ``gram`` is S·Sᵀ, whose eigenvalues are S's squared singular values. ``outside`` is ρ = ‖X*‖/‖X‖.
+    """
+    room = len(basis) - basis.shape[1]
+    if not room or outside <= 0:
+        return basis
+    energies, directions = (each.flip(-1) for each in torch.linalg.eigh(gram.double()))
+    needed = (outside - (1 - threshold)) / outside
+    count = min(room, int((energies.cumsum(0) <= needed * energies.sum()).sum()) + 1)
+    return torch.linalg.qr(torch.cat([basis.double(), directions[:, :count]], dim=1)).Q.float()

@@ -1,0 +1,28 @@
+"""MFCL's generator, which the server trains and the sites draw from."""
+
+from typing import Annotated
+
+from pydantic import Field
+from torch import nn
+
+from can_flower.config import Count, Positive, Section, Settings
+from can_flower.models.generator import Decoder
+from can_flower.replay.inversion import GeneratorSettings
+
+NOISE_LENGTH = 1000
+
+
+class MfclSchedule(GeneratorSettings):
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    steps: Count = 100
+    lr: Positive = 1e-3
+
+
+class GeneratorOptions(Section):
+    synthesis: MfclSchedule = MfclSchedule()
+
+
+def generator(settings: Settings, options: GeneratorOptions) -> nn.Sequential:
+    """Noise to normalised model input."""
+    decoder = Decoder(settings.data.image_size, options.synthesis.width, options.synthesis.doublings, NOISE_LENGTH, 0.8)
+    return nn.Sequential(decoder, nn.Tanh(), nn.BatchNorm2d(3, affine=False))

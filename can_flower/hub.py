@@ -1,0 +1,22 @@
+"""Pretrained text and diffusion models, from a folder or from the Hugging Face Hub."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from can_flower.console import say
+from can_flower.errors import InputError
+
+
+def load_pretrained(load: Callable[..., Any], name: str, key: str, **options: Any) -> Any:
+    """Call a library's ``from_pretrained``. It connects only if the model is not on this disk yet."""
+    with suppress(OSError, ValueError):
+        return load(name, local_files_only=True, **options)
+    try:
+        if not name.startswith("/"):
+            say(f"Downloading {name} from huggingface.co.")
+        return load(name, **options)
+    except Exception as error:  # The hub's client raises many kinds, from several libraries.
+        cause = str(error).strip().partition("\n")[0]
+        advice = "Give a name on huggingface.co or a folder's absolute path, with weights as safetensors."
+        raise InputError(f"{key}: cannot load {name!r} ({cause[:200]}). {advice}") from None

@@ -1,0 +1,62 @@
+"""Several backbones that predict together: a site's own predictor in FedWeIT and pFedDIL."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from can_flower.config import Settings
+from can_flower.models.classifier import Classifier, Head
+from can_flower.models.descriptor import DescriptorOptions
+
+UNKNOWN = -1e4
+"""The logit of a class that a member has never learnt."""
+
+
+def gate_shares(gate_logits: Tensor) -> Tensor:
+    """The log of a_j / Σ a_i for each row, where a is the sigmoid (survey, Eq. 26)."""
+    return functional.logsigmoid(gate_logits).log_softmax(1)
+
+
+class SideBySide(nn.ModuleList):
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat([member(images) for member in self], dim=1)
+
+
+class Mixture(Head):
+    """The log of the members' probabilities, mixed by their gates. A member's rows are its classes, then its gate."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        width = self.weight.shape[1]
+        members = features.shape[1] // width
+        by_member = torch.einsum(
+            "imw,mcw->imc", features.unflatten(1, (members, width)), self.weight.unflatten(0, (members, -1))
+        ) + self.bias.unflatten(0, (members, -1))
+        return (gate_shares(by_member[..., -1])[..., None] + by_member[..., :-1].log_softmax(2)).logsumexp(1)
+
+
+class Committee(Classifier):
+    """The members' features side by side, under one linear head, or under a mixture if ``gated``."""
+
+    def __init__(self, settings: Settings, members: int, gated: bool) -> None:
+        super().__init__(settings)
+        self.members, self.gated = members, gated
+        others = (Classifier(settings).backbone for _ in range(members - 1))
+        self.backbone = SideBySide([self.backbone, *others])  # type: ignore[assignment]
+        self.head = Mixture(self.width) if gated else Head(members * self.width)
+        self.width *= members
+
+    @property
+    def blueprint(self) -> dict[str, Any]:
+        return {"descriptor": None, "committee": {"members": self.members, "gated": self.gated}}
+
+
+def assemble(settings: Settings, blueprint: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Classifier:
+    """The model that had this blueprint and these weights. It draws nothing from the global generator."""
+    with torch.random.fork_rng(devices=[]):
+        if committee := blueprint.get("committee"):
+            return Committee(settings, **committee).load(weights)
+        descriptor = blueprint.get("descriptor")
+        return Classifier(settings, DescriptorOptions.pick(descriptor) if descriptor else None).load(weights)

@@ -1,0 +1,34 @@
+"""Adam whose moments last from round to round of a task, in the site's state."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from can_flower.messages import prefixed, under
+from client_app.learners.base import Learner
+
+
+class KeptAdam(torch.optim.Adam):
+    """``peak`` is its rate where the run's schedule is at ``training.lr``. A new task starts it afresh."""
+
+    def __init__(self, learner: Learner, name: str, parameters: Iterable[Tensor], peak: float, **options: Any) -> None:
+        training = learner.job.settings.training
+        trained = [each for each in parameters if each.requires_grad]
+        super().__init__(trained, peak * learner.lr / training.lr, fused=training.fused or None, **options)
+        self.learner, self.group = learner, f"adam/{name}/"
+        self.prefix = f"{self.group}{learner.task.index}/"
+        stored = under(self.prefix, learner.state)
+        for index, parameter in enumerate(trained):
+            if f"{index}/step" in stored:
+                self.state[parameter]["step"] = stored[f"{index}/step"].to(
+                    parameter.device if training.fused else "cpu"
+                )
+                for key in ("exp_avg", "exp_avg_sq"):  # The fused step wants the parameter's own layout.
+                    self.state[parameter][key] = torch.empty_like(parameter).copy_(stored[f"{index}/{key}"])
+
+    def keep(self) -> None:
+        self.learner.forget(self.group)
+        for index, parameter in enumerate(self.param_groups[0]["params"]):
+            self.learner.state |= prefixed(f"{self.prefix}{index}/", self.state[parameter])

@@ -1,0 +1,72 @@
+"""Elastic Weight Consolidation (Kirkpatrick et al., 2017), with a Fisher matrix for each site."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from can_flower.config import Positive, Weight
+from can_flower.data.images import Batch
+from can_flower.messages import Payload, prefixed, under
+from client_app.learners.base import Learner
+
+
+def penalty(weights: Mapping[str, Tensor], anchors: Mapping[str, Tensor], fisher: Mapping[str, Tensor]) -> Tensor:
+    """½·Σ F·(θ − θ*)². Of the head, only the rows that θ* has count."""
+    terms = [(fisher[name] * (weights[name][: len(old)] - old).square()).sum() for name, old in anchors.items()]
+    return torch.stack(terms).sum() / 2
+
+
+def merge_fisher(stored: Tensor, new: Tensor, old_share: float) -> Tensor:
+    """Blend the entries that existed. The head's new rows take the new estimate."""
+    return torch.cat([new[: len(stored)].lerp(stored, old_share), new[len(stored) :]])
+
+
+class EwcLearner(Learner):
+    class Options(Learner.Options):
+        penalty_weight: Weight = 1000
+        fisher_limit: Positive = 1e-4
+
+    options: Options
+
+    def loss(self, batch: Batch) -> Tensor:
+        loss = super().loss(batch)
+        return loss + self.options.penalty_weight * penalty(self.weights, *self.stored) if self.state else loss
+
+    def answer_end(self) -> Payload:
+        """Estimate the Fisher diagonal at the task's final global model, and anchor to that."""
+        settings, weights = self.job.settings, self.weights
+        fisher, steps = {name: torch.zeros_like(each) for name, each in weights.items()}, 0
+        self.model.eval()
+        for batch in self.data.epoch(settings.training.batch_size, settings.data.augmentation, self.job.random):
+            loss = functional.cross_entropy(self.model(batch.images), batch.labels)
+            for total, gradient in zip(fisher.values(), torch.autograd.grad(loss, [*weights.values()]), strict=True):
+                total.addcmul_(gradient, gradient)
+            steps += 1
+        fisher = {name: (total / steps).clamp(max=self.options.fisher_limit) for name, total in fisher.items()}
+        # K/C, in a form that also gives a task without new classes its share.
+        old_share = 1 - len(self.task.classes) / sum(map(len, self.task.history))
+        for name, stored in self.stored[1].items():
+            if name in fisher:
+                fisher[name] = merge_fisher(stored, fisher[name], old_share)
+        self.state = prefixed("anchor/", weights) | prefixed("fisher/", fisher)
+        return Payload()
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+
+    @cached_property
+    def stored(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """θ* and F of the weights that are trained, in their device and layout."""
+        anchors, fisher = (
+            {
+                name: torch.empty_like(self.weights[name][: len(each)]).copy_(each)
+                for name, each in under(prefix, self.state).items()
+                if name in self.weights
+            }
+            for prefix in ("anchor/", "fisher/")
+        )
+        return anchors, fisher

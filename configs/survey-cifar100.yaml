@@ -1,0 +1,10 @@
+# The survey's benchmark (its Table XI) on CIFAR-100. It needs a GPU.
+# Add data.download=true the first time, or data.path=FILE.npz.
+method: {name: can, buffer_size: 300}
+data: {source: cifar100, path: data, image_size: 32}
+tasks: {count: 10}
+federation: {sites: 20, participation: 0.5, dirichlet: 1}
+model: {name: resnet18}
+training: {rounds: 100, epochs: 20, batch_size: 64, lr: 0.01, schedule: constant}
+by_method:
+  fedcil: {model: {name: acgan}}

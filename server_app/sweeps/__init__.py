@@ -1,0 +1,1 @@
+"""Methods × settings × seeds: the file, the running and the tables."""

@@ -1,0 +1,143 @@
+"""A sweep file, read into the runs that it asks for. docs/sweeps.md describes it."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+import configs
+from can_flower.config import Section, Settings, Whole
+from can_flower.errors import InputError, UnsupportedError, suggestion
+from server_app import yaml_text
+from server_app.settings import OPERATIONAL, Layer, absolute, anchor, build, flatten, read_layers
+
+SWEEPS = {path.stem: path for path in sorted((Path(configs.__file__).parent / "sweeps").glob("*.yaml"))}
+MAXIMUM_RUNS = 10_000
+HARMLESS = (*OPERATIONAL, "data.download", "data.public")
+"""Overrides that leave the experiment the one that a published figure is about."""
+
+Figure = Literal[
+    "final_accuracy",
+    "average_accuracy",
+    "forgetting",
+    "final_task_id_accuracy",
+    "final_top_k_accuracy",
+    "overall_accuracy",
+    "first_task_accuracy",
+    "seconds",
+    "megabytes",
+]
+Groups = dict[str, dict[str, Any]]
+
+
+def _by_name(methods: object) -> object:
+    """A list of methods' names is short for a row each."""
+    if isinstance(methods, list) and all(isinstance(name, str) for name in methods):
+        return {name: {"method.name": name} for name in methods}
+    return methods
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+class SweepFile(Section):
+    title: str = "Sweep"
+    note: str = ""
+    base: str = "demo"
+    common: dict[str, Any] = Field(default_factory=dict)
+    methods: Annotated[Groups, BeforeValidator(_by_name), Field(min_length=1)]
+    settings: Annotated[Groups, Field(min_length=1)] = Field(default={"": {}})
+    seeds: Annotated[list[Whole], BeforeValidator(_as_list), Field(min_length=1)] = Field(default=[0])
+    figures: Annotated[list[Figure], BeforeValidator(_as_list), Field(min_length=1)] = Field(default=["final_accuracy"])
+    published: dict[Figure, dict[str, list[float | list[float | None] | None]]] = Field(default_factory=dict)
+    """By figure and method, an entry for each setting."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    method: str
+    setting: str
+    settings: Settings
+
+    @property
+    def folder(self) -> Path:
+        return Path(
+            *(folder_name(label) for label in (self.setting, self.method) if label), f"seed-{self.settings.seed}"
+        )
+
+
+@dataclass(frozen=True)
+class Sweep:
+    file: SweepFile
+    methods: list[str]
+    settings: list[str]
+    trials: list[Trial]
+    """Seed by seed, so that a sweep that is cut short has a whole table."""
+    refused: dict[tuple[str, str], str]
+    as_published: bool
+
+
+def folder_name(label: str) -> str:
+    """The label itself if every file system keeps it apart from others, and else something like it with a hash."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", label):
+        return label
+    plain = re.sub(r"[^a-z0-9]+", "-", label.lower()).strip("-")[:50]
+    return f"{plain}+{hashlib.sha256(label.encode()).hexdigest()[:6]}"
+
+
+def read_sweep(
+    name: str, overrides: Layer, preset: str | None = None, only: Sequence[str] = (), seeds: Sequence[int] | None = None
+) -> Sweep:
+    """Every run's settings are checked here, before any starts."""
+    path = SWEEPS.get(name) or absolute(name, Path.cwd(), "The sweep file")
+    if not path.exists():
+        raise InputError(f"{name!r} is neither a file nor one of our sweeps.{suggestion(name, SWEEPS)}")
+    file, home = _parse(path), Path.cwd() if name in SWEEPS else path.parent
+    if "seed" in overrides:
+        raise InputError("A sweep has several seeds. In place of seed=, give --seeds.")
+    for label in set(only) - file.methods.keys() - file.settings.keys():
+        raise InputError(f"--only: {path} has no {label!r}.{suggestion(label, [*file.methods, *file.settings])}")
+    methods, settings = (
+        [each for each in group if each in only] or [*group] for group in (file.methods, file.settings)
+    )
+    seeds = list(dict.fromkeys(seeds or file.seeds))
+    if (count := len(methods) * len(settings) * len(seeds)) > MAXIMUM_RUNS:
+        raise InputError(f"{path} asks for {count:,} runs; the limit is {MAXIMUM_RUNS:,}.")
+
+    trials, refused = [], {}
+    for seed, setting, method in product(seeds, settings, methods):
+        groups = (file.common, file.settings[setting], file.methods[method])
+        try:
+            own = [anchor(flatten(group, str(path)), home) for group in groups]
+            base = [file.base, *(layer.pop("base") for layer in own if "base" in layer)][-1]
+            layers = read_layers(preset, Path.cwd()) if preset else read_layers(str(base), home)
+            trials.append(Trial(method, setting, build([*layers, *own, overrides, {"seed": seed}])))
+        except UnsupportedError as error:
+            refused[method, setting] = str(error)
+        except InputError as error:
+            raise InputError(f"{path}, {' in '.join(map(repr, filter(None, (method, setting))))}: {error}") from None
+    as_published = preset in (None, file.base) and all(key in HARMLESS for key in overrides)
+    return Sweep(file, methods, settings, trials, refused, as_published)
+
+
+def _parse(path: Path) -> SweepFile:
+    values = yaml_text.read_mapping(path)
+    try:
+        file = SweepFile.parse(values) if "methods" in values else None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if file is None:
+        raise InputError(f"{path} has no `methods`. A sweep file lists them, such as `methods: [can, lwf]`.")
+    for figure, rows in file.published.items():
+        for method, row in rows.items():
+            if method not in file.methods or len(row) != len(file.settings):
+                raise InputError(f"{path}: published.{figure}.{method} must be a method's, with an entry per setting.")
+    if any("seed" in group for group in (file.common, *file.settings.values(), *file.methods.values())):
+        raise InputError(f"{path}: a sweep has several seeds. In place of seed, give seeds at the top.")
+    return file

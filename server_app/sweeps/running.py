@@ -1,0 +1,114 @@
+"""Carrying out a sweep: each run in a process of its own, several at once."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+import yaml
+
+from can_flower.compute import available_cores
+from can_flower.console import printable, say, warn
+from can_flower.errors import FederationError, InputError
+from can_flower.storage import write_atomically
+from server_app.runs.comparison import write_comparison
+from server_app.runs.directory import RunDirectory, locked
+from server_app.runs.results import percent, results_of
+from server_app.settings import OPERATIONAL, changes
+from server_app.sweeps import tables
+from server_app.sweeps.file import HARMLESS, Sweep, Trial
+
+
+def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
+    """The tables are written anew whenever a run ends. A failed run stops no other, and the exit code shows it."""
+    if jobs is not None and jobs < 1:
+        raise InputError(f"--jobs must be at least 1, not {jobs}.")
+    if out.is_file() or (out / "manifest.json").exists():
+        raise InputError(f"{out} is a file or a single run. A sweep needs a directory of its own.")
+    for (method, setting), reason in sweep.refused.items():
+        warn(f"Leaving out {method} {setting}".rstrip() + f": {reason}")
+    with locked(out):
+        finished = {trial.folder: run for trial in sweep.trials if (run := _stored(trial, out)) and run.finished}
+        results = {folder: results_of(run, "finished") for folder, run in finished.items()}
+        waiting, failed = [trial for trial in sweep.trials if trial.folder not in results], []
+        slots = _slots(waiting, jobs)
+        say(f"{len(results)} of {len(sweep.trials)} runs are finished. The others go {slots.qsize()} at a time.")
+        _publish(sweep, results, out)
+        pool = ThreadPoolExecutor(slots.qsize())
+        try:
+            futures = {pool.submit(_launch, trial, out, slots): trial for trial in waiting}
+            for future in as_completed(futures):
+                folder = futures[future].folder
+                if fault := future.result():
+                    failed.append(folder)
+                    warn(f"{folder} failed: {fault}")
+                    continue
+                results[folder] = results_of(RunDirectory.open(out / folder), "finished")
+                say(f"{len(results)}/{len(sweep.trials)} {folder}: {percent(results[folder]['final_accuracy'])}")
+                _publish(sweep, results, out)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        curves = {
+            setting: {
+                method: runs for method in sweep.methods if (runs := tables.runs_of(sweep, results, method, setting))
+            }
+            for setting in sweep.settings
+        }
+        write_comparison(out / "report.html", sweep.file.title, curves)
+    print(printable((out / "table.md").read_text("utf-8")), end="")
+    if failed:
+        raise FederationError(f"{len(failed)} of {len(sweep.trials)} runs failed. The same command tries them again.")
+
+
+def _stored(trial: Trial, out: Path) -> RunDirectory | None:
+    """The trial's run, if it was begun. One with other settings is neither counted nor overwritten."""
+    if not (out / trial.folder / "manifest.json").exists():
+        return None
+    run = RunDirectory.open(out / trial.folder)
+    if changed := [key for key in changes(run.manifest.settings, trial.settings) if key not in HARMLESS]:
+        raise InputError(f"{run.path} was run with another {changed[0]}. Remove it, or give another --out.")
+    return run
+
+
+def _slots(trials: list[Trial], jobs: int | None) -> SimpleQueue[dict[str, str]]:
+    """The environment of each run that goes at once. The GPUs are dealt out in turn."""
+    gpus = torch.cuda.device_count() if any(trial.settings.training.device != "cpu" for trial in trials) else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
+    threads = max((trial.settings.training.threads or 1 for trial in trials), default=1)
+    slots: SimpleQueue[dict[str, str]] = SimpleQueue()
+    for index in range(jobs or gpus or max(1, available_cores() // threads)):
+        slots.put({"CUDA_VISIBLE_DEVICES": visible[index % gpus]} if gpus else {})
+    return slots
+
+
+def _launch(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str | None:
+    """Run or resume a trial, and say why if that failed. It has one thread unless its settings name more."""
+    directory, values = out / trial.folder, trial.settings.model_dump(mode="json")
+    values["training"]["threads"] = values["training"]["threads"] or 1
+    config, log = directory.with_suffix(".yaml"), directory.with_suffix(".log")
+    write_atomically(config, yaml.safe_dump(values, allow_unicode=True).encode(), durable=False)
+    arguments = ["run", str(config), "--out", str(directory)]
+    if (directory / "manifest.json").exists():
+        now = {key: values[key.split(".")[0]][key.split(".")[1]] for key in OPERATIONAL}
+        arguments = ["resume", str(directory), *(f"{key}={each}" for key, each in now.items() if each is not None)]
+    slot = slots.get()
+    try:
+        with log.open("ab") as file:
+            command = [sys.executable, "-m", "server_app", *arguments, "--runtime", "in-process"]
+            code = subprocess.run(command, env=os.environ | slot, stdout=file, stderr=file).returncode
+    finally:
+        slots.put(slot)
+    if not code:
+        return None
+    lines = log.read_text("utf-8", errors="replace").splitlines()
+    cause = next((line for line in reversed(lines[-20:]) if "Error" in line), f"exit code {code}")
+    return f"{cause.removeprefix('Error: ')} See {log}"
+
+
+def _publish(sweep: Sweep, results: tables.Results, out: Path) -> None:
+    table = tables.tabulate(sweep, results)
+    for suffix, write in [("md", tables.as_markdown), ("csv", tables.as_csv), ("tex", tables.as_latex)]:
+        write_atomically(out / f"table.{suffix}", write(table).encode(), durable=False)

@@ -1,0 +1,159 @@
+"""A sweep's figures as mean ± deviation, in Markdown, CSV and LaTeX."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from can_flower.metrics import Spread, spread
+from server_app.cli.predictions import as_text
+from server_app.sweeps.file import Figure, Sweep
+
+Results = Mapping[Path, dict[str, Any]]
+HEADINGS: dict[Figure, str] = {
+    "final_accuracy": "Final accuracy",
+    "average_accuracy": "Average accuracy",
+    "forgetting": "Forgetting",
+    "final_task_id_accuracy": "Given the task",
+    "final_top_k_accuracy": "Top-k accuracy",
+    "overall_accuracy": "Accuracy after task",
+    "first_task_accuracy": "First task after task",
+    "seconds": "Seconds",
+    "megabytes": "Traffic, MB",
+}
+BY_TASK = ("overall_accuracy", "first_task_accuracy")
+LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " "}
+LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"} | {sign: f"{{{sign}}}" for sign in "[]*"}
+LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "β": r"$\beta$", "λ": r"$\lambda$", "τ": r"$\tau$"}
+
+
+@dataclass(frozen=True)
+class Column:
+    setting: str
+    figure: Figure
+    task: int | None
+    """From 1, for a figure that each task has."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    measured: Spread | None
+    published: float | None
+    planned: int
+    """How many runs it should have. None are planned where the method refuses the setting."""
+
+    def __str__(self) -> str:
+        text = str(self.measured or "") if self.planned else "n/a"
+        if self.measured and self.measured.runs < self.planned:
+            text += f" ({self.measured.runs} of {self.planned} runs)"
+        return text if self.published is None else f"{text} [{self.published:.2f}]".lstrip()
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    columns: list[Column]
+    rows: dict[str, list[Entry]]
+
+    def grid(self, escape: Callable[[str], str]) -> list[list[str]]:
+        """The cells as text, under headings that leave out what all columns share."""
+        several = len({column.figure for column in self.columns}) > 1
+        headings = []
+        for column in self.columns:
+            figure = f"{HEADINGS[column.figure]} {column.task or ''}".rstrip()
+            parts = [column.setting, figure if several or column.task or not column.setting else ""]
+            headings.append(": ".join(filter(None, parts)))
+        lines = [["Method", *headings], *([method, *map(str, entries)] for method, entries in self.rows.items())]
+        return [list(map(escape, line)) for line in lines]
+
+
+def runs_of(sweep: Sweep, results: Results, method: str, setting: str) -> list[dict[str, Any]]:
+    trials = (trial for trial in sweep.trials if (trial.method, trial.setting) == (method, setting))
+    return [results[trial.folder] for trial in trials if trial.folder in results]
+
+
+def figure_of(run: Mapping[str, Any], column: Column) -> float | None:
+    if column.task:
+        values = run["overall_accuracy"] if column.figure == "overall_accuracy" else [row[0] for row in run["accuracy"]]
+        return _at(values, column.task)
+    derived = {"seconds": run["seconds"]["total"], "megabytes": sum(run["bytes"].values()) / 1e6}
+    return {**run, **derived}[column.figure]
+
+
+def tabulate(sweep: Sweep, results: Results) -> Table:
+    runs = {cell: runs_of(sweep, results, *cell) for cell in product(sweep.methods, sweep.settings)}
+    seeds = sorted({trial.settings.seed for trial in sweep.trials})
+    columns = []
+    for setting, figure in product(sweep.settings, sweep.file.figures):
+        tasks = max((len(run["accuracy"]) for method in sweep.methods for run in runs[method, setting]), default=1)
+        columns += [Column(setting, figure, task) for task in (range(1, tasks + 1) if figure in BY_TASK else [None])]
+    rows = {
+        method: [
+            Entry(
+                spread([figure_of(run, column) for run in runs[method, column.setting]]),
+                _published(sweep, method, column),
+                0 if (method, column.setting) in sweep.refused else len(seeds),
+            )
+            for column in columns
+        ]
+        for method in sweep.methods
+    }
+    notes = [f"Mean ± sample deviation over the seeds {', '.join(map(str, seeds))}."]
+    if len(sweep.file.figures) == 1 and not any(column.task or not column.setting for column in columns):
+        notes.insert(0, f"{HEADINGS[sweep.file.figures[0]]}.")
+    if any(entry.published is not None for entries in rows.values() for entry in entries):
+        notes.append("Figures in brackets are published, not measured here.")
+    elif sweep.file.published and not sweep.as_published:
+        notes.append("The settings are not the paper's, so its figures are left out.")
+    return Table(sweep.file.title, " ".join([*notes, sweep.file.note]).strip(), columns, rows)
+
+
+def as_markdown(table: Table) -> str:
+    def escape(text: str) -> str:
+        """Brackets are harmless unless a link's target follows them."""
+        return re.sub(r"[\\`*_<>&|~#$]|(?<=\])[(\[:]", lambda found: f"\\{found[0]}", " ".join(text.split()))
+
+    headings, *lines = table.grid(escape)
+    rows = [f"| {' | '.join(line)} |" for line in (headings, ["---"] * len(headings), *lines)]
+    return "\n".join([f"# {escape(table.title)}", "", *rows, "", escape(table.note), ""])
+
+
+def as_latex(table: Table) -> str:
+    def escape(text: str) -> str:
+        return text.translate(str.maketrans(LATEX))
+
+    headings, *lines = (" & ".join(line) + r" \\" for line in table.grid(escape))
+    start = [r"\begin{table}", rf"\caption{{{escape(f'{table.title}. {table.note}')}}}"]
+    body = [rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}", r"\hline", headings, r"\hline", *lines, r"\hline"]
+    return "\n".join([*start, *body, r"\end{tabular}", r"\end{table}", ""])
+
+
+def as_csv(table: Table) -> str:
+    """A line for each figure, unrounded."""
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(["method", "setting", "figure", "task", "mean", "deviation", "runs", "published"])
+    for method, entries in table.rows.items():
+        for column, entry in zip(table.columns, entries, strict=True):
+            where = [as_text(method), as_text(column.setting), column.figure, column.task]
+            writer.writerow([*where, *(entry.measured or (None, None, 0)), entry.published])
+    return output.getvalue()
+
+
+def _published(sweep: Sweep, method: str, column: Column) -> float | None:
+    row = sweep.file.published.get(column.figure, {}).get(method)
+    if not (row and sweep.as_published):
+        return None
+    entry = row[list(sweep.file.settings).index(column.setting)]
+    if isinstance(entry, list):
+        return _at(entry, column.task) if column.task else None
+    return None if column.task else entry
+
+
+def _at(values: list[float | None], task: int) -> float | None:
+    return values[task - 1] if task <= len(values) else None

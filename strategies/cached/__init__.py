@@ -1,0 +1,1 @@
+"""Methods whose sites keep some real images of earlier tasks."""

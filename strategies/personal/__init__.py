@@ -1,0 +1,1 @@
+"""Methods in which each site has a predictor of its own."""

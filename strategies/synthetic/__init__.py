@@ -1,0 +1,1 @@
+"""The other methods that replay generated images or features."""

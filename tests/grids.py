@@ -1,0 +1,45 @@
+"""In-process Grids that record, fail or stand for deployed hosts."""
+
+from can_flower.messages import decode
+from client_app import warm
+from server_app.cli.in_process import InProcessGrid
+from tests import support
+
+SITES = ["north", "south", "west"]
+
+
+class Killed(BaseException):
+    pass
+
+
+class Recording(InProcessGrid):
+    def __init__(self):
+        super().__init__()
+        self.traffic = []
+
+    def deliver(self, message):
+        reply = super().deliver(message)
+        self.traffic += [message, reply]
+        return reply
+
+
+class Hosts(InProcessGrid):
+    """``event(site, task, round)`` runs after a site's work on a round. If it is true, the reply is lost."""
+
+    def __init__(self, root, sites=SITES):
+        super().__init__({})
+        self.root, self.event = root, lambda *_: False
+        for site in sites:
+            self.start(site)
+
+    def start(self, site, node=None):
+        if not (data := self.root / site / "data").exists():
+            support.write_folders(data, ["red", "green", "blue", "pink"], train=8, test=0, seed=ord(site[0]))
+        config = {"name": site, "data": str(data), "state": str(self.root / site / "state"), "device": "cpu"}
+        self.nodes[node or max(self.nodes, default=1) + 1] = config
+
+    def deliver(self, message):
+        warm.clear()  # Every message has a new process.
+        reply, envelope = super().deliver(message), decode(message.content)[1]
+        lost = envelope["round"] and self.event(envelope["site"], len(envelope["history"]), envelope["round"])
+        return None if lost else reply

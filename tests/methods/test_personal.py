@@ -1,0 +1,106 @@
+import pytest
+import torch
+
+from can_flower.baselines.fedweit import body_weights
+from can_flower.messages import MODEL, Bundle, under
+from can_flower.models.committee import Committee, gate_shares
+from client_app.learners.personal.fedweit import own_weight, sparse, transfer
+from client_app.learners.personal.pfeddil import migration_loss
+from strategies.personal.fedweit import masked_mean
+from tests.methods.bench import FIRST, SECOND, learner_of, model_of
+
+
+def committee_of(learner):
+    reply = learner.answer("predictor")
+    return Committee(learner.job.settings, **reply.values).load(reply.bundles["predictor"].tensors()).eval()
+
+
+def test_a_fedweit_layer_is_the_plain_one_without_task_weights():
+    base, others = torch.randn(2, 3), torch.randn(4, 2, 3)
+
+    assert (own_weight(base, torch.full((2,), 50.0), torch.zeros(2, 3)) + transfer(torch.zeros(4), others)).equal(base)
+
+
+def test_a_fedweit_layer_adds_its_three_parts():
+    own = own_weight(torch.tensor([[4.0]]), torch.zeros(1), sparse(torch.tensor([[1.0]]), 0.5))
+
+    assert own + transfer(torch.tensor([2.0, -1.0]), torch.tensor([[[3.0]], [[5.0]]])) == 4 * 0.5 + 1 + 6 - 5
+    assert sparse(torch.tensor([-0.5, 0.2, 0.6]), 0.5).tolist() == pytest.approx([0, 0, 0.6])
+
+
+def test_a_channel_is_the_mean_of_the_sites_that_sent_it():
+    layers = [torch.tensor([[2.0], [4.0], [6.0]]), torch.tensor([[10.0], [20.0], [30.0]])]
+
+    assert masked_mean(layers, [torch.tensor([1, 1, 0]), torch.tensor([1, 0, 0])]).tolist() == [[6], [4], [0]]
+
+
+def test_a_fedweit_site_withholds_three_tenths_of_the_channels_and_its_head():
+    learner = learner_of("fedweit", FIRST, shared_head=False)
+    sent, name = learner.model.pack().tensors(), "backbone.stages.3.0.weight"
+
+    reply = learner.train()
+
+    weights, mask = reply.bundles[MODEL].tensors(), reply.bundles["masks"].tensors()[name].bool()
+    assert mask.sum() == 128 - 39  # The 0.3 quantile of 128 values lies at the position 38.1.
+    assert not weights[name][~mask].any() and weights[name][mask].equal(learner.state[f"base/{name}"][mask])
+    assert weights["head.weight"].equal(sent["head.weight"]) and not learner.state["0/rest/head.weight"].equal(
+        sent["head.weight"]
+    )
+
+
+def test_fedweit_learns_its_masks_and_attention_and_predicts_each_task_under_its_own_weights():
+    first = learner_of("fedweit", FIRST)
+    first.train()
+    adaptives = Bundle.of(
+        {name: each[None] for name, each in first.answer("end").bundles["adaptive"].tensors().items()}
+    )
+    states = [first.state]
+    for number in (1, 2):
+        second = learner_of("fedweit", state=states[-1], bundles={"adaptives": adaptives}, round=number)
+        second.train()
+        states.append(second.state)
+    images = next(second.data.in_order()).images
+
+    for part, moves in [("1/mask", True), ("1/attention", True), ("0/adaptive", True), ("0/mask", False)]:
+        for name in body_weights(second.model):
+            assert states[1][f"{part}/{name}"].equal(states[2][f"{part}/{name}"]) != moves
+    own = [model_of(second.job.settings, 1).load(second._weights_of(task)).eval()(images) for task in (0, 1)]
+    torch.testing.assert_close(committee_of(second)(images), torch.cat([own[0], own[1][:, 2:]], dim=1))
+
+
+def test_the_gates_of_pfeddil_share_out_one():
+    assert gate_shares(torch.tensor([[0.6, 0.2]]).logit()).exp()[0].tolist() == pytest.approx([0.75, 0.25])
+
+
+def test_the_migration_gradient_is_twice_the_weighted_distances():
+    weights, stored = (
+        torch.tensor([3.0, 7.0], requires_grad=True),
+        [{"w": torch.tensor([1.0])}, {"w": torch.tensor([4.0, 5.0])}],
+    )
+
+    migration_loss({"w": weights}, stored, torch.tensor([0.5, 0.25])).backward()
+
+    assert weights.grad.tolist() == [2 * (0.5 * 2 - 0.25 * 1), 2 * 0.25 * 2]
+
+
+def test_with_one_model_the_ensemble_is_that_model():
+    first = learner_of("pfeddil", FIRST)
+    first.answer("end")
+    images = next(first.data.in_order()).images
+
+    committee = committee_of(learner_of("pfeddil", FIRST, state=first.state))
+
+    torch.testing.assert_close(committee(images).exp(), first.model.eval()(images).softmax(1))
+
+
+@pytest.mark.parametrize(("threshold", "members"), [(0, 1), (1, 2)])
+def test_pfeddil_goes_on_from_a_model_that_matches_and_else_adds_one(threshold, members):
+    first = learner_of("pfeddil", FIRST)
+    first.answer("end")
+    second = learner_of("pfeddil", state=first.state, match_threshold=threshold)
+    second.answer("end")
+
+    committee = committee_of(learner_of("pfeddil", SECOND, state=second.state))
+
+    assert committee.members == members and not under("task/", second.state)
+    torch.testing.assert_close(committee(torch.randn(3, 3, 8, 8)).exp().sum(1), torch.ones(3))

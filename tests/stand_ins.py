@@ -1,0 +1,45 @@
+"""Tiny networks with random weights, saved as the real pretrained ones are, so that no test needs a download."""
+
+import json
+import string
+
+import torch
+
+
+def text_encoder(folder):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    folder.mkdir()
+    letters = list(string.ascii_lowercase)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{each}" for each in letters)]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    BertTokenizer.from_pretrained(folder).save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    BertModel(BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder)
+
+
+def diffusion_model(folder):
+    from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+    from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+    folder.mkdir()
+    signs = [*string.ascii_lowercase, "*", "-"]
+    words = ["<|startoftext|>", "<|endoftext|>", *signs, *(f"{each}</w>" for each in signs)]
+    (folder / "vocab.json").write_text(json.dumps({word: index for index, word in enumerate(words)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    torch.manual_seed(0)
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    marks = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    small = {"block_out_channels": (8,), "layers_per_block": 1, "norm_num_groups": 2}
+    blocks = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("UpBlock2D",), "mid_block_type": None}
+    StableDiffusionPipeline(
+        vae=AutoencoderKL(mid_block_add_attention=False, **small),
+        text_encoder=CLIPTextModel(CLIPTextConfig(vocab_size=len(words), max_position_embeddings=32, **shape, **marks)),
+        tokenizer=CLIPTokenizer.from_pretrained(folder, model_max_length=32),
+        unet=UNet2DConditionModel(sample_size=8, cross_attention_dim=8, attention_head_dim=2, **small, **blocks),
+        scheduler=DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(folder)
