@@ -113,7 +113,7 @@ class Runner:
             self._checkpoint(self.model.pack())
         for number in track(range(self.progress.round + 1, self.strategy.rounds + 1), title):
             self._round(task, number)
-        self.run.flush()
+        self._flush()
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "after"))
         self.strategy.after_task()
         self._finish(task, title)
@@ -156,7 +156,7 @@ class Runner:
         self.journal.plot("accuracy", overall, task.index + 1)
         self.run.publish(task.index, published)
         self._checkpoint(self.model.pack())
-        self.run.flush()
+        self._flush()
         write_results(self.run, "running")
         if self.settings.report.html:
             write_report(self.run)
@@ -172,3 +172,8 @@ class Runner:
         # Sites keep the state of the checkpoint that is on disk, since this one may never get there.
         self.sites.checkpointed_states = self.run.checkpoint.site_states
         journal.charge("checkpoints")
+
+    def _flush(self) -> None:
+        """Several exchanges may follow, and through them all the sites must keep this checkpoint's state."""
+        self.run.flush()
+        self.sites.checkpointed_states = self.run.checkpoint.site_states

@@ -131,7 +131,7 @@ def build(layers: Sequence[Layer]) -> Settings:
         place[last] = value
     settings = Settings.parse(nested)
     settings = settings.model_copy(update={"method": check_options(settings.method)})
-    return find_method(settings.method["name"]).strategy_class.adapt(settings)
+    return find_method(settings.method["name"]).strategy_class.adapt_settings(settings)
 
 
 def _option_keys(name: object) -> set[str]:

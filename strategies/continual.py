@@ -45,7 +45,7 @@ class ContinualStrategy(Strategy):
     # The hooks, in the order in which they are called.
 
     @classmethod
-    def adapt(cls, settings: Settings) -> Settings:
+    def adapt_settings(cls, settings: Settings) -> Settings:
         """The settings that this method needs, when they are read. It raises ``UnsupportedError`` to refuse them."""
         return settings
 
@@ -60,15 +60,15 @@ class ContinualStrategy(Strategy):
     def before_task(self) -> None:
         """The head has grown, and no round has run yet."""
 
-    def choose(self) -> list[str]:
+    def choose_sites(self) -> list[str]:
         """The sites to invite to this round."""
-        return self.sample(dict.fromkeys(self.sites.names, 1))
+        return self.sample_sites(dict.fromkeys(self.sites.names, 1))
 
     def payload(self, site: str) -> Payload:
         """What a site gets with the model in each round. Each bundle travels only when it changes."""
         return Payload()
 
-    def check(self, reply: Payload) -> None:
+    def check_reply(self, reply: Payload) -> None:
         """Raise ``ValueError`` to drop a round's reply for what it holds besides the model and the companion."""
 
     def combine(self, updates: dict[str, Update]) -> dict[str, Tensor]:
@@ -99,7 +99,7 @@ class ContinualStrategy(Strategy):
 
     # What the hooks can use.
 
-    def sample(self, weights: Mapping[str, float]) -> list[str]:
+    def sample_sites(self, weights: Mapping[str, float]) -> list[str]:
         """A round's share of these sites, drawn without replacement in proportion to their positive weights."""
         purpose = (self.settings.seed, self.task.index, self.round, "participation")
         # Each site's key is its own, so one that is absent changes nothing for the others.
@@ -132,7 +132,7 @@ class ContinualStrategy(Strategy):
         if COMPANION in self.state.bundles:
             model.bundles[COMPANION] = self.state.bundles[COMPANION]
         self.round = server_round
-        self.invited = self.choose()
+        self.invited = self.choose_sites()
         return [
             self.sites.message(site, "train", model | self.payload(site), round=server_round) for site in self.invited
         ]
@@ -144,7 +144,7 @@ class ContinualStrategy(Strategy):
         def read(payload: Payload) -> Update:
             if companion is not None:
                 read_like(payload.bundles[COMPANION], companion)
-            self.check(payload)
+            self.check_reply(payload)
             return read_update(payload, like)
 
         updates = sift(replies, read, quorum_size(self.settings.federation.quorum, self.sites.round_size))

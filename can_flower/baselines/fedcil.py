@@ -85,7 +85,7 @@ class Acgan:
     def __init__(
         self, model: Classifier, parts: GanParts, judging: torch.optim.Optimizer, generating: torch.optim.Optimizer
     ) -> None:
-        self.model, self.parts, self.judging, self.generating = model.train(), parts, judging, generating
+        self.model, self.parts, self.judging, self.generating = model, parts, judging, generating
 
     def step(
         self, genuine: Sequence[Batch], fake_labels: Tensor, guides: Sequence[Batch] = (), guide_weight: float = 0
@@ -107,8 +107,9 @@ class Acgan:
             loss = loss + guide_weight * consistency_loss(*logits, guides[-1].labels)  # type: ignore[call-arg]
         descend(self.judging, loss)
         # In evaluation mode, a batch of fakes alone does not enter BatchNorm's statistics.
+        mode = self.model.training
         descend(self.generating, self._loss(self.model.eval().backbone(fake), fake_labels, 1))
-        self.model.train()
+        self.model.train(mode)
         return loss.detach()
 
     def _loss(self, features: Tensor, labels: Tensor, real: float) -> Tensor:

@@ -2,11 +2,13 @@
 
 import zipfile
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
+from filelock import FileLock
 
 from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
 from can_flower.data import folders, layouts
@@ -51,7 +53,8 @@ def _cifar(data: DataSettings, split: Split) -> Arrays:
     reader = datasets.CIFAR10 if data.source == "cifar10" else datasets.CIFAR100
     try:
         # torchvision opens these files only if their checksums are the published ones.
-        dataset = reader(data.path, train=split == "train", download=data.download)
+        with FileLock(f"{data.path}/.download.lock") if data.download else nullcontext():  # A sweep starts several.
+            dataset = reader(data.path, train=split == "train", download=data.download)
     except (RuntimeError, OSError) as error:
         advice = f"The download failed: {error}" if data.download else "To fetch it, add data.download=true."
         raise InputError(f"{data.path} does not hold {data.source} as torchvision stores it. {advice}") from None

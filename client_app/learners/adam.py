@@ -16,7 +16,7 @@ class KeptAdam(torch.optim.Adam):
     def __init__(self, learner: Learner, name: str, parameters: Iterable[Tensor], peak: float, **options: Any) -> None:
         training = learner.job.settings.training
         trained = [each for each in parameters if each.requires_grad]
-        super().__init__(trained, peak * learner.lr / training.lr, fused=training.fused or None, **options)
+        super().__init__(trained, peak * learner.round_lr / training.lr, fused=training.fused or None, **options)
         self.learner, self.group = learner, f"adam/{name}/"
         self.prefix = f"{self.group}{learner.task.index}/"
         stored = under(self.prefix, learner.state)
@@ -29,6 +29,6 @@ class KeptAdam(torch.optim.Adam):
                     self.state[parameter][key] = torch.empty_like(parameter).copy_(stored[f"{index}/{key}"])
 
     def keep(self) -> None:
-        self.learner.forget(self.group)
+        self.learner.drop_state(self.group)
         for index, parameter in enumerate(self.param_groups[0]["params"]):
             self.learner.state |= prefixed(f"{self.prefix}{index}/", self.state[parameter])

@@ -60,9 +60,9 @@ class Learner:
     def train(self) -> Payload:
         """One round of local training, and the reply."""
         trained = nn.ModuleList([self.model, self.companion])
-        return self.reply(training.train(trained, self.loss, self.batches(), self.lr, self.job.compute))
+        return self.round_reply(training.train(trained, self.loss, self.batches(), self.round_lr, self.job.compute))
 
-    def reply(self, loss: float) -> Payload:
+    def round_reply(self, loss: float) -> Payload:
         """The model as it stands, and the companion if there is one."""
         bundles = {MODEL: self.model.pack(self.job.settings.federation.transport)}
         if self.companion is not None:
@@ -77,19 +77,19 @@ class Learner:
     def companion(self) -> Any:
         """That network with this round's weights, or ``None``."""
         network = self.build_companion()
-        return None if network is None else self.received(COMPANION, network)
+        return None if network is None else self.load_received(COMPANION, network)
 
-    def received(self, name: str, network: Module) -> Module:
+    def load_received(self, name: str, network: Module) -> Module:
         """A network, on the device, with the weights that the strategy sent under this name."""
         network.load_state_dict(self.job.request.bundles[name].tensors())
         return self.job.compute.place(network)
 
-    def forget(self, prefix: str) -> None:
+    def drop_state(self, prefix: str) -> None:
         """Drop the tensors of the state whose names start so."""
         self.state = {name: tensor for name, tensor in self.state.items() if not name.startswith(prefix)}
 
     @property
-    def lr(self) -> float:
+    def round_lr(self) -> float:
         """This round's rate, or outside a round the last one's."""
         settings = self.job.settings.training
         return training.learning_rate(settings, (self.job.round or settings.rounds) - 1)

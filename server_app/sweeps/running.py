@@ -19,7 +19,7 @@ from server_app.runs.directory import RunDirectory, locked
 from server_app.runs.results import percent, results_of
 from server_app.settings import OPERATIONAL, changes
 from server_app.sweeps import tables
-from server_app.sweeps.file import HARMLESS, Sweep, Trial
+from server_app.sweeps.file import Sweep, Trial
 
 
 def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
@@ -68,8 +68,11 @@ def _stored(trial: Trial, out: Path) -> RunDirectory | None:
     if not (out / trial.folder / "manifest.json").exists():
         return None
     run = RunDirectory.open(out / trial.folder)
-    if changed := [key for key in changes(run.manifest.settings, trial.settings) if key not in HARMLESS]:
-        raise InputError(f"{run.path} was run with another {changed[0]}. Remove it, or give another --out.")
+    changed = changes(run.manifest.settings, trial.settings)
+    if others := [key for key in changed if key not in (*OPERATIONAL, "data.download")]:
+        raise InputError(f"{run.path} was run with another {others[0]}. Remove it, or give another --out.")
+    if "data.path" in changed:
+        warn(f"{run.path} read {run.manifest.settings.data.path}, which is taken to be the same data.")
     return run
 
 

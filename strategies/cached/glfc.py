@@ -23,7 +23,7 @@ class GlfcStrategy(ContinualStrategy):
     options: Options
 
     @classmethod
-    def adapt(cls, settings: Settings) -> Settings:
+    def adapt_settings(cls, settings: Settings) -> Settings:
         if settings.data.domains:
             raise UnsupportedError("glfc acts only when new classes arrive, so it cannot learn domains. Use `cache`.")
         return settings

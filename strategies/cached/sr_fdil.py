@@ -31,10 +31,10 @@ class SrFdilStrategy(ContinualStrategy):
             exchange = Exchange("importance", lambda reply: SCORE.validate_python(reply.values["score"]))
             self.state.values["scores"] = self.ask_all(exchange, self._judge)
 
-    def choose(self) -> list[str]:
+    def choose_sites(self) -> list[str]:
         """In proportion to the mean score of a site's images, old and new (survey, Eqs. 33 and 34)."""
         scores = self.state.values["scores"]
-        return self.sample({site: max(scores.get(site, 0.5), LEAST_SCORE) for site in self.sites.names})
+        return self.sample_sites({site: max(scores.get(site, 0.5), LEAST_SCORE) for site in self.sites.names})
 
     def after_task(self) -> None:
         like = discriminator().state_dict()

@@ -23,7 +23,7 @@ def masked_mean(layers: Sequence[Tensor], masks: Sequence[Tensor]) -> Tensor:
 
 class FedweitStrategy(CommitteeStrategy):
     @classmethod
-    def adapt(cls, settings: Settings) -> Settings:
+    def adapt_settings(cls, settings: Settings) -> Settings:
         if settings.model.frozen:
             raise UnsupportedError("fedweit decomposes the backbone's weights, and with model.frozen none is trained.")
         return settings
@@ -31,7 +31,7 @@ class FedweitStrategy(CommitteeStrategy):
     def payload(self, site: str) -> Payload:
         return Payload(bundles={"adaptives": self.state.bundles["adaptives"]} if self.task.index else {})
 
-    def check(self, reply: Payload) -> None:
+    def check_reply(self, reply: Payload) -> None:
         shapes = {name: each.shape[:1] for name, each in body_weights(self.model).items()}
         check_tensors(reply.bundles["masks"].tensors(), shapes)
 

@@ -37,7 +37,7 @@ class CfedStrategy(TeacherStrategy):
     options: Options
 
     @classmethod
-    def adapt(cls, settings: Settings) -> Settings:
+    def adapt_settings(cls, settings: Settings) -> Settings:
         public, path = settings.data.public, settings.data.path
         if public and path and (public.is_relative_to(path) or path.is_relative_to(public)):
             raise InputError("data.public and data.path must be apart: public images are sent to every site.")

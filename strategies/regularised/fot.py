@@ -49,7 +49,7 @@ class FotStrategy(ContinualStrategy):
     options: Options
 
     @classmethod
-    def adapt(cls, settings: Settings) -> Settings:
+    def adapt_settings(cls, settings: Settings) -> Settings:
         if settings.model.frozen:
             raise UnsupportedError("fot protects the backbone's layers, and with model.frozen there is none to train.")
         return settings

@@ -17,7 +17,7 @@ class AfFclStrategy(TeacherStrategy):
     options: Options
 
     @classmethod
-    def adapt(cls, settings: Settings) -> Settings:
+    def adapt_settings(cls, settings: Settings) -> Settings:
         """Replayed features need layers above them to train."""
         if settings.model.frozen:
             raise UnsupportedError("af-fcl trains layers between the backbone and the head, which model.frozen stops.")

@@ -36,7 +36,7 @@ class FedcilStrategy(ContinualStrategy):
     def before_task(self) -> None:
         self.share_companion(self._parts())
 
-    def check(self, reply: Payload) -> None:
+    def check_reply(self, reply: Payload) -> None:
         classes, past = reply.values["classes"], reply.values["past_classes"]
         if not classes or not all(type(label) is int and 0 <= label < len(self.task.names) for label in classes + past):
             raise ValueError("its classes are not labels of this run")
@@ -60,7 +60,7 @@ class FedcilStrategy(ContinualStrategy):
         optimisers = (
             torch.optim.Adam(each, options.adam_lr, BETAS) for each in (trained, parts.generator.parameters())
         )
-        gan = Acgan(model, parts, *optimisers)
+        gan = Acgan(model.eval(), parts, *optimisers)  # BatchNorm's statistics must stay those of real images.
         for _ in range(options.consolidation_steps):
             genuine = [balanced_batch(offers, options.gan_batch_size, device) for offers in (current, frozen) if offers]
             gan.step(genuine, genuine[0].labels)

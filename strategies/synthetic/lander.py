@@ -166,7 +166,7 @@ class LanderStrategy(ReplayStrategy):
         names = ["anchors", "teacher's projector"] if self.task.old_count else ["anchors"]
         return super().payload(site) | Payload(bundles={name: self.state.bundles[name] for name in names})
 
-    def check(self, reply: Payload) -> None:
+    def check_reply(self, reply: Payload) -> None:
         LOSS.validate_python(reply.values["first_epoch_loss"])
 
     def combine(self, updates: dict[str, Update]) -> dict[str, Tensor]:

@@ -21,11 +21,12 @@ def test_a_site_keeps_its_own_images_within_the_budget_and_trains_on_them(method
     state, seen, judge = {}, [], {"discriminator": Bundle.of(discriminator().state_dict())}
     for history in (FIRST, SECOND):
         learner = learner_of(method, history, state=state, bundles=judge, buffer_size=5)
-        assert learner.train().values["examples"] == (13 if state else 8)
+        kept = 4 if method == "glfc" else 5  # It gives two or four classes equal shares.
+        assert learner.train().values["examples"] == (8 + kept if state else 8)
         assert learner.answer("end") == Payload()
         state, seen = learner.state, seen + learner.job.data.pixels.tolist()
 
-        assert len(state["memory/labels"]) == 5
+        assert len(state["memory/labels"]) == kept
         assert all(image in seen for image in state["memory/pixels"].tolist())
     assert "STORES REAL IMAGES" in METHODS[method].needs
 
@@ -84,7 +85,7 @@ def test_sr_fdil_chooses_sites_in_proportion_to_their_scores():
     strategy.before_task()
     chosen = []
     for strategy.round in range(1000):
-        chosen += strategy.choose()
+        chosen += strategy.choose_sites()
 
     assert len(chosen) == 1000 and 700 < chosen.count("north") < 800  # 750, with a deviation of 14.
 

@@ -18,16 +18,21 @@ from tests.grids import Hosts, Killed, Recording
 BRIEF = ("training.epochs=1", "tasks.classes=[[red,green],[blue,pink]]")
 
 
-class DyingLate(InProcessGrid):
-    """The server dies when so many messages have been answered."""
+def moment(message):
+    envelope = decode(message.content)[1]
+    return [envelope[key] for key in ("history", "round", "exchange", "site")]
 
-    def __init__(self, messages):
+
+class DyingAt(InProcessGrid):
+    """The server dies when a site has answered the like of this message."""
+
+    def __init__(self, message):
         super().__init__()
-        self.left = messages
+        self.moment = moment(message)
 
     def deliver(self, message):
-        reply, self.left = super().deliver(message), self.left - 1
-        if not self.left:
+        reply = super().deliver(message)
+        if moment(message) == self.moment:
             raise Killed
         return reply
 
@@ -62,18 +67,20 @@ def test_it_learns_two_tasks_into_a_model_that_predicts_as_it_was_scored(whole):
         assert 100 * np.mean(names[known] == answers) == pytest.approx(support.results(out)["final_accuracy"])
 
 
-def test_it_resumes_to_the_same_weights_whatever_the_test_images_are(method, whole, config, tmp_path):
+def test_it_resumes_to_the_same_weights_whatever_the_test_images_are(method, whole, config, tmp_path, capsys):
     content, (out, traffic) = support.arrays(), whole
     np.savez(tmp_path / "scrambled.npz", **content | {"x_test": 255 - content["x_test"][::-1]})
-    rounds = [index for index, message in enumerate(traffic[::2], start=1) if decode(message.content)[1]["round"]]
-    in_the_last_round = rounds[-2] if rounds else len(traffic) // 2 - 1
+    sent, scrambled = traffic[::2], f"data.path={tmp_path}/scrambled.npz"
+    in_the_last_round = ([message for message in sent if moment(message)[1]] or sent)[-2]
 
     with pytest.raises(Killed):
-        scrambled = f"data.path={tmp_path}/scrambled.npz"
-        support.train(config, tmp_path / "run", method, *BRIEF, scrambled, grid=DyingLate(in_the_last_round))
+        support.train(config, tmp_path / "run", method, *BRIEF, scrambled, grid=DyingAt(in_the_last_round))
+    with pytest.raises(Killed):  # And again at the very end, when the sites' state has moved on.
+        support.resume(tmp_path / "run", grid=DyingAt(sent[-1]))
     support.resume(tmp_path / "run")
 
     assert support.weights(tmp_path / "run") == support.weights(out)
+    assert "state is lost" not in capsys.readouterr().err
 
 
 def test_no_real_image_travels(whole):
@@ -122,9 +129,9 @@ def test_a_deployed_site_may_miss_a_round(method, config, tmp_path):
 def test_it_works_with_twenty_sites_of_which_eight_take_part(method, config, tmp_path):
     support.write_folders(tmp_path / "data", ["red", "green", "blue", "pink"], train=20)
     many = ("federation.sites=20", "federation.participation=0.4", "federation.dirichlet=null", "training.rounds=1")
-    small = ["method.minimum_count=1"]
+    data = (f"data.path={tmp_path}/data", "method.minimum_count=1")
 
-    results = support.train(config, tmp_path / "run", method, *BRIEF, *many, *small, f"data.path={tmp_path}/data")
+    results = support.train(config, tmp_path / "run", method, *BRIEF, *many, *data)
 
     assert results["final_accuracy"] is not None and is_finite(tmp_path / "run")
     assert all(len(line["sites"]) == 8 for line in support.rounds(tmp_path / "run"))

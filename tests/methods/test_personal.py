@@ -35,7 +35,7 @@ def test_a_channel_is_the_mean_of_the_sites_that_sent_it():
 
 
 def test_a_fedweit_site_withholds_three_tenths_of_the_channels_and_its_head():
-    learner = learner_of("fedweit", FIRST, shared_head=False)
+    learner = learner_of("fedweit", FIRST)
     sent, name = learner.model.pack().tensors(), "backbone.stages.3.0.weight"
 
     reply = learner.train()

@@ -131,7 +131,7 @@ def write_tiny_imagenet(root):
 
 def write_imagenet100(root):
     for index, colour in enumerate(list(support.COLOURS)[:4]):
-        support.write_class(root / f"train.X{index // 2 + 1}/n0{index}", support.pictures(colour, 2, size=40))
+        support.write_class(root / f"train.X{index // 2 + 1}/n0{index}", support.pictures(colour, 1, size=40))
         support.write_class(root / f"val.X/n0{index}", support.pictures(colour, 1, size=40))
 
 
@@ -141,8 +141,8 @@ def write_imagenet100(root):
 def test_an_imagenet_preset_gets_through_two_tasks_in_the_real_layout(tmp_path, preset, write):
     write(tmp_path / "data")
     brief = "tasks.count=2 federation.sites=1 training.rounds=1 training.epochs=1 training.threads=1 report.html=false"
-    brief += " method.buffer_size=2 method.profile_steps=1 training.device=cpu"
-    synthesis = "method.synthesis={width: 4, warmup_rounds: 0, rounds: 1, steps: 1, batch_size: 4}"
+    brief += " method.buffer_size=2 method.adaptive_budgets=false method.replay_batch_size=1 training.device=cpu"
+    synthesis = "method.synthesis={width: 4, warmup_rounds: 0, rounds: 1, steps: 1, batch_size: 2}"
 
     results = support.train(preset, tmp_path / "run", f"data.path={tmp_path}/data", *brief.split(), synthesis)
 

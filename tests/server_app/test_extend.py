@@ -74,3 +74,12 @@ def test_a_stored_run_opens_predicts_and_extends(stored, tmp_path):
     assert load_model(run).classes == ["green", "red", "blue", "pink"]
     assert after["accuracy"][0] == before["accuracy"][0]
     assert after["experts"][0] == before["experts"][0]
+
+
+def test_a_sites_stored_cache_is_trained_on_after_an_upgrade(tmp_path):
+    """Never write this fixture again either. Each of its three sites kept four images."""
+    run = shutil.copytree(FIXTURES / "site-state-1", tmp_path / "run")
+
+    support.extend(run, f"data.path={support.write_folders(tmp_path / 'new', ['blue', 'pink'])}")
+
+    assert support.rounds(run)[-1]["examples"] == 40 + 3 * 4

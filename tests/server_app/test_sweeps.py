@@ -94,7 +94,7 @@ def test_labels_never_share_a_folder_or_leave_the_sweeps():
         ("seeds: [0]", "has no `methods`"),
         ("methods: [can]\nseed: 1", "Unknown setting 'seed'. The nearest is 'seeds'"),
         ("methods: [lfw]", "'lfw': method.name: there is no method"),
-        ("methods: [can, lwf]\nsettings: {big: {method.buffer_size: 9}}", "'lwf' in 'big': Unknown setting"),
+        ("methods: [can, lwf]\nsettings: {big: {method.size: 9}}", "'can' in 'big': Unknown setting"),
         ("methods: [can]\ncommon: {seed: 1}", "give seeds"),
         ("methods: [can]\nfigures: [accuracy]", "figures.0"),
         ("methods: [can]\npublished: {forgetting: {can: [1, 2]}}", "an entry per setting"),

@@ -57,7 +57,7 @@ class GlfcLearner(MemoryLearner):
     def answer_prototypes(self) -> Payload:
         """For each of this task's classes here, the gradient of its most central image, perturbed."""
         data, job = self.job.data, self.job
-        network = self.received("encoder", glfc.encoder(job.settings.data.image_size, len(self.task.names)))
+        network = self.load_received("encoder", glfc.encoder(job.settings.data.image_size, len(self.task.names)))
         features, labels = outputs(self.model.backbone, data), data.labels.unique()
         groups = [(data.labels == label).nonzero()[:, 0] for label in labels]
         images = data.as_input(data.read(torch.stack([rows[herd(features[rows], 1)[0]] for rows in groups])))

@@ -50,7 +50,7 @@ class ReFedLearner(MemoryLearner):
             personal = {
                 name: each - lr * (mean[name] + pull * (each - shared[name])) for name, each in personal.items()
             }
-        self.forget("local/")
+        self.drop_state("local/")
         self.remember_best(importance(history))
         return Payload()
 

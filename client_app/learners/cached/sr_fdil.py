@@ -42,7 +42,7 @@ class SrFdilLearner(MemoryLearner):
 
     def answer_gan(self) -> Payload:
         """Train the shared discriminator against a generator that stays here."""
-        job, judge = self.job, self.received("discriminator", discriminator())
+        job, judge = self.job, self.load_received("discriminator", discriminator())
         decoder = Decoder(min(job.settings.data.image_size, GAN_SIZE), GAN_WIDTH)
         if stored := under("generator/", self.state):
             decoder.load_state_dict(stored)
@@ -67,7 +67,7 @@ class SrFdilLearner(MemoryLearner):
     @torch.no_grad()
     def scores(self) -> Tensor:
         """S_g is 1 − D(x) as the survey has it (Eq. 13), or D(x) if typical images are preferred."""
-        judge = self.received("discriminator", discriminator())
+        judge = self.load_received("discriminator", discriminator())
         typical = torch.cat([judge(shrunk(batch.images)) for batch in self.data.in_order()]).sigmoid()
         local = local_scores(outputs(self.model.backbone, self.data), self.data.labels)
         return fused_scores(

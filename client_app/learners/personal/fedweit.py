@@ -43,7 +43,6 @@ class FedweitLearner(Learner):
         retention: Weight = 100
         decay: Weight = 1e-4
         withheld_share: Share = 0.3
-        shared_head: bool = False
 
     options: Options
 
@@ -93,7 +92,7 @@ class FedweitLearner(Learner):
         """A site that was never chosen in this task learns it now, for one round."""
         if self.now not in self.learnt:
             self.train()
-        self.forget("adam/")
+        self.drop_state("adam/")
         adaptives = under(f"{self.now}/adaptive/", self.state)
         return Payload(
             bundles={
@@ -153,10 +152,9 @@ class FedweitLearner(Learner):
             fixed = [f"{task}/{part}" for task in self.old_tasks for part in ("mask", "snapshot")]
             for part in trained + fixed:
                 stored = self.state[f"{part}/{name}"]
-                placed = torch.empty_like(like).copy_(stored) if stored.ndim > 1 else stored.to(like.device)
+                placed = torch.empty_like(like).copy_(stored) if stored.ndim > 1 else stored.to(like.device, copy=True)
                 self.live[f"{part}/{name}"] = placed.requires_grad_(part in trained and bool(stored.numel()))
-        if not self.options.shared_head:
-            self.model.load_state_dict(under(f"{self.now}/rest/", self.state), strict=False)
+        self.model.load_state_dict(under(f"{self.now}/rest/", self.state), strict=False)
 
     def _close(self) -> None:
         rest = {name: each for name, each in self.model.state_dict().items() if name not in self.body}
@@ -168,8 +166,8 @@ class FedweitLearner(Learner):
         sizes = {name: self.state[f"{self.now}/mask/{name}"].abs() for name in self.body}
         masks = {name: each >= each.quantile(self.options.withheld_share) for name, each in sizes.items()}
         bases = {name: self.state[f"base/{name}"] * by_channel(mask, self.body[name]) for name, mask in masks.items()}
-        self.model.load_state_dict(bases if self.options.shared_head else sent | bases, strict=False)
-        return self.reply(loss) | Payload(
+        self.model.load_state_dict(sent | bases)
+        return self.round_reply(loss) | Payload(
             bundles={"masks": Bundle.of({name: each.byte() for name, each in masks.items()})}
         )
 

@@ -84,7 +84,7 @@ class PfeddilLearner(Learner):
         negatives = torch.cat([backbone(corrupt(batch.images, self.job.random)) for batch in self.data.in_order()])
         self.state |= prefixed(f"model/{slot}/", weights)
         self.state[f"gate/{slot}"] = fit_gate(outputs(backbone, self.data), negatives).cpu()
-        self.forget("task/")
+        self.drop_state("task/")
         return Payload()
 
     def answer_predictor(self) -> Payload:

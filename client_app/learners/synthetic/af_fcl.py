@@ -69,7 +69,7 @@ class AfFclLearner(Learner):
             losses.append(descend(learning, self.real_loss(batch, features)))
         for optimiser in optimisers:
             optimiser.keep()
-        return self.reply(torch.stack(losses).mean().item())
+        return self.round_reply(torch.stack(losses).mean().item())
 
     def flow_loss(self, likelihoods: Tensor) -> Tensor:
         if not self.task.old_count:
@@ -105,7 +105,7 @@ class AfFclLearner(Learner):
 
     @cached_property
     def old_flow(self) -> Flow:
-        return self.received("old flow", Flow(self.model.width, self.options.flow_width, self.task.old_count))
+        return self.load_received("old flow", Flow(self.model.width, self.options.flow_width, self.task.old_count))
 
     @torch.no_grad()
     def _sample(self, flow: Flow, classes: int, count: int) -> tuple[Tensor, Tensor, Tensor]:

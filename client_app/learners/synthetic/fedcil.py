@@ -35,7 +35,7 @@ class FedcilLearner(Learner):
             self, "judge", [*self.model.parameters(), *parts.judge.parameters()], options.adam_lr, betas=BETAS
         )
         generating = KeptAdam(self, "generator", parts.generator.parameters(), options.adam_lr, betas=BETAS)
-        gan, losses = Acgan(self.model, parts, judging, generating), []
+        gan, losses = Acgan(self.model.train(), parts, judging, generating), []
         for batch in self.batches():
             genuine = [batch, self.replayed()] if self.past_classes else [batch]
             guides = self._guides(guide, batch) if guide else []
@@ -47,7 +47,7 @@ class FedcilLearner(Learner):
         self.state |= {"last/task": torch.tensor(self.task.index), "last/classes": torch.tensor(classes)}
         frozen = {"frozen": Bundle.of(self.past_generator.state_dict())} if self.past_classes else {}
         own = Payload({"classes": classes, "past_classes": self.past_classes}, frozen)
-        return self.reply(torch.stack(losses).mean().item()) | own
+        return self.round_reply(torch.stack(losses).mean().item()) | own
 
     def replayed(self) -> Batch:
         return self.past_generator.batch(

@@ -71,7 +71,7 @@ class LanderLearner(Learner):
 
     @cached_property
     def old_projector(self) -> nn.Module:
-        return self.received("teacher's projector", self.build_companion()).requires_grad_(False)
+        return self.load_received("teacher's projector", self.build_companion()).requires_grad_(False)
 
     @cached_property
     def replay(self) -> Replay:

@@ -48,7 +48,11 @@ class MfclLearner(Learner):
 
     @cached_property
     def generator(self) -> nn.Module:
-        return self.received("generator", mfcl.generator(self.job.settings, self.options)).eval().requires_grad_(False)
+        return (
+            self.load_received("generator", mfcl.generator(self.job.settings, self.options))
+            .eval()
+            .requires_grad_(False)
+        )
 
     def _generate(self, count: int, random: torch.Generator) -> Tensor:
         noise = torch.randn(count, mfcl.NOISE_LENGTH, generator=random, device=self.job.compute.device)
