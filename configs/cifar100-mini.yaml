@@ -24,13 +24,14 @@ model: {name: cnn}
 training: {rounds: 10, epochs: 2, batch_size: 64, logit_adjustment: true}
 by_method:
   target: {method: {one_pass: true, distillation_weight: 6}}
-  lander: {method: {one_pass: true}}
+  lander: {method: {one_pass: true, alpha_base: 1.2}}
   mfcl: {method: {replay_batch_size: 0, synthesis: {steps: 200}}}
   af-fcl: {method: {flow_width: 64, adam_lr: 0.003, cross_entropy: new, drift_weight: 1, distillation_weight: 1}}
-  fedcil: {method: {gan_width: 96, gan_batch_size: 16, consolidation_steps: 3, consistency_weight: 0, adam_lr: 0.002}}
+  fedcil: {method: {gan_width: 96, gan_batch_size: 16, consolidation_steps: 0, consistency_weight: 0.1, adam_lr: 0.002}}
   fedweit: {method: {adam_lr: 0.003}}
   re-fed: {method: {passes: 2}}
   sr-fdil: {method: {gan_steps: 20}}
   glfc: {method: {rebuild_steps: 5, rebuild_kept: 2}}
   pfeddil: {method: {match_threshold: 1, migration_weight: 0.01}}
   fot: {method: {cross_entropy: all}}
+  ewc: {method: {penalty_weight: 5000, cross_entropy: all}}

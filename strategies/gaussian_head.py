@@ -62,7 +62,7 @@ def _gather(sites: Sites, request: Payload, width: int, drift: bool) -> gaussian
         check_tensors(moments, shapes)
         if (moments["counts"] < 0).any():
             raise ValueError("a count is negative")
-        return payload.bundles["moments"]
+        return payload.bundles["moments"]  # Decoded again below, so that one copy is in memory at a time.
 
     # Every holder is asked, present or not: these images are never seen again, so an absence must be named.
     answers = sites.ask(Exchange("moments", read, required=True), dict.fromkeys(sites.holders, request))

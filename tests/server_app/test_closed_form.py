@@ -140,7 +140,7 @@ def test_deployed_sites_get_the_weights_and_the_model_extends_predicts_and_expor
         (["model.name=timm/resnet18.a1_in1"], "nearest is 'resnet18.a1_in1k'"),
         (["model.name=timm/resnet18", "model.weights=weights.pth"], "must be a .safetensors"),
         (["model.name=timm/resnet18", "model.weights=/no/such.safetensors"], "/no/such.safetensors does not hold"),
-        (["model.name=resnet50"], "cnn, resnet18 or timm/NAME"),
+        (["model.name=resnet50"], "or timm/NAME, not 'resnet50'"),
     ],
 )
 def test_a_wrong_backbone_is_named(config, tmp_path, overrides, message):

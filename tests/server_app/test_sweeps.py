@@ -78,7 +78,7 @@ def test_a_figure_by_task_has_a_column_for_each(read):
 def test_our_sweeps_hold_for_the_paper_and_for_the_mini_size(name):
     paper, mini = (read_sweep(name, {}, preset, seeds=[0]) for preset in (None, "cifar100-mini"))
 
-    assert paper.as_published and not mini.as_published and paper.trials
+    assert paper.as_published and paper.trials and mini.as_published == (name == "mini")
     assert {(trial.settings.model.name, trial.settings.data.image_size) for trial in mini.trials} == {("cnn", 16)}
 
 
