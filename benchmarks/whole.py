@@ -164,7 +164,14 @@ def deployed_round(workload: Workload, folder: Path, rounds: int = 4) -> Figures
         federation.call("server", "run", shlex.join(command))
     ours = statistics.mean(round_seconds(federation.out, 1)[1:])
     floor = statistics.mean(json.loads((folder / "noop.json").read_text())[1:])
-    return {"payload, MB": size / 1e6, "no-op, s": floor, "product, s": ours, "product / no-op, time": ours / floor}
+    run(write_config(small, folder), folder / "alone", "in-process", *overrides.split())
+    return {
+        "payload, MB": size / 1e6,
+        "no-op, s": floor,
+        "product, s": ours,
+        "product without Flower, s": statistics.mean(round_seconds(folder / "alone", 1)[1:]),
+        "product / no-op, time": ours / floor,
+    }
 
 
 def sites_scaling(workload: Workload, folder: Path) -> Figures:
@@ -215,18 +222,12 @@ def images_scaling(workload: Workload, folder: Path) -> Figures:
 
 
 def preset_runs(preset: str, data: Path, device: str, folder: Path) -> Figures:
-    """A preset on real CIFAR-100, whole, with start-up. On a CPU, Ray also runs with in-process's thread count."""
-    ways = {"in-process": ["in-process", ALL_CORES], "ray": ["ray"]}
-    if device == "cpu":
-        ways["ray, all threads"] = ["ray", ALL_CORES]
+    """A preset on real CIFAR-100, whole, with start-up."""
     figures: Figures = {}
-    for name, (runtime, *overrides) in ways.items():
-        measured, results = run(
-            preset, folder / name, runtime, f"data.path={data}", f"training.device={device}", *overrides
-        )
+    for name, threads in [("in-process", [ALL_CORES]), ("ray", [])]:
+        measured, results = run(preset, folder / name, name, f"data.path={data}", f"training.device={device}", *threads)
         figures |= {f"{name}, s": measured.seconds, f"{name}, peak MB": measured.megabytes}
         figures |= {f"{name}, peak GPU MB": measured.gpu_megabytes, f"{name}, accuracy": results["final_accuracy"]}
         figures |= {f"{name}, {phase}, s": spent for phase, spent in results["seconds"].items()}
         figures |= {f"{name}, CPU of {kind}, s": spent for kind, spent in measured.busy.items()}
-        figures[f"{name} / in-process, time"] = measured.seconds / figures["in-process, s"]
-    return figures
+    return figures | {"ray / in-process, time": figures["ray, s"] / figures["in-process, s"]}

@@ -22,16 +22,17 @@ tasks: {count: 4}
 federation: {sites: 5, dirichlet: 0.5}
 model: {name: cnn}
 training: {rounds: 10, epochs: 2, batch_size: 64, logit_adjustment: true}
-by_method:
+by_method:  # Scaled to this size, and tuned on a validation split: see docs/results.md.
+  ewc: {method: {penalty_weight: 5000}}
+  fot: {method: {cross_entropy: all, threshold: 0.96}}
   target: {method: {one_pass: true, distillation_weight: 6}}
   lander: {method: {one_pass: true, alpha_base: 1.2}}
   mfcl: {method: {replay_batch_size: 0, synthesis: {steps: 200}}}
-  af-fcl: {method: {flow_width: 64, adam_lr: 0.003, cross_entropy: new, drift_weight: 1, distillation_weight: 1}}
   fedcil: {method: {gan_width: 96, gan_batch_size: 16, consolidation_steps: 0, consistency_weight: 0.1, adam_lr: 0.002}}
-  fedweit: {method: {adam_lr: 0.003}}
+  af-fcl:
+    method: {flow_width: 64, adam_lr: 0.003, cross_entropy: new, drift_weight: 1, distillation_weight: 3, replay_weight: 2}
   re-fed: {method: {passes: 2}}
   sr-fdil: {method: {gan_steps: 20}}
   glfc: {method: {rebuild_steps: 5, rebuild_kept: 2}}
+  fedweit: {method: {adam_lr: 0.003}}
   pfeddil: {method: {match_threshold: 1, migration_weight: 0.01}}
-  fot: {method: {cross_entropy: all}}
-  ewc: {method: {penalty_weight: 5000, cross_entropy: all}}
