@@ -34,7 +34,9 @@ def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
     train, test = counts["train"], counts["test"]
     yield f"{'train':>8} {'test':>8}  class"
     yield from (f"{train.get(name, 0):8} {test.get(name, 0):8}  {name}" for name in sorted(train | test))
-    yield f"{sum(train.values()):8} {sum(test.values()):8}  in {len(train | test)} classes"
+    cells = [name.rpartition("/") for name in train | test]
+    spread = f" and {len({domain for domain, _, _ in cells})} domains" if domains else ""
+    yield f"{sum(train.values()):8} {sum(test.values()):8}  in {len({name for _, _, name in cells})} classes{spread}"
     yield from (f"Skipped {note}" for note in notes)
     if notes:
         yield f"{len(notes)} skipped in all."

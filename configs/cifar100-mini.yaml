@@ -25,6 +25,7 @@ training: {rounds: 10, epochs: 2, batch_size: 64, logit_adjustment: true}
 by_method:  # Scaled to this size, and tuned on a validation split: see docs/results.md.
   ewc: {method: {penalty_weight: 5000}}
   fot: {method: {cross_entropy: all, threshold: 0.96}}
+  cfed: {method: {distillation_weight: 0.3}}
   target: {method: {one_pass: true, distillation_weight: 6}}
   lander: {method: {one_pass: true, alpha_base: 1.2}}
   mfcl: {method: {replay_batch_size: 0, synthesis: {steps: 200}}}

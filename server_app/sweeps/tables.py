@@ -103,7 +103,8 @@ def tabulate(sweep: Sweep, results: Results) -> Table:
         ]
         for method in sweep.methods
     }
-    notes = [f"Mean ± sample deviation over the seeds {', '.join(map(str, seeds))}."]
+    listed = ", ".join(map(str, seeds))
+    notes = [f"Mean ± sample deviation over the seeds {listed}." if len(seeds) > 1 else f"Seed {listed} alone."]
     if len(sweep.file.figures) == 1 and not any(column.task or not column.setting for column in columns):
         notes.insert(0, f"{HEADINGS[sweep.file.figures[0]]}.")
     if any(entry.published is not None for entries in rows.values() for entry in entries):

@@ -112,8 +112,11 @@ def test_a_mistaken_domain_is_named(config, tmp_path, overrides, message):
 
 def test_check_counts_by_domain(tmp_path):
     support.write_folders(tmp_path / "day", ["red"], train=3, test=2)
+    support.write_folders(tmp_path / "night", ["red", "blue"], train=1, test=1)
 
-    assert list(check_folder(tmp_path, domains=True))[1].split() == ["3", "2", "day/red"]
+    lines = [" ".join(line.split()) for line in check_folder(tmp_path, domains=True)]
+
+    assert (lines[1], lines[4]) == ("3 2 day/red", "5 4 in 2 classes and 2 domains")
 
 
 def write_tiny_imagenet(root):
