@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load
 
 from can_flower import load_model
@@ -152,3 +153,11 @@ def test_it_learns_domains_that_mix_old_and_new_classes_or_refuses_at_once(metho
 
     assert [domain for task in results["domains"] for domain in task] == ["day", "dusk", "night"]
     assert results["final_accuracy"] is not None and is_finite(tmp_path / "run")
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_it_learns_three_tasks_on_a_gpu(method, config, tmp_path):
+    results = support.train(config, tmp_path, method, "tasks.count=3", "training.device=cuda")
+
+    assert results["final_accuracy"] is not None and is_finite(tmp_path)
