@@ -18,3 +18,4 @@ training: {rounds: 10, epochs: 2, batch_size: 32}
 by_method:
   cfed: {method: {public_size: 120}}
   mfcl: {method: {synthesis: {steps: 100}}}
+  ewc: {method: {penalty_weight: 50000}}
