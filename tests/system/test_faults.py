@@ -9,7 +9,11 @@ import pytest
 from benchmarks.federation import Federation, wait_for
 from tests import support
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("faults"),
+    pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root"),
+]
 
 SITES = ["north", "south", "west"]
 COMMON = "data.source=folders data.path=null data.image_size=32 federation.wait=200 federation.deadline=200"
