@@ -20,3 +20,10 @@ def load_pretrained(load: Callable[..., Any], name: str, key: str, **options: An
         cause = str(error).strip().partition("\n")[0]
         advice = "Give a name on huggingface.co or a folder's absolute path, with weights as safetensors."
         raise InputError(f"{key}: cannot load {name!r} ({cause[:200]}). {advice}") from None
+
+
+def require_vocabulary(tokenizer: Any) -> Any:
+    """Without its files, transformers quietly builds a tokenizer that reads every word as the same unknown one."""
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise ValueError("its tokenizer has no vocabulary")
+    return tokenizer

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.config import Count, Section
-from can_flower.hub import load_pretrained
+from can_flower.hub import load_pretrained, require_vocabulary
 from can_flower.imports import require_extra
 
 FIRST_WORD = "sculpture"
@@ -40,9 +40,15 @@ class Diffusion:
         for library in (diffusers, transformers):
             library.utils.logging.set_verbosity_error()
             library.utils.logging.disable_progress_bar()
+
+        def load(name: str, **choices: Any) -> Any:
+            pipeline = diffusers.StableDiffusionPipeline.from_pretrained(name, **choices)
+            require_vocabulary(pipeline.tokenizer)
+            return pipeline
+
         with torch.random.fork_rng(devices=[]):
             self.pipeline: Any = load_pretrained(
-                diffusers.StableDiffusionPipeline.from_pretrained,
+                load,
                 options.diffusion_model,
                 "method.diffusion_model",
                 use_safetensors=True,

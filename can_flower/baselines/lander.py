@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from can_flower.config import Section, Weight
 from can_flower.errors import InputError
-from can_flower.hub import load_pretrained
+from can_flower.hub import load_pretrained, require_vocabulary
 
 ELEMENT_SIZE = 9.7 / math.sqrt(512)
 """The root mean square of the authors' table. The radius has a meaning only at this scale."""
@@ -50,7 +50,11 @@ class TextEncoder:
 
         logging.disable_progress_bar()
         self.model = load_pretrained(AutoModel.from_pretrained, name, "method.text_encoder", use_safetensors=True)
-        self.tokenizer = load_pretrained(AutoTokenizer.from_pretrained, name, "method.text_encoder")
+        self.tokenizer = load_pretrained(
+            lambda name, **options: require_vocabulary(AutoTokenizer.from_pretrained(name, **options)),
+            name,
+            "method.text_encoder",
+        )
 
     @torch.no_grad()
     def embed(self, words: Sequence[str]) -> Tensor:

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from strategies.synthetic.fedcil import balanced_batch
 from strategies.synthetic.lander import LanderOptions, NoisyLayer
 from strategies.synthetic.mfcl import diversity_loss, smoothness_loss, statistics_divergence
 from strategies.synthetic.target import TargetOptions, TargetSynthesis
-from tests import support
+from tests import stand_ins, support
 from tests.methods.bench import FIRST, SECOND, images_of, learner_of, model_of, settings_of
 from tests.strategies.made_up import filled, reply, strategy_among
 
@@ -128,6 +129,36 @@ def test_a_real_encoder_puts_related_classes_together_at_the_authors_scale():
 
     assert anchors.square().mean(1).tolist() == pytest.approx([9.7**2 / 512] * 3)
     assert (tiger - lion).norm() < min((tiger - bus).norm(), (lion - bus).norm())
+
+
+def test_an_encoder_without_its_vocabulary_fetches_it_or_is_refused(tmp_path, monkeypatch):
+    from transformers import AutoTokenizer
+
+    stand_ins.text_encoder(tmp_path / "whole")
+    shutil.copytree(tmp_path / "whole", tmp_path / "weights", ignore=shutil.ignore_patterns("vocab*", "*token*"))
+    with pytest.raises(InputError, match=r"method\.text_encoder.*no vocabulary"):
+        TextEncoder(str(tmp_path / "weights"))
+
+    # As in a first download, where the weights have arrived and the rest is still on the hub.
+    load = AutoTokenizer.from_pretrained
+    monkeypatch.setattr(
+        AutoTokenizer,
+        "from_pretrained",
+        lambda name, local_files_only=False: load(name if local_files_only else tmp_path / "whole"),
+    )
+    cat, dog = TextEncoder(str(tmp_path / "weights")).embed(["cat", "dog"])
+
+    assert not torch.equal(cat, dog)
+
+
+def test_a_diffusion_model_without_its_vocabulary_is_refused(tmp_path):
+    stand_ins.diffusion_model(tmp_path / "model")
+    for path in (tmp_path / "model/tokenizer").iterdir():
+        if path.name != "tokenizer_config.json":
+            path.unlink()
+
+    with pytest.raises(InputError, match=r"method\.diffusion_model.*no vocabulary"):
+        Diffusion(DiffusionOptions(diffusion_model=str(tmp_path / "model")), torch.device("cpu"))
 
 
 def test_an_encoder_that_is_not_there_is_named(tmp_path):
