@@ -38,15 +38,16 @@ data: {path: shapes.npz, image_size: 8, augmentation: {padding: 1}}
 tasks: {count: 3}
 federation: {sites: 3, dirichlet: 1, wait: 0.05, deadline: 120}
 model: {name: cnn}
-training: {rounds: 2, epochs: 2, batch_size: 16, threads: 1, device: cpu}
+training: {rounds: 2, epochs: 2, batch_size: 16, threads: 1, device: cpu, precision: float32}
 report: {html: false}
 by_method:
-  af-fcl: {method: {flow_width: 8}}
+  af-fcl: {method: {flow_width: 8, adam_lr: 0.003}}
   cfed: {method: {public_size: 16, server_epochs: 1}}
   dddr:
     method: {diffusion_model: HERE/diffusion, diffusion_size: 8, projection_width: 8, replay_batch_size: 8,
       inversion_rounds: 1, inversion_steps: 1, inversion_batch_size: 2, images_per_class: 3, sampling_steps: 1}
-  fedcil: {method: {gan_width: 16, gan_batch_size: 2, consolidation_steps: 1}}
+  fedcil: {method: {gan_width: 16, gan_batch_size: 2, consolidation_steps: 1, adam_lr: 0.003}}
+  fedweit: {method: {adam_lr: 0.003}}
   fot: {method: {sketch_factor: 0.1}}
   glfc: {method: {rebuild_steps: 1, perturbation_steps: 1}}
   lander: {method: {text_encoder: HERE/text}}
@@ -55,6 +56,11 @@ by_method:
   sr-fdil: {method: {gan_rounds: 1, gan_steps: 1}}
 """
 CPU = Compute.choose(TrainingSettings(device="cpu", threads=1, precision="float32"))
+PRECISIONS = ["float32", "bfloat16"]
+"""A test names its precision, because what ``auto`` picks depends on the CPU."""
+CUDA = pytest.param(
+    "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+)
 
 
 def pictures(name, count, seed=0, size=8):

@@ -16,8 +16,7 @@ from server_app.cli import simulation
 from server_app.settings import load_settings
 from tests import support
 
-cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
+DEVICES = ["cpu", support.CUDA]
 ALL_OFF = dict.fromkeys(
     ["training.channels_last", "training.fused", "training.fold_batch_norm", "method.replay_views"], 0
 )
@@ -80,19 +79,24 @@ def test_the_synthesis_loss_and_its_gradient_agree(device):
     assert (got - expected).norm() < 0.01 * expected.norm()
 
 
-@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize("device", [support.CUDA])
+@pytest.mark.parametrize("precision", support.PRECISIONS)
 @pytest.mark.parametrize(
     "extra", ["seed=0", "data.resident_megabytes=0", "training.compile=true", "model.name=resnet18"]
 )
-def test_a_run_on_a_gpu_learns(config, tmp_path, device, extra):
-    results = support.train(config, tmp_path, f"training.device={device}", "method.name=can-plus", extra)
+def test_a_run_on_a_gpu_learns(config, tmp_path, device, precision, extra):
+    compute = (f"training.device={device}", f"training.precision={precision}")
+
+    results = support.train(config, tmp_path, *compute, "method.name=can-plus", extra)
 
     assert results["final_accuracy"] > 50
 
 
-@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize("device", [support.CUDA])
 def test_rays_sites_share_the_gpu(config, tmp_path, capsys, device):
-    actions.run(load_settings(str(config), [f"training.device={device}"]), tmp_path, simulation.launch)
+    settings = load_settings(str(config), [f"training.device={device}", "training.precision=bfloat16"])
+
+    actions.run(settings, tmp_path, simulation.launch)
 
     assert "Each simulated site works on cuda" in capsys.readouterr().err
     assert all(tensor.isfinite().all() for tensor in load(support.weights(tmp_path)).values())

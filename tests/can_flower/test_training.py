@@ -29,12 +29,21 @@ def test_two_steps_of_sgd(fused, momentum, expected):
     # Step 2: v = momentum × 3.2 + 3.136, at the same rate of 0.1.
     model = nn.Linear(1, 1, bias=False)
     nn.init.ones_(model.weight)
-    compute = Compute.choose(TrainingSettings(momentum=momentum, weight_decay=0.2, fused=fused, device="cpu"))
+    settings = TrainingSettings(momentum=momentum, weight_decay=0.2, fused=fused, device="cpu", precision="float32")
+    compute = Compute.choose(settings)
 
     loss = training.train(model, lambda _: 3 * model.weight.sum(), [Batch(None, None)] * 2, 0.1, compute)
 
     assert model.weight.item() == pytest.approx(expected)
     assert loss == pytest.approx((3 + 2.04) / 2)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_only_auto_lets_the_hardware_choose_the_precision(native, monkeypatch):
+    monkeypatch.setattr(f"{Compute.__module__}.has_bfloat16", lambda _: native)
+
+    for precision, expected in [("auto", native), ("float32", False), ("bfloat16", True)]:
+        assert Compute.choose(TrainingSettings(device="cpu", precision=precision)).bfloat16 == expected
 
 
 def test_gradients_are_clipped():

@@ -15,9 +15,9 @@ from client_app.learners.regularised.lwf import LwfLearner
 from tests import support
 
 
-def job(**changes):
+def job(precision="float32", **changes):
     """A site with two images of each of five new classes, after a task of five others."""
-    small = {"data.image_size": 8, "training.threads": 1, "method.buffer_size": 10}
+    small = {"data.image_size": 8, "training.threads": 1, "training.precision": precision, "method.buffer_size": 10}
     workload = replace(Workload.named("cnn", "cpu", **small | changes), images=10)
     return workload.job(Compute.choose(workload.settings.training).activate())
 
@@ -75,10 +75,13 @@ def test_a_round_leaves_the_teacher_as_it_was():
     assert learner.frozen("teacher").pack() == before
 
 
-def test_the_head_term_sends_the_backbone_no_gradient():
+@pytest.mark.parametrize("precision", support.PRECISIONS)
+def test_the_head_term_sends_the_backbone_no_gradient(precision):
     def gradients(weight):
-        learner = CanLearner(job(**{"method.head_weight": weight}))
-        learner.loss(next(learner.batches())).backward()
+        learner = CanLearner(job(precision, **{"method.head_weight": weight}))
+        with learner.job.compute.autocast():
+            loss = learner.loss(next(learner.batches()))
+        loss.backward()
         return next(learner.model.backbone.parameters()).grad, learner.model.head.weight.grad
 
     (backbone, head), (other_backbone, other_head) = gradients(0), gradients(1)
@@ -110,10 +113,14 @@ def test_profiling_takes_tau_steps_and_measures_on_the_probe():
     assert learner.model.state_dict()["backbone.stages.0.1.num_batches_tracked"] == 3
 
 
-def test_stored_views_carry_the_teachers_features_of_those_very_views():
-    learner = CanLearner(job(**{"method.replay_views": 3}))
+@pytest.mark.parametrize("precision", support.PRECISIONS)
+def test_stored_views_carry_the_teachers_features_of_those_very_views(precision):
+    learner = CanLearner(job(precision, **{"method.replay_views": 3}))
 
-    replayed = learner.replay.stream.take(45)
+    with learner.job.compute.autocast():
+        replayed = learner.replay.stream.take(45)
+        afresh = learner.replay.teacher.backbone(replayed.images)
 
     assert len(learner.replay.stream.views.images) == 30
-    torch.testing.assert_close(replayed.teacher_features, learner.replay.teacher.backbone(replayed.images))
+    assert replayed.teacher_features.dtype == getattr(torch, precision)
+    torch.testing.assert_close(replayed.teacher_features, afresh)

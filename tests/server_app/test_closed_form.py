@@ -85,9 +85,11 @@ def test_a_class_below_the_minimum_count_leaves_no_trace(config, tmp_path, capsy
         support.train(config, tmp_path / "none", *CLOSED, "method.minimum_count=99")
 
 
-def test_any_method_can_have_the_head_and_trains_as_it_did_without(config, tmp_path):
-    plain = support.train(config, tmp_path / "plain", "method.name=finetune")
-    solved = support.train(config, tmp_path / "solved", "method.name=finetune", "method.head=gaussian")
+@pytest.mark.parametrize("precision", support.PRECISIONS)
+def test_any_method_can_have_the_head_and_trains_as_it_did_without(config, tmp_path, precision):
+    brief = ("method.name=finetune", f"training.precision={precision}", "training.rounds=1", "training.epochs=1")
+    plain = support.train(config, tmp_path / "plain", *brief)
+    solved = support.train(config, tmp_path / "solved", *brief, "method.head=gaussian")
 
     assert solved["final_accuracy"] > plain["final_accuracy"]
     assert (
@@ -140,7 +142,7 @@ def test_deployed_sites_get_the_weights_and_the_model_extends_predicts_and_expor
         (["model.name=timm/resnet18.a1_in1"], "nearest is 'resnet18.a1_in1k'"),
         (["model.name=timm/resnet18", "model.weights=weights.pth"], "must be a .safetensors"),
         (["model.name=timm/resnet18", "model.weights=/no/such.safetensors"], "/no/such.safetensors does not hold"),
-        (["model.name=resnet50"], "or timm/NAME, not 'resnet50'"),
+        (["model.name=resnet50"], "be cnn, resnet18, resnet18-imagenet, acgan or timm/NAME, not 'resnet50'"),
     ],
 )
 def test_a_wrong_backbone_is_named(config, tmp_path, overrides, message):
