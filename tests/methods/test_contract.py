@@ -1,6 +1,5 @@
 """What every method must do. A new row in the method table is tested here without more ado."""
 
-import json
 import shutil
 
 import numpy as np
@@ -15,6 +14,7 @@ from server_app.cli.in_process import InProcessGrid
 from server_app.methods import METHODS
 from tests import support
 from tests.grids import Hosts, Killed, Recording
+from tests.methods.leaks import leaks_in
 
 BRIEF = ("training.epochs=1", "tasks.classes=[[red,green],[blue,pink]]")
 
@@ -56,7 +56,26 @@ def is_finite(out):
     return all(tensor.isfinite().all() for tensor in load(support.weights(out)).values())
 
 
-def test_it_learns_two_tasks_into_a_model_that_predicts_as_it_was_scored(whole):
+def test_it_learns_to_tell_each_tasks_classes_apart_even_in_bfloat16(method, config, tmp_path):
+    """Guessing gets both tasks right once in 3⁶ = 729 times. Every other run here is in float32."""
+    sites = 2 if method.endswith("cfed") else 1  # Its reviewer needs a second site.
+    support.write_folders(tmp_path / "data", support.COLOURS, train=2 * sites, test=1)
+    # With fewer steps or more momentum, BatchNorm's statistics lag too far behind the weights.
+    training = "training={precision: bfloat16, rounds: 1, epochs: 16, momentum: 0.5}"
+    plain = "data.augmentation={padding: 0, brightness: 0}", "federation.dirichlet=null", "method.minimum_count=1"
+    data = f"data.path={tmp_path}/data", "tasks.classes=[[red,green,blue],[cyan,pink,yellow]]"
+
+    results = support.train(config, tmp_path / "run", method, training, f"federation.sites={sites}", *plain, *data)
+
+    assert is_finite(tmp_path / "run")
+    for number, names in enumerate(results["tasks"], start=1):
+        predictor = load_model(tmp_path / f"run/tasks/{number}")
+        unseen = torch.from_numpy(np.concatenate([support.pictures(name, 1, seed=9) for name in names]))
+        scores = predictor(unseen)[:, [predictor.classes.index(name) for name in names]]
+        assert scores.argmax(1).tolist() == list(range(len(names)))
+
+
+def test_it_gives_a_model_that_predicts_as_it_was_scored(whole):
     out, content = whole[0], support.arrays()
     model, names = load_model(out), content["class_names"][content["y_test"]]
     known = np.isin(names, model.classes)
@@ -85,18 +104,7 @@ def test_it_resumes_to_the_same_weights_whatever_the_test_images_are(method, who
 
 
 def test_no_real_image_travels(whole):
-    content, payloads = support.arrays(), [decode(message.content)[0] for message in whole[1]]
-    real = np.concatenate([content["x_train"], content["x_test"]]).reshape(-1, 192) / 1.0
-
-    assert max(len(json.dumps(payload.values)) for payload in payloads) < 400  # An image as JSON is twice that.
-    for bundle in {bundle for payload in payloads for bundle in payload.bundles.values()}:
-        for tensor in bundle.tensors().values():
-            if tensor.ndim > 1 and len(tensor) and tensor[0].numel() == 192:
-                # Correlation finds a copy under any normalisation, in either layout.
-                for images in (tensor, tensor.movedim(1, -1)):
-                    with np.errstate(invalid="ignore"):
-                        correlations = np.corrcoef(real, images.flatten(1).numpy())[: len(real), len(real) :]
-                    assert not (correlations > 0.99).any()
+    assert not leaks_in(whole[1])
 
 
 def test_extending_it_without_the_old_images_gives_the_same_weights(method, whole, config, tmp_path):
@@ -155,9 +163,9 @@ def test_it_learns_domains_that_mix_old_and_new_classes_or_refuses_at_once(metho
     assert results["final_accuracy"] is not None and is_finite(tmp_path / "run")
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_it_learns_three_tasks_on_a_gpu(method, config, tmp_path):
-    results = support.train(config, tmp_path, method, "tasks.count=3", "training.device=cuda")
+@pytest.mark.parametrize("device", [support.CUDA])
+@pytest.mark.parametrize("precision", support.PRECISIONS)
+def test_it_learns_three_tasks_on_a_gpu(method, config, tmp_path, device, precision):
+    results = support.train(config, tmp_path, method, f"training.device={device}", f"training.precision={precision}")
 
     assert results["final_accuracy"] is not None and is_finite(tmp_path)
