@@ -6,6 +6,7 @@ from torch import nn
 
 from can_flower.baselines.cfed import ReviewOptions, review_loss
 from can_flower.baselines.fot import extend_basis, input_rows, project_out
+from can_flower.data.images import ImageSet
 from can_flower.data.public import public_images
 from can_flower.errors import InputError
 from can_flower.messages import MODEL, Bundle, Payload, under
@@ -105,6 +106,49 @@ def test_a_site_of_fot_trains_no_batch_norm_after_the_first_task():
 
     moved = {name for name in before if not before[name].equal(after[name])}
     assert moved == {"head.weight", "head.bias", *(f"backbone.stages.{stage}.0.weight" for stage in range(4))}
+
+
+def test_a_sketch_of_fot_has_the_energy_of_each_layers_inputs_outside_its_basis():
+    pixels = torch.tensor([[2, 1, 2], [4, 0, 3]]).repeat_interleave(1024, dim=0)[:, None, None]
+    data = ImageSet.of(pixels.byte(), torch.zeros(2048).long(), torch.ones(3), torch.zeros(3), support.CPU)
+    bases = {"backbone.0.weight": torch.eye(3, 1), "backbone.2.weight": torch.empty(1, 0)}
+    columns = {"columns": dict.fromkeys(bases, 4000)}
+    learner = learner_of("fot", data=data, values=columns, bundles={"bases": Bundle.of(bases)})
+    learner.model.backbone = nn.Sequential(nn.Conv2d(3, 1, 1, bias=False), nn.BatchNorm2d(1), nn.Conv2d(1, 1, 1))
+    nn.init.ones_(learner.model.backbone[0].weight)
+    learner.model.backbone[1].running_var.fill_(4)
+
+    reply = learner.answer("sketch")
+
+    # S·Sᵀ is X*·X*ᵀ times the number of columns, with a deviation of at most 3%.
+    first, second = (each @ each.T / 4000 / 1024 for each in reply.bundles["sketches"].tensors().values())
+    # Outside the first axis, the inputs are (0, 1, 2) and (0, 0, 3): 14 of their energy of 34.
+    torch.testing.assert_close(first, torch.tensor([[0.0, 0, 0], [0, 1, 2], [0, 2, 13]]), rtol=0.1, atol=0)
+    # The next layer gets the sums 5 and 7, halved by the statistics that BatchNorm remembers.
+    assert second.item() == pytest.approx(2.5**2 + 3.5**2, rel=0.1)
+    assert reply.values["examples"] == 2048
+    assert list(reply.values["outside"].values()) == pytest.approx([math.sqrt(14 / 34), 1])
+
+
+def test_fot_sums_the_sketches_and_weighs_the_ratios_by_the_sites_images():
+    name = "backbone.stages.0.0.weight"
+
+    def answer(site, exchange, request):
+        bases, columns = request.bundles["bases"].tensors(), request.values["columns"]
+        sketches = {layer: torch.zeros(len(bases[layer]), count) for layer, count in columns.items()}
+        diagonal, examples, ratio = {"north": ([9.0, 1, 2, 0], 6, 0.3), "south": ([-8.0, 2, 2, 2], 1, 1)}[site]
+        sketches[name][:4, :4] = torch.diag(torch.tensor(diagonal))
+        outside = dict.fromkeys(columns, 0) | {name: ratio}
+        return Payload({"examples": examples, "outside": outside}, {"sketches": Bundle.of(sketches)})
+
+    options = {"method.name": "fot", "method.threshold": 0.8, "method.threshold_step": 0.1}
+    strategy = strategy_among(["north", "south"], SECOND, answer, **options)
+
+    strategy.after_task()
+
+    # The sums 1, 3, 4, 2 have the energies 16, 9, 4, 1 in order, whose shares add up to 0.53, 0.83, 0.97 and 1.
+    # ρ is (6·0.3 + 1)/7 = 0.4, and the second task's ε is 0.9, so ε' is (0.4 − 0.1)/0.4 = 0.75: two directions.
+    torch.testing.assert_close(strategy.state.bundles["bases"].tensors()[name].abs(), torch.eye(27)[:, [2, 1]])
 
 
 def test_fot_splits_its_sketches_into_messages():
