@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from can_flower.baselines.fedweit import body_weights
-from can_flower.messages import MODEL, Bundle, under
+from can_flower.messages import MODEL, Bundle, prefixed, under
 from can_flower.models.committee import Committee, gate_shares
 from client_app.learners.personal.fedweit import own_weight, sparse, transfer
 from client_app.learners.personal.pfeddil import migration_loss
 from strategies.personal.fedweit import masked_mean
-from tests.methods.bench import FIRST, SECOND, learner_of, model_of
+from tests.methods.bench import FIRST, SECOND, images_of, learner_of, model_of
 
 
 def committee_of(learner):
@@ -91,6 +91,35 @@ def test_with_one_model_the_ensemble_is_that_model():
     committee = committee_of(learner_of("pfeddil", FIRST, state=first.state))
 
     torch.testing.assert_close(committee(images).exp(), first.model.eval()(images).softmax(1))
+
+
+@pytest.mark.parametrize(("gates", "slot"), [([0.9, 0.6], 0), ([0.6, 0.9], 1), ([0.3, 0.5], 1), ([0.4, 0.2], 2)])
+def test_pfeddil_starts_from_and_replaces_the_best_match_that_reaches_the_threshold(gates, slot):
+    sent = learner_of("pfeddil")
+    models, state = [model_of(sent.job.settings, 2, seed).state_dict() for seed in (1, 2)], {}
+    for index, gate in enumerate(gates):  # With no weights, a gate gives every image the same value.
+        state |= prefixed(f"model/{index}/", models[index])
+        state[f"gate/{index}"] = torch.cat([torch.zeros(128), torch.tensor([gate]).logit()])
+    learner, name = learner_of("pfeddil", state=state), "backbone.stages.0.0.weight"
+    learner.batches = list  # Without a step, the round's model is the one that it started from.
+
+    started = learner.train().bundles[MODEL].tensors()[name]
+    learner.answer("end")
+
+    assert started.equal([*models, sent.model.state_dict()][slot][name])
+    rows = [len(learner.state.get(f"model/{index}/head.bias", [])) for index in range(3)]
+    assert rows == {0: [4, 2, 0], 1: [2, 4, 0], 2: [2, 2, 4]}[slot]  # Only this task's model has four classes.
+
+
+def test_pfeddil_matches_new_images_to_the_model_that_learnt_their_like():
+    state, colours = {}, [[0, 0, 0, 0], [2, 2, 2, 2]]
+    for history, labels in zip((FIRST, SECOND), colours, strict=True):
+        learner = learner_of("pfeddil", history, state=state, data=images_of(labels * 4), match_threshold=1)
+        learner.answer("end")
+        state = learner.state
+
+    for own, labels in enumerate(colours):
+        assert learner_of("pfeddil", [*SECOND, ["e"]], state=state, data=images_of(labels, seed=50)).slot == own
 
 
 @pytest.mark.parametrize(("threshold", "members"), [(0, 1), (1, 2)])
