@@ -144,12 +144,14 @@ def write_imagenet100(root):
 def test_an_imagenet_preset_gets_through_two_tasks_in_the_real_layout(tmp_path, preset, write):
     write(tmp_path / "data")
     brief = "tasks.count=2 federation.sites=1 training.rounds=1 training.epochs=1 training.threads=1 report.html=false"
-    brief += " method.buffer_size=2 method.adaptive_budgets=false method.replay_batch_size=1 training.device=cpu"
+    brief += " method.buffer_size=2 method.profile_steps=1 method.replay_batch_size=1"
+    brief += " training.device=cpu training.precision=float32"
     synthesis = "method.synthesis={width: 4, warmup_rounds: 0, rounds: 1, steps: 1, batch_size: 2}"
 
     results = support.train(preset, tmp_path / "run", f"data.path={tmp_path}/data", *brief.split(), synthesis)
 
     assert [len(row) for row in results["accuracy"]] == [1, 2] and results["final_accuracy"] is not None
+    assert [len(weights) for weights in results["forgetting_weights"][1].values()] == [1]  # One site, one old task.
     assert load_model(tmp_path / "run").model.backbone.stages[0][0][0].kernel_size == (7, 7)
     test = sources.load(DataSettings(source="folders", path=tmp_path / "data"), "test", tmp_path / "cache")
     assert isinstance(test.pixels, np.memmap) and test.names == ["n00", "n01", "n02", "n03"]
