@@ -12,14 +12,15 @@ from pydantic import BeforeValidator, Field
 
 import configs
 from can_flower.config import Section, Settings, Whole
+from can_flower.console import warn
 from can_flower.errors import InputError, UnsupportedError, suggestion
 from server_app import yaml_text
-from server_app.settings import OPERATIONAL, Layer, absolute, anchor, build, flatten, read_layers
+from server_app.settings import OPERATIONAL, Layer, absolute, anchor, as_layer, build, flatten, read_layers
 
 SWEEPS = {path.stem: path for path in sorted((Path(configs.__file__).parent / "sweeps").glob("*.yaml"))}
 MAXIMUM_RUNS = 10_000
-HARMLESS = (*OPERATIONAL, "data.download", "data.public")
-"""Overrides that leave the experiment the one that a published figure is about."""
+HARMLESS = (*OPERATIONAL, "data.download")
+"""Keys that leave an experiment as it is. Published figures also allow for ``data.public``, which no preset names."""
 
 Figure = Literal[
     "final_accuracy",
@@ -113,16 +114,20 @@ def read_sweep(
     trials, refused = [], {}
     for seed, setting, method in product(seeds, settings, methods):
         groups = (file.common, file.settings[setting], file.methods[method])
+        place = " in ".join(map(repr, filter(None, (method, setting))))
         try:
             own = [anchor(flatten(group, str(path)), home) for group in groups]
             base = [file.base, *(layer.pop("base") for layer in own if "base" in layer)][-1]
             layers = read_layers(preset, Path.cwd()) if preset else read_layers(str(base), home)
             trials.append(Trial(method, setting, build([*layers, *own, overrides, {"seed": seed}])))
+            options = {key for layer in own for key in layer if key.startswith("method.")}
+            if seed == seeds[0] and (lacking := sorted(options - as_layer(trials[-1].settings).keys())):
+                warn(f"{path}, {place}: its method has no {', '.join(lacking)}, and runs without.")
         except UnsupportedError as error:
             refused[method, setting] = str(error)
         except InputError as error:
-            raise InputError(f"{path}, {' in '.join(map(repr, filter(None, (method, setting))))}: {error}") from None
-    as_published = preset in (None, file.base) and all(key in HARMLESS for key in overrides)
+            raise InputError(f"{path}, {place}: {error}") from None
+    as_published = preset in (None, file.base) and all(key in (*HARMLESS, "data.public") for key in overrides)
     return Sweep(file, methods, settings, trials, refused, as_published)
 
 

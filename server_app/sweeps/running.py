@@ -19,7 +19,7 @@ from server_app.runs.directory import RunDirectory, locked
 from server_app.runs.results import percent, results_of
 from server_app.settings import OPERATIONAL, changes
 from server_app.sweeps import tables
-from server_app.sweeps.file import Sweep, Trial
+from server_app.sweeps.file import HARMLESS, Sweep, Trial
 
 
 def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
@@ -31,8 +31,8 @@ def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
     for (method, setting), reason in sweep.refused.items():
         warn(f"Leaving out {method} {setting}".rstrip() + f": {reason}")
     with locked(out):
-        finished = {trial.folder: run for trial in sweep.trials if (run := _stored(trial, out)) and run.finished}
-        results = {folder: results_of(run, "finished") for folder, run in finished.items()}
+        begun = {trial.folder: stored_run(trial, out) for trial in sweep.trials}
+        results = {folder: results_of(run, "finished") for folder, run in begun.items() if run and run.finished}
         waiting, failed = [trial for trial in sweep.trials if trial.folder not in results], []
         slots = _slots(waiting, jobs)
         say(f"{len(results)} of {len(sweep.trials)} runs are finished. The others go {slots.qsize()} at a time.")
@@ -63,13 +63,13 @@ def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
         raise FederationError(f"{len(failed)} of {len(sweep.trials)} runs failed. The same command tries them again.")
 
 
-def _stored(trial: Trial, out: Path) -> RunDirectory | None:
+def stored_run(trial: Trial, out: Path) -> RunDirectory | None:
     """The trial's run, if it was begun. One with other settings is neither counted nor overwritten."""
     if not (out / trial.folder / "manifest.json").exists():
         return None
     run = RunDirectory.open(out / trial.folder)
     changed = changes(run.manifest.settings, trial.settings)
-    if others := [key for key in changed if key not in (*OPERATIONAL, "data.download")]:
+    if others := [key for key in changed if key not in HARMLESS]:
         raise InputError(f"{run.path} was run with another {others[0]}. Remove it, or give another --out.")
     if "data.path" in changed:
         warn(f"{run.path} read {run.manifest.settings.data.path}, which is taken to be the same data.")

@@ -59,6 +59,7 @@ def test_the_tables_have_mean_and_deviation_beside_the_published_figure_and_labe
     ("given", "shown"),
     [
         ({"overrides": {"data.path": "/x"}}, True),
+        ({"overrides": {"data.public": "/x"}}, True),
         ({"overrides": {"training.rounds": 1}}, False),
         ({"preset": "pretrained"}, False),
     ],
@@ -75,11 +76,12 @@ def test_a_figure_by_task_has_a_column_for_each(read):
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-def test_our_sweeps_hold_for_the_paper_and_for_the_mini_size(name):
+def test_our_sweeps_hold_for_the_paper_and_for_the_mini_size(name, capsys):
     paper, mini = (read_sweep(name, {}, preset, seeds=[0]) for preset in (None, "cifar100-mini"))
 
     assert paper.as_published and paper.trials and mini.as_published == (name == "mini")
     assert {(trial.settings.model.name, trial.settings.data.image_size) for trial in mini.trials} == {("cnn", 16)}
+    assert "has no" not in capsys.readouterr().err
 
 
 def test_labels_never_share_a_folder_or_leave_the_sweeps():
@@ -95,6 +97,8 @@ def test_labels_never_share_a_folder_or_leave_the_sweeps():
         ("methods: [can]\nseed: 1", "Unknown setting 'seed'. The nearest is 'seeds'"),
         ("methods: [lfw]", "'lfw': method.name: there is no method"),
         ("methods: [can, lwf]\nsettings: {big: {method.size: 9}}", "'can' in 'big': Unknown setting"),
+        ("methods: {lwf: {method.name: lwf, method.buffer_size: 9}}", "'lwf': Unknown setting 'method.buffer_size'"),
+        ("methods: [can, lwf]\nsettings: {big: {method.radius: 9}}", "'can' in 'big': Unknown setting 'method.radius'"),
         ("methods: [can]\ncommon: {seed: 1}", "give seeds"),
         ("methods: [can]\nfigures: [accuracy]", "figures.0"),
         ("methods: [can]\npublished: {forgetting: {can: [1, 2]}}", "an entry per setting"),
@@ -104,6 +108,30 @@ def test_labels_never_share_a_folder_or_leave_the_sweeps():
 def test_a_mistake_is_named_before_anything_runs(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("given", "place"),
+    [("settings: {big: {method.buffer_size: 9}}", "'lwf' in 'big'"), ("common: {method: {buffer_size: 9}}", "'lwf'")],
+)
+def test_an_option_is_named_once_for_the_method_that_lacks_it(read, capsys, given, place):
+    can, lwf, *_ = read(f"methods: [can, lwf]\nseeds: [0, 1]\n{given}").trials
+
+    said = " ".join(capsys.readouterr().err.split())
+    assert said.count("has no") == 1 and f"{place}: its method has no method.buffer_size" in said
+    assert can.settings.method["buffer_size"] == 9 and "buffer_size" not in lwf.settings.method
+
+
+def test_a_stored_run_counts_after_a_download_but_not_with_other_public_images(read, config, reference, tmp_path):
+    def stored(overrides):
+        (trial,) = read(f"base: {config}\nmethods: [can]", overrides).trials
+        return running.stored_run(trial, tmp_path)
+
+    shutil.copytree(reference, tmp_path / "can/seed-0")
+
+    assert stored({"data.download": True}).finished
+    with pytest.raises(InputError, match=r"another data\.public"):
+        stored({"data.public": "/x"})
 
 
 def test_runs_are_dealt_over_the_visible_gpus(read, monkeypatch):
