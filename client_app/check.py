@@ -1,5 +1,6 @@
 """What a site's folder holds and what is wrong with it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from can_flower.config import DataSettings
 from can_flower.console import track
 from can_flower.data import layouts
 from can_flower.data.pictures import UnreadableError, read_picture
-from can_flower.data.tasks import merge_names
+from can_flower.data.tasks import Cell, merge_names
 from can_flower.errors import InputError
 
 
@@ -17,26 +18,25 @@ def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
     splits = {split: layouts.find_split(root, split, data) for split in ("train", "test")}
     if not any(splits.values()):
         raise InputError(f"{root} has no train/ folder. Images go in train/<class>/; for domains, add --domains.")
-    counts: dict[str, dict[str, int]] = {"train": {}, "test": {}}
+    counts = {split: Counter[Cell]() for split in splits}
     notes: list[str] = []
     faults: list[str] = []
     for split, listing in splits.items():
         files = listing.files if listing else {}
         notes += listing.notes if listing else []
         for cell, path in track([(key, each) for key in files for each in files[key]], f"Reading {split}"):
-            name = "/".join(filter(None, cell))
             try:
                 read_picture(path, 8)
-                counts[split][name] = counts[split].get(name, 0) + 1
+                counts[split][cell] += 1
             except InputError as error:
                 (notes if isinstance(error, UnreadableError) else faults).append(str(error))
 
     train, test = counts["train"], counts["test"]
+    cells = {cell: "/".join(filter(None, cell)) for cell in sorted(train | test)}
     yield f"{'train':>8} {'test':>8}  class"
-    yield from (f"{train.get(name, 0):8} {test.get(name, 0):8}  {name}" for name in sorted(train | test))
-    cells = [name.rpartition("/") for name in train | test]
-    spread = f" and {len({domain for domain, _, _ in cells})} domains" if domains else ""
-    yield f"{sum(train.values()):8} {sum(test.values()):8}  in {len({name for _, _, name in cells})} classes{spread}"
+    yield from (f"{train[cell]:8} {test[cell]:8}  {text}" for cell, text in cells.items())
+    spread = f" and {len({domain for domain, _ in cells})} domains" if domains else ""
+    yield f"{train.total():8} {test.total():8}  in {len({name for _, name in cells})} classes{spread}"
     yield from (f"Skipped {note}" for note in notes)
     if notes:
         yield f"{len(notes)} skipped in all."
@@ -47,8 +47,8 @@ def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
     if not test:
         yield "There are no test images. A deployed site needs none."
     elif train:
-        yield from (f"No test images of {name}" for name in train if name not in test)
-        yield from (f"No training images of {name}" for name in test if name not in train)
-    merge_names({split: [name.rpartition("/")[2] for name in counts[split]] for split in counts})
+        yield from (f"No test images of {cells[cell]}" for cell in train if cell not in test)
+        yield from (f"No training images of {cells[cell]}" for cell in test if cell not in train)
+    merge_names({split: [name for _, name in counts[split]] for split in counts})
     if faults:
         raise InputError("\n".join(faults))
