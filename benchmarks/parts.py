@@ -13,7 +13,7 @@ from benchmarks.workload import CLASSES, Workload
 from can_flower.compute import Compute
 from can_flower.models.classifier import freeze
 from can_flower.replay.synthesis import Synthesis, SynthesisOptions
-from client_app.learners.can import CanLearner
+from client_app.learners.methods.can import CanLearner
 from strategies.averaging import average
 
 Figures = dict[str, float]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from can_flower import load_model
 from server_app.methods import Method
-from strategies.can import CanPlusOptions
 from strategies.continual import ContinualStrategy
+from strategies.methods.can import CanPlusOptions
 
 
 class Reheaded(ContinualStrategy):

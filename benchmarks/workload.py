@@ -14,7 +14,7 @@ from can_flower.data.tasks import Task
 from can_flower.messages import Payload
 from can_flower.models.classifier import Classifier
 from client_app.learners.base import Job
-from client_app.learners.can import CanLearner
+from client_app.learners.methods.can import CanLearner
 from server_app.settings import build, read_layers
 
 CLASSES = 5

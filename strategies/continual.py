@@ -17,7 +17,7 @@ from can_flower.messages import COMPANION, MODEL, Bundle, Payload, from_arrays, 
 from can_flower.models.classifier import Classifier, take_over
 from can_flower.seeds import derive_seed
 from strategies.averaging import average
-from strategies.gaussian_head import HeadOptions, solve_head
+from strategies.parts.gaussian_head import HeadOptions, solve_head
 from strategies.replies import Update, quorum_size, read_like, read_update, sift
 from strategies.sites import Answer, Exchange, Sites
 

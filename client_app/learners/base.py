@@ -18,7 +18,7 @@ from can_flower.messages import COMPANION, MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.descriptor import DescriptorOptions
 from client_app import warm
-from client_app.learners.moments import task_moments
+from client_app.learners.parts.moments import task_moments
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from can_flower.data.images import Batch
 from can_flower.data.tasks import Task
 from can_flower.messages import Payload
 from client_app.learners.base import Learner
-from client_app.learners.can import CanLearner
-from client_app.learners.regularised.lwf import LwfLearner
+from client_app.learners.methods.can import CanLearner
+from client_app.learners.methods.lwf import LwfLearner
 from tests import support
 
 

@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from can_flower.baselines import glfc
-from can_flower.baselines.sr_fdil import discriminator
 from can_flower.messages import Bundle, Payload
-from client_app.learners.cached.glfc import compensation_weights, herd
-from client_app.learners.cached.re_fed import importance, pull_strength
-from client_app.learners.cached.sr_fdil import fused_scores, local_scores
+from can_flower.methods import glfc
+from can_flower.methods.sr_fdil import discriminator
+from client_app.learners.methods.glfc import compensation_weights, herd
+from client_app.learners.methods.re_fed import importance, pull_strength
+from client_app.learners.methods.sr_fdil import fused_scores, local_scores
 from server_app.methods import METHODS
 from strategies.replies import Update
 from tests.methods.bench import FIRST, SECOND, images_of, learner_of

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from can_flower.baselines.fedweit import body_weights
 from can_flower.messages import MODEL, Bundle, prefixed, under
+from can_flower.methods.fedweit import body_weights
 from can_flower.models.committee import Committee, gate_shares
-from client_app.learners.personal.fedweit import own_weight, sparse, transfer
-from client_app.learners.personal.pfeddil import migration_loss
-from strategies.personal.fedweit import masked_mean
+from client_app.learners.methods.fedweit import own_weight, sparse, transfer
+from client_app.learners.methods.pfeddil import migration_loss
+from strategies.methods.fedweit import masked_mean
 from tests.methods.bench import FIRST, SECOND, images_of, learner_of, model_of
 
 

@@ -4,16 +4,16 @@ import pytest
 import torch
 from torch import nn
 
-from can_flower.baselines.cfed import ReviewOptions, review_loss
-from can_flower.baselines.fot import extend_basis, input_rows, project_out
 from can_flower.data.images import ImageSet
 from can_flower.data.public import public_images
 from can_flower.errors import InputError
 from can_flower.messages import MODEL, Bundle, Payload, under
+from can_flower.methods.cfed import ReviewOptions, review_loss
+from can_flower.methods.fot import extend_basis, input_rows, input_rows, project_out
 from can_flower.replay.losses import soft_cross_entropy
-from client_app.learners.regularised.ewc import merge_fisher, penalty
-from strategies.regularised.cfed import reviewer_count
-from strategies.regularised.fot import pieces
+from client_app.learners.methods.ewc import merge_fisher, penalty
+from strategies.methods.cfed import reviewer_count
+from strategies.methods.fot import pieces
 from strategies.replies import Update
 from tests import support
 from tests.methods.bench import FIRST, SECOND, images_of, learner_of

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from can_flower.baselines.fedweit import body_weights
+from can_flower.methods.fedweit import body_weights
 from can_flower.data.images import Batch
 from can_flower.messages import COMPANION, Bundle
 from can_flower.replay.stream import Replayed

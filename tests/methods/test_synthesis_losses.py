@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from can_flower.data.images import Batch
-from strategies.synthetic.lander import LanderOptions, LanderSynthesis
-from strategies.synthetic.target import TargetOptions, TargetSynthesis
+from strategies.methods.lander import LanderOptions, LanderSynthesis
+from strategies.methods.target import TargetOptions, TargetSynthesis
 from tests import support
 from tests.methods.bench import model_of, settings_of
 

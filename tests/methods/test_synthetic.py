@@ -6,23 +6,23 @@ import pytest
 import torch
 from torch import nn
 
-from can_flower.baselines import mfcl
-from can_flower.baselines.af_fcl import Flow
-from can_flower.baselines.dddr import Diffusion, DiffusionOptions
-from can_flower.baselines.fedcil import ConditionalGenerator, GanOptions, GanParts, consistency_loss
-from can_flower.baselines.lander import TextEncoder, bounding_loss, class_words
 from can_flower.errors import InputError
 from can_flower.messages import COMPANION, Bundle, Payload
+from can_flower.methods import mfcl
+from can_flower.methods.af_fcl import Flow
+from can_flower.methods.dddr import Diffusion, DiffusionOptions
+from can_flower.methods.fedcil import ConditionalGenerator, GanOptions, GanParts, consistency_loss
+from can_flower.methods.lander import TextEncoder, bounding_loss, class_words
 from can_flower.models.generator import Generator
 from can_flower.replay.losses import adversarial_loss, loss_weights
-from client_app.learners.synthetic.af_fcl import replay_weights
-from client_app.learners.synthetic.dddr import contrastive_loss
+from client_app.learners.methods.af_fcl import replay_weights
+from client_app.learners.methods.dddr import contrastive_loss
+from strategies.methods.dddr import mean_of_holders
+from strategies.methods.fedcil import balanced_batch
+from strategies.methods.lander import LanderOptions, NoisyLayer
+from strategies.methods.mfcl import diversity_loss, smoothness_loss, statistics_divergence
+from strategies.methods.target import TargetOptions, TargetSynthesis
 from strategies.replies import Update
-from strategies.synthetic.dddr import mean_of_holders
-from strategies.synthetic.fedcil import balanced_batch
-from strategies.synthetic.lander import LanderOptions, NoisyLayer
-from strategies.synthetic.mfcl import diversity_loss, smoothness_loss, statistics_divergence
-from strategies.synthetic.target import TargetOptions, TargetSynthesis
 from tests import stand_ins, support
 from tests.methods.bench import FIRST, SECOND, images_of, learner_of, model_of, settings_of
 from tests.strategies.made_up import filled, reply, strategy_among

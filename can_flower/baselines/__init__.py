@@ -1,1 +1,0 @@
-"""The networks and equations that both halves of a baseline need. Internal."""

@@ -1,1 +1,0 @@
-"""Methods whose sites keep some real images of earlier tasks."""

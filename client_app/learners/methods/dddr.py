@@ -1,0 +1,92 @@
+"""DDDR at a site: inversion of its classes, and training with generated images of old and new classes."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from can_flower.config import Count, Positive, Weight, Whole
+from can_flower.data.augment import crop_and_flip
+from can_flower.data.images import Batch, ImageSet
+from can_flower.messages import Bundle, Payload
+from can_flower.methods.dddr import Diffusion, DiffusionOptions, projection_head
+from can_flower.training import descend
+from client_app import warm
+from client_app.learners.base import Job, Learner
+from client_app.learners.parts.replay import Replay, ReplayOptions
+
+CONTRAST_TEMPERATURE = 0.07
+
+
+def contrastive_loss(projected: Tensor, labels: Tensor) -> Tensor:
+    """The supervised contrastive loss on one view. An image with no other of its class is skipped."""
+    units = functional.normalize(projected.float())
+    itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    log_shares = (units @ units.T / CONTRAST_TEMPERATURE).float().masked_fill(itself, -1e9).log_softmax(1)
+    positives = (labels[:, None] == labels) & ~itself
+    by_anchor = -(log_shares * positives).sum(1) / positives.sum(1).clamp(min=1)
+    return by_anchor.sum() / positives.any(1).sum().clamp(min=1)
+
+
+class DddrLearner(Learner):
+    class Options(ReplayOptions, DiffusionOptions):
+        one_pass: bool = False
+        replay_batch_size: Whole = 128
+        contrast_weight: Weight = 1
+        replay_weight: Weight = 0.5
+        distillation_weight: Weight = 10
+        inversion_steps: Count = 50
+        inversion_batch_size: Count = 12
+        inversion_lr: Positive = 0.02
+
+    options: Options
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        if "added" in job.request.bundles:
+            self.data = self.data.joined(ImageSet.unpack(job.request.bundles["added"], job.compute))
+
+    def build_companion(self) -> nn.Module:
+        return projection_head(self.model.width, self.options)
+
+    def loss(self, batch: Batch) -> Tensor:
+        if not self.task.old_count:
+            features = self.model.backbone(batch.images)
+            return self._on_task(features, self.model.head(features), batch.labels)
+        options, step = self.options, self.replay.step(batch)
+        loss = self._on_task(step.features[: step.real], step.logits[: step.real], batch.labels)
+        replayed = functional.cross_entropy(step.logits[step.real :, : self.task.old_count], step.replayed.labels)
+        distilled = self.replay.distillation(step) / options.temperature**2
+        return (
+            loss
+            + options.replay_weight * replayed
+            + options.distillation_weight * distilled
+            + self.replay.head_loss(step)
+        )
+
+    def answer_inversion(self) -> Payload:
+        """Move the embeddings of this task's classes so that the frozen model denoises this site's images."""
+        job, options, data, device = self.job, self.options, self.data, self.job.compute.device
+        table = job.request.bundles["embeddings"].tensors()["table"].to(device).requires_grad_()
+        matches = data.labels[:, None] == torch.tensor(self.task.classes, device=device)
+        rows, optimiser = matches.long().argmax(1), torch.optim.AdamW([table], options.inversion_lr)
+        flips = job.settings.data.augmentation.model_copy(update={"padding": 0})
+        for _ in range(options.inversion_steps):
+            indices = torch.randint(len(data), (options.inversion_batch_size,), generator=job.random, device=device)
+            pixels = crop_and_flip(data.read(indices), flips, job.random)
+            descend(optimiser, self.diffusion.denoising_loss(pixels, table[rows[indices]], job.random))
+        return Payload(bundles={"embeddings": Bundle.of({"table": table, "held": matches.any(0).byte()})})
+
+    def _on_task(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+        contrast = contrastive_loss(self.companion(features), labels)
+        return self.cross_entropy(logits, labels) + self.options.contrast_weight * contrast
+
+    @property
+    def diffusion(self) -> Diffusion:
+        options, device = DiffusionOptions.pick(self.job.settings.method), self.job.compute.device
+        return warm.keep("diffusion", (options, device), lambda: Diffusion(options, device))
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self, self.options)

@@ -1,0 +1,70 @@
+"""FedCIL at a site: an ACGAN that replays its own earlier generator and keeps in step with the global one."""
+
+import copy
+from functools import cached_property
+
+import torch
+
+from can_flower.config import Weight
+from can_flower.data.images import Batch
+from can_flower.messages import Bundle, Payload, prefixed, under
+from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, draw_labels
+from can_flower.models.classifier import take_over
+from client_app.learners.base import Learner
+from client_app.learners.parts.adam import KeptAdam
+
+
+class FedcilLearner(Learner):
+    """Its state has ``last/``, the generator and classes of its last round, and ``past/``, those of its last task."""
+
+    class Options(Learner.Options, GanOptions):
+        consistency_weight: Weight = 1
+
+    options: Options
+
+    def build_companion(self) -> GanParts:
+        return GanParts(self.job.settings, self.options, self.model, len(self.task.names))
+
+    def train(self) -> Payload:
+        if self.state.get("last/task", self.task.index) != self.task.index:
+            self.state |= prefixed("past/", under("last/", self.state))
+        options, parts, device = self.options, self.companion, self.job.compute.device
+        classes = sorted({*self.past_classes, *self.data.labels.tolist()})
+        guide = copy.deepcopy(parts.generator) if self.job.round != 1 and options.consistency_weight else None
+        judging = KeptAdam(
+            self, "judge", [*self.model.parameters(), *parts.judge.parameters()], options.adam_lr, betas=BETAS
+        )
+        generating = KeptAdam(self, "generator", parts.generator.parameters(), options.adam_lr, betas=BETAS)
+        gan, losses = Acgan(self.model.train(), parts, judging, generating), []
+        for batch in self.batches():
+            genuine = [batch, self.replayed()] if self.past_classes else [batch]
+            guides = self._guides(guide, batch) if guide else []
+            fake_labels = draw_labels(classes, options.gan_batch_size, device)
+            losses.append(gan.step(genuine, fake_labels, guides, options.consistency_weight))
+        judging.keep()
+        generating.keep()
+        self.state |= prefixed("last/generator/", parts.generator.state_dict())
+        self.state |= {"last/task": torch.tensor(self.task.index), "last/classes": torch.tensor(classes)}
+        frozen = {"frozen": Bundle.of(self.past_generator.state_dict())} if self.past_classes else {}
+        own = Payload({"classes": classes, "past_classes": self.past_classes}, frozen)
+        return self.round_reply(torch.stack(losses).mean().item()) | own
+
+    def replayed(self) -> Batch:
+        return self.past_generator.batch(
+            draw_labels(self.past_classes, self.options.gan_batch_size, self.job.compute.device)
+        )
+
+    @property
+    def past_classes(self) -> list[int]:
+        return self.state["past/classes"].tolist() if "past/classes" in self.state else []
+
+    @cached_property
+    def past_generator(self) -> ConditionalGenerator:
+        generator = copy.deepcopy(self.companion.generator)
+        take_over(generator, under("past/generator/", self.state))
+        return generator
+
+    def _guides(self, guide: ConditionalGenerator, batch: Batch) -> list[Batch]:
+        size = self.options.gan_batch_size
+        labels = draw_labels(range(len(self.task.names)), size, self.job.compute.device)
+        return [guide.batch(batch.labels[:size]), guide.batch(labels), self.companion.generator.batch(labels)]

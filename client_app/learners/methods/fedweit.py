@@ -1,0 +1,189 @@
+"""FedWeIT at a site. A layer's weight in a task is B·σ(m) + A + Σ α·A⁽ⁱ⁾ (survey, Eq. 23)."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from can_flower.config import Positive, Share, Weight
+from can_flower.data.images import Batch
+from can_flower.messages import Bundle, Payload, prefixed, under
+from can_flower.methods.fedweit import body_weights, by_channel
+from can_flower.models.committee import UNKNOWN
+from can_flower.training import descend
+from client_app.learners.base import Job, Learner
+from client_app.learners.parts.adam import KeptAdam
+from client_app.learners.parts.committees import NO_COMMITTEE, committee_reply
+
+
+def own_weight(base: Tensor, mask: Tensor, adaptive: Tensor) -> Tensor:
+    """B·σ(m) + A."""
+    return base * by_channel(mask.sigmoid(), base) + adaptive
+
+
+def transfer(attention: Tensor, adaptives: Tensor) -> Tensor:
+    """Σ α_i·A⁽ⁱ⁾ over the adaptives that the site received."""
+    return torch.tensordot(attention, adaptives, dims=1)
+
+
+def sparse(adaptive: Tensor, threshold: float) -> Tensor:
+    return adaptive * (adaptive.abs() > threshold)
+
+
+class FedweitLearner(Learner):
+    """Its state has ``base/``, and under each task's number its ``mask/``, ``adaptive/``, ``attention/``,
+    ``transfer/``, the ``snapshot/`` that later tasks hold it to, and the ``rest/`` of the model.
+    """
+
+    class Options(Learner.Options):
+        adam_lr: Positive = 1e-3 / 3
+        sparsity: Weight = 1e-3
+        mask_sparsity: Weight = 0
+        retention: Weight = 100
+        decay: Weight = 1e-4
+        withheld_share: Share = 0.3
+
+    options: Options
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.now, self.body = self.task.index, body_weights(self.model)
+        self.live: dict[str, Tensor] = {}
+
+    @property
+    def learnt(self) -> list[int]:
+        """The tasks that this site has taken part in."""
+        return [task for task in range(self.now + 1) if f"{task}/rest/head.bias" in self.state]
+
+    def train(self) -> Payload:
+        sent = prefixed("", self.model.state_dict())
+        if self.now not in self.learnt:
+            self._begin(sent)
+        self._open(sent)
+        rest = [each for name, each in self.model.named_parameters() if name not in self.body]
+        optimiser = KeptAdam(self, "all", [*self.live.values(), *rest], self.options.adam_lr)
+        self.model.train()
+        loss = torch.stack([descend(optimiser, self.loss(batch)) for batch in self.batches()]).mean().item()
+        optimiser.keep()
+        self._close()
+        return self._upload(sent, loss)
+
+    def loss(self, batch: Batch) -> Tensor:
+        with self.job.compute.autocast():
+            weights = {name: self._own(self.now, name) + self._transfer(name) for name in self.body}
+            logits = torch.func.functional_call(self.model, weights, batch.images)
+        return self.cross_entropy(logits.float(), batch.labels) + self.penalty()
+
+    def penalty(self) -> Tensor:
+        options, live, terms = self.options, self.live, []
+        for name in self.body:
+            mask, adaptive = live[f"{self.now}/mask/{name}"], live[f"{self.now}/adaptive/{name}"]
+            terms += [options.sparsity * adaptive.abs().sum(), options.mask_sparsity * mask.abs().sum()]
+            decayed = [mask, adaptive] if self.old_tasks else [mask, adaptive, live[f"base/{name}"]]
+            terms += [options.decay / 2 * each.square().sum() for each in decayed]
+            for task in self.old_tasks:
+                terms.append(options.sparsity * live[f"{task}/adaptive/{name}"].abs().sum())
+                drift = self._own(task, name) - live[f"{task}/snapshot/{name}"]
+                terms.append(options.retention / 2 * drift.square().sum())
+        return torch.stack(terms).sum()
+
+    def answer_end(self) -> Payload:
+        """A site that was never chosen in this task learns it now, for one round."""
+        if self.now not in self.learnt:
+            self.train()
+        self.drop_state("adam/")
+        adaptives = under(f"{self.now}/adaptive/", self.state)
+        return Payload(
+            bundles={
+                "adaptive": Bundle.of({name: sparse(each, self.options.sparsity) for name, each in adaptives.items()})
+            }
+        )
+
+    def answer_predictor(self) -> Payload:
+        """Each class has its logit under its own task's weights, or the mean of those if several tasks had it."""
+        if not (tasks := self.learnt):
+            return NO_COMMITTEE
+        models, classes = [self._weights_of(task) for task in tasks], len(self.task.names)
+        weight, bias = torch.zeros(classes, len(tasks), self.model.width), torch.zeros(classes)
+        votes = torch.zeros(classes)
+        for member, (task, model) in enumerate(zip(tasks, models, strict=True)):
+            rows = [self.task.labels[name] for name in self.task.history[task]]
+            weight[rows, member] = model["head.weight"][rows]
+            bias[rows] += model["head.bias"][rows]
+            votes[rows] += 1
+        weight, bias = weight.flatten(1) / votes.clamp(min=1)[:, None], torch.where(votes > 0, bias / votes, UNKNOWN)
+        return committee_reply(models, weight, bias, gated=False)
+
+    @cached_property
+    def old_tasks(self) -> list[int]:
+        return self.learnt[:-1]
+
+    @cached_property
+    def received_adaptives(self) -> dict[str, Tensor]:
+        """For each layer, every site's adaptive of the last task, stacked."""
+        if bundle := self.job.request.bundles.get("adaptives"):
+            return {name: each.to(self.job.compute.device) for name, each in bundle.tensors().items()}
+        return {name: each.new_zeros(0, *each.shape) for name, each in self.body.items()}
+
+    def _begin(self, sent: dict[str, Tensor]) -> None:
+        state = self.state
+        for name in self.body:
+            base = state.setdefault(f"base/{name}", sent[name].clone())
+            first = state.setdefault(f"initial/{name}", base.clone())
+            for task in self.learnt:
+                mask, adaptive = state[f"{task}/mask/{name}"], state[f"{task}/adaptive/{name}"]
+                state[f"{task}/snapshot/{name}"] = own_weight(base, mask, adaptive)
+            state[f"{self.now}/adaptive/{name}"] = first / 3
+            for part, size in [("mask", len(base)), ("attention", len(self.received_adaptives[name]))]:
+                state[f"{self.now}/{part}/{name}"] = torch.randn(size) / math.sqrt(max(1, size))
+        state |= prefixed(f"{self.now}/rest/", {name: each for name, each in sent.items() if name not in self.body})
+
+    def _open(self, sent: dict[str, Tensor]) -> None:
+        """Put the state on the device, with the global base wherever that is not zero."""
+        for name, like in self.body.items():
+            self.state[f"base/{name}"] = torch.where(sent[name] != 0, sent[name], self.state[f"base/{name}"])
+            trained = [
+                "base",
+                f"{self.now}/mask",
+                f"{self.now}/attention",
+                *(f"{task}/adaptive" for task in self.learnt),
+            ]
+            fixed = [f"{task}/{part}" for task in self.old_tasks for part in ("mask", "snapshot")]
+            for part in trained + fixed:
+                stored = self.state[f"{part}/{name}"]
+                placed = torch.empty_like(like).copy_(stored) if stored.ndim > 1 else stored.to(like.device, copy=True)
+                self.live[f"{part}/{name}"] = placed.requires_grad_(part in trained and bool(stored.numel()))
+        self.model.load_state_dict(under(f"{self.now}/rest/", self.state), strict=False)
+
+    def _close(self) -> None:
+        rest = {name: each for name, each in self.model.state_dict().items() if name not in self.body}
+        self.state |= prefixed("", self.live) | prefixed(f"{self.now}/rest/", rest)
+        self.state |= prefixed(f"{self.now}/transfer/", {name: self._transfer(name) for name in self.body})
+
+    def _upload(self, sent: dict[str, Tensor], loss: float) -> Payload:
+        """The base's channels with the largest masks. What stays at the site goes back as it came."""
+        sizes = {name: self.state[f"{self.now}/mask/{name}"].abs() for name in self.body}
+        masks = {name: each >= each.quantile(self.options.withheld_share) for name, each in sizes.items()}
+        bases = {name: self.state[f"base/{name}"] * by_channel(mask, self.body[name]) for name, mask in masks.items()}
+        self.model.load_state_dict(sent | bases)
+        return self.round_reply(loss) | Payload(
+            bundles={"masks": Bundle.of({name: each.byte() for name, each in masks.items()})}
+        )
+
+    def _own(self, task: int, name: str) -> Tensor:
+        return own_weight(*(self.live[f"{part}/{name}"] for part in ("base", f"{task}/mask", f"{task}/adaptive")))
+
+    def _transfer(self, name: str) -> Tensor:
+        return transfer(self.live[f"{self.now}/attention/{name}"], self.received_adaptives[name])
+
+    def _weights_of(self, task: int) -> dict[str, Tensor]:
+        own = under(f"{task}/", self.state)
+        body = {
+            name: own_weight(
+                self.state[f"base/{name}"], own[f"mask/{name}"], sparse(own[f"adaptive/{name}"], self.options.sparsity)
+            )
+            + own[f"transfer/{name}"]
+            for name in self.body
+        }
+        return under("rest/", own) | body

@@ -1,0 +1,82 @@
+"""GLFC at a site: exemplars by herding, gradient compensation and relation distillation."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from can_flower.config import Count, Whole
+from can_flower.data.images import Batch
+from can_flower.messages import Bundle, Payload
+from can_flower.methods import glfc
+from can_flower.replay.budgets import take_turns
+from can_flower.training import outputs
+from client_app.learners.parts.memory import MemoryLearner
+
+
+def compensation_weights(logits: Tensor, labels: Tensor, is_old: Tensor) -> Tensor:
+    """Each image's |σ(z_y) − 1|, divided by the mean of that in its group: the site's old classes, or the rest."""
+    gaps = (1 - logits.detach().float().gather(1, labels[:, None])[:, 0].sigmoid()).clamp(min=1e-6)
+    old_mean, new_mean = ((gaps * group).sum() / group.sum().clamp(min=1) for group in (is_old, ~is_old))
+    return gaps / torch.where(is_old, old_mean, new_mean)
+
+
+def herd(features: Tensor, count: int) -> list[int]:
+    """Pick, one at a time, the row that brings the mean of the chosen normalised features nearest to that of all."""
+    features = functional.normalize(features)
+    mean, total, chosen = features.mean(0), torch.zeros_like(features[0]), list[int]()
+    for number in range(1, min(count, len(features)) + 1):
+        distances = ((total + features) / number - mean).norm(dim=1)
+        distances[chosen] = torch.inf
+        chosen.append(int(distances.argmin()))
+        total += features[chosen[-1]]
+    return chosen
+
+
+class GlfcLearner(MemoryLearner):
+    class Options(MemoryLearner.Options):
+        buffer_size: Count = 2000
+        perturbation_steps: Whole = 50
+
+    options: Options
+
+    def loss(self, batch: Batch) -> Tensor:
+        """Sums over the classes, where the authors take the mean and a fifty times higher rate."""
+        logits = self.model(batch.images).float()
+        targets = functional.one_hot(batch.labels, logits.shape[1]).float()
+        compensated = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
+        if "memory/labels" in self.state:
+            is_old = torch.isin(batch.labels, self.state["memory/labels"].to(batch.labels.device))
+            compensated = compensated * compensation_weights(logits, batch.labels, is_old)
+        if not self.task.old_count:
+            return compensated.mean()
+        old = self.frozen("teacher")(batch.images).float().sigmoid()
+        relations = torch.cat([old, targets[:, old.shape[1] :]], dim=1)
+        distilled = functional.binary_cross_entropy_with_logits(logits, relations, reduction="none").sum(1)
+        return (compensated + distilled).mean() / 2
+
+    def answer_prototypes(self) -> Payload:
+        """For each of this task's classes here, the gradient of its most central image, perturbed."""
+        data, job = self.job.data, self.job
+        network = self.load_received("encoder", glfc.encoder(job.settings.data.image_size, len(self.task.names)))
+        features, labels = outputs(self.model.backbone, data), data.labels.unique()
+        groups = [(data.labels == label).nonzero()[:, 0] for label in labels]
+        images = data.as_input(data.read(torch.stack([rows[herd(features[rows], 1)[0]] for rows in groups])))
+        targets = functional.one_hot(labels, len(self.task.names)).float()
+        for _ in range(self.options.perturbation_steps):
+            logits = self.model(images.requires_grad_())
+            loss = functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
+            images = (images - job.settings.training.lr / 10 * torch.autograd.grad(loss, images)[0]).detach()
+        gradients = [glfc.gradient_of(network, image, label) for image, label in zip(images, labels, strict=True)]
+        return Payload(bundles={"gradients": Bundle.of({"gradients": torch.stack(gradients)})})
+
+    def answer_end(self) -> Payload:
+        """Each class gets an equal share. Stored exemplars are in order of herding, so the last ones go."""
+        classes, own = self.data.labels.unique().tolist(), set(self.job.data.labels.tolist())
+        share, features = max(1, self.options.buffer_size // len(classes)), outputs(self.model.backbone, self.data)
+        parts = []
+        for label in classes:
+            rows = (self.data.labels == label).nonzero()[:, 0]
+            parts.append(rows[herd(features[rows], share)] if label in own else rows[:share])
+        rows = torch.cat(parts)
+        self.remember(rows[take_turns(self.data.labels[rows].tolist(), classes)[: self.options.buffer_size]])
+        return Payload()

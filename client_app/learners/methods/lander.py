@@ -1,0 +1,78 @@
+"""LANDER at a site: features bound to the embeddings of the class names, and replay."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from can_flower.config import Positive, Weight
+from can_flower.data.images import Batch
+from can_flower.messages import Payload
+from can_flower.methods.lander import BoundOptions, bounding_loss
+from can_flower.replay.losses import loss_weights, replay_loss
+from client_app.learners.base import Job, Learner
+from client_app.learners.parts.replay import Replay, ReplayOptions
+
+
+class LanderLearner(Learner):
+    class Options(ReplayOptions, BoundOptions):
+        alpha_current: Positive = 0.2
+        alpha_base: Weight = 0.4
+        one_pass: bool = False
+
+    options: Options
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.losses: list[Tensor] = []
+
+    def build_companion(self) -> nn.Module:
+        return nn.Linear(self.model.width, self.anchors.shape[1])
+
+    def loss(self, batch: Batch) -> Tensor:
+        if self.task.old_count:
+            loss = self._with_replay(batch)
+        else:
+            features = self.model.backbone(batch.images)
+            loss = self._on_real(features, self.model.head(features), batch.labels)
+        self.losses.append(loss.detach())
+        return loss
+
+    def train(self) -> Payload:
+        reply = super().train()
+        first_epoch = self.losses[: math.ceil(len(self.data) / self.job.settings.training.batch_size)]
+        return reply | Payload({"first_epoch_loss": torch.stack(first_epoch).mean().item()})
+
+    def _on_real(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+        bound = bounding_loss(self.companion(features), self.anchors[labels], self.options.radius)
+        return self.cross_entropy(logits, labels) + self.options.bound_weight * bound
+
+    def _with_replay(self, batch: Batch) -> Tensor:
+        options, step = self.options, self.replay.step(batch)
+        new = self._on_real(step.features[: step.real], step.logits[: step.real], batch.labels)
+        projected, old = (
+            self.companion(step.features[step.real :]),
+            self.old_projector(step.replayed.teacher_features),
+        )
+        previous = self.replay.distillation(step) / options.temperature**2 + functional.mse_loss(projected, old)
+        weights = loss_weights(
+            self.task.old_count,
+            len(self.task.names),
+            alpha_current=options.alpha_current,
+            alpha_base=options.alpha_base,
+        )
+        return replay_loss(new, previous, weights) + self.replay.head_loss(step)
+
+    @cached_property
+    def anchors(self) -> Tensor:
+        return self.job.request.bundles["anchors"].tensors()["anchors"].to(self.job.compute.device)
+
+    @cached_property
+    def old_projector(self) -> nn.Module:
+        return self.load_received("teacher's projector", self.build_companion()).requires_grad_(False)
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self, self.options)

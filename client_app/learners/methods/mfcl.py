@@ -1,0 +1,59 @@
+"""MFCL at a site: generated images join each batch."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from can_flower import seeds
+from can_flower.config import Count, Weight, Whole
+from can_flower.data.images import Batch
+from can_flower.methods import mfcl
+from client_app.learners.base import Learner
+
+
+class MfclLearner(Learner):
+    class Options(Learner.Options, mfcl.GeneratorOptions):
+        replay_batch_size: Whole = 128
+        buffer_size: Count | None = None
+        head_weight: Weight = 1
+        distillation_weight: Weight = 0.1
+
+    options: Options
+
+    def loss(self, batch: Batch) -> Tensor:
+        if not self.task.old_count:
+            return super().loss(batch)
+        options, teacher, real = self.options, self.frozen("teacher"), len(batch.labels)
+        images = torch.cat([batch.images, self.replayed(options.replay_batch_size or real)])
+        features, old_logits = self.model.backbone(images), teacher(images)
+        labels = torch.cat([batch.labels, old_logits[real:].argmax(1)])
+        loss = self.cross_entropy(self.model.head(features[:real]), batch.labels)
+        loss = loss + options.head_weight * functional.cross_entropy(self.model.head(features.detach()), labels)
+        return loss + options.distillation_weight * functional.mse_loss(teacher.head(features), old_logits)
+
+    def replayed(self, count: int) -> Tensor:
+        """New images, or a draw from the site's capped stock."""
+        if not self.options.buffer_size:
+            return self._generate(count, self.job.random)
+        return self.stock[torch.randint(len(self.stock), (count,), generator=self.job.random, device=self.stock.device)]
+
+    @cached_property
+    def stock(self) -> Tensor:
+        """The same images in every round of a task."""
+        job = self.job
+        random = seeds.generator(job.compute.device, job.settings.seed, self.task.index, job.site, "stock")
+        return self._generate(self.options.buffer_size or 0, random)
+
+    @cached_property
+    def generator(self) -> nn.Module:
+        return (
+            self.load_received("generator", mfcl.generator(self.job.settings, self.options))
+            .eval()
+            .requires_grad_(False)
+        )
+
+    def _generate(self, count: int, random: torch.Generator) -> Tensor:
+        noise = torch.randn(count, mfcl.NOISE_LENGTH, generator=random, device=self.job.compute.device)
+        return torch.cat([self.generator(chunk).float() for chunk in noise.split(256)])

@@ -1,0 +1,130 @@
+"""pFedDIL (Li et al., ECCV 2024), as far as the survey describes it: a model for each kind of task, and gates."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import count, takewhile
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from can_flower.config import Share, Weight
+from can_flower.data.images import Batch
+from can_flower.messages import Payload, prefixed, under
+from can_flower.models.classifier import Classifier, freeze, take_over
+from can_flower.models.committee import UNKNOWN
+from can_flower.training import outputs
+from client_app.learners.base import Learner
+from client_app.learners.parts.committees import NO_COMMITTEE, committee_reply
+
+GATE_RIDGE, GATE_STEPS = 1e-3, 50
+
+
+def migration_loss(weights: Mapping[str, Tensor], stored: Sequence[Mapping[str, Tensor]], matches: Tensor) -> Tensor:
+    """Σ ρ_j·‖w − w_j‖² (survey, Eq. 25). Of the head, only the rows that w_j has count."""
+    distances = [
+        torch.stack([(each[: len(old[name])] - old[name]).square().sum() for name, each in weights.items()]).sum()
+        for old in stored
+    ]
+    return torch.stack(distances) @ matches
+
+
+def corrupt(images: Tensor, random: torch.Generator) -> Tensor:
+    """The gates' negatives: each image's channels rotated and rescaled, blended with another image, and noisy."""
+    noise = torch.randn(images.shape, generator=random, device=images.device)
+    gains, strength = (torch.rand(len(images), size, 1, 1, generator=random, device=images.device) for size in (3, 1))
+    return (2 * gains * images.roll(1, 1)).lerp(images.roll(1, 0).flip(2), strength / 2) + strength * noise
+
+
+def fit_gate(positives: Tensor, negatives: Tensor) -> Tensor:
+    """A logistic unit's weights, with its bias last."""
+    features = functional.pad(torch.cat([positives, -negatives]), (0, 1), value=1)
+    features[len(positives) :, -1] = -1
+    gate = torch.zeros_like(features[0], requires_grad=True)
+    optimiser = torch.optim.LBFGS([gate], max_iter=GATE_STEPS, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        value = functional.softplus(-features @ gate).mean() + GATE_RIDGE * gate.square().sum()
+        (gate.grad,) = torch.autograd.grad(value, gate)
+        return value.detach()
+
+    optimiser.step(loss)
+    return gate.detach()
+
+
+class PfeddilLearner(Learner):
+    """Its state has ``model/j/`` and ``gate/j`` for each stored model, and ``task/t/`` while it learns the task t."""
+
+    class Options(Learner.Options):
+        match_threshold: Share = 0.5
+        migration_weight: Weight = 1
+
+    options: Options
+
+    def train(self) -> Payload:
+        if self.job.round == 1 and self.slot < len(self.stored):
+            take_over(self.model, self.stored[self.slot])
+        reply = super().train()
+        self.state |= prefixed(f"{self.current}local/", self.model.state_dict())
+        return reply
+
+    def loss(self, batch: Batch) -> Tensor:
+        loss = super().loss(batch)
+        if not (self.stored and self.options.migration_weight):
+            return loss
+        migration = migration_loss(dict(self.model.named_parameters()), self.stored, self.matches)
+        return loss + self.options.migration_weight * migration
+
+    def answer_end(self) -> Payload:
+        """Store the site's last local model, with a gate that knows this task's images."""
+        if not under(f"{self.current}local/", self.state):
+            self.train()
+        slot, weights = self.slot, under(f"{self.current}local/", self.state)
+        backbone = self._frozen(weights).backbone
+        negatives = torch.cat([backbone(corrupt(batch.images, self.job.random)) for batch in self.data.in_order()])
+        self.state |= prefixed(f"model/{slot}/", weights)
+        self.state[f"gate/{slot}"] = fit_gate(outputs(backbone, self.data), negatives).cpu()
+        self.drop_state("task/")
+        return Payload()
+
+    def answer_predictor(self) -> Payload:
+        if not self.stored:
+            return NO_COMMITTEE
+        rows, biases = [], []
+        for index, model in enumerate(self.stored):
+            unknown, gate = len(self.task.names) - len(model["head.bias"]), self._gate(index)
+            rows += [functional.pad(model["head.weight"], (0, 0, 0, unknown)), gate[None, :-1]]
+            biases += [functional.pad(model["head.bias"], (0, unknown), value=UNKNOWN), gate[-1:]]
+        return committee_reply(self.stored, torch.cat(rows), torch.cat(biases), gated=True)
+
+    @property
+    def current(self) -> str:
+        return f"task/{self.task.index}/"
+
+    @cached_property
+    def stored(self) -> list[dict[str, Tensor]]:
+        models = takewhile(bool, (under(f"model/{index}/", self.state) for index in count()))
+        return [{name: each.to(self.job.compute.device) for name, each in model.items()} for model in models]
+
+    @cached_property
+    def matches(self) -> Tensor:
+        """ρ_j: the mean of each stored gate over this task's images. It is measured once."""
+        if f"{self.current}matches" not in self.state:
+            matches = []
+            for index, model in enumerate(self.stored):
+                features, gate = outputs(self._frozen(model).backbone, self.data).float(), self._gate(index)
+                matches.append((features @ gate[:-1] + gate[-1]).sigmoid().mean().item())
+            self.state[f"{self.current}matches"] = torch.tensor(matches)
+        return self.state[f"{self.current}matches"].to(self.job.compute.device)
+
+    @property
+    def slot(self) -> int:
+        """The stored model that this task goes on from and replaces, or one past the last."""
+        matched = self.stored and self.matches.max() >= self.options.match_threshold
+        return int(self.matches.argmax()) if matched else len(self.stored)
+
+    def _gate(self, index: int) -> Tensor:
+        return self.state[f"gate/{index}"].to(self.job.compute.device)
+
+    def _frozen(self, weights: Mapping[str, Tensor]) -> Classifier:
+        return freeze(Classifier(self.job.settings).load(weights), self.job.compute)

@@ -1,0 +1,72 @@
+"""Re-Fed (Li et al., CVPR 2024): a personal model scores the images, and the site keeps the best."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from can_flower.config import Count
+from can_flower.messages import Payload, prefixed, under
+from client_app.learners.parts.memory import MemoryLearner
+
+GRADIENT_NUMBERS = 2**23
+"""Each image has a gradient as large as the model, so only so many numbers are computed at once."""
+
+
+def pull_strength(balance: float) -> float:
+    """q = (1 − λ)/(2λ), the personal model's pull towards the global one (survey, Eq. 59)."""
+    return (1 - balance) / (2 * balance)
+
+
+def importance(squared_norms: Sequence[Tensor]) -> Tensor:
+    """Σ G_p / p over the passes p = 1, 2, ... (survey, Eq. 60)."""
+    return torch.stack([norms / number for number, norms in enumerate(squared_norms, start=1)]).sum(0)
+
+
+class ReFedLearner(MemoryLearner):
+    class Options(MemoryLearner.Options):
+        balance: Annotated[float, Field(gt=0, lt=1)] = 0.5
+        passes: Count = 5
+
+    options: Options
+
+    def train(self) -> Payload:
+        reply = super().train()
+        self.state |= prefixed(f"local/{self.task.index}/", dict(self.model.named_parameters()))
+        return reply
+
+    def answer_end(self) -> Payload:
+        """The personal model starts from the site's last local one of this task, or else from the global one."""
+        shared = {name: each.detach() for name, each in self.model.eval().named_parameters() if each.requires_grad}
+        local = under(f"local/{self.task.index}/", self.state)
+        personal = {name: local.get(name, each).to(each) for name, each in shared.items()}
+        lr, pull, history = self.job.settings.training.lr, pull_strength(self.options.balance), []
+        for _ in range(self.options.passes):
+            norms, mean = self.gradients(personal)
+            history.append(norms)
+            personal = {
+                name: each - lr * (mean[name] + pull * (each - shared[name])) for name, each in personal.items()
+            }
+        self.drop_state("local/")
+        self.remember_best(importance(history))
+        return Payload()
+
+    def gradients(self, weights: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each image's squared gradient norm at these weights, and the mean gradient."""
+
+        def loss(weights: dict[str, Tensor], image: Tensor, label: Tensor) -> Tensor:
+            return functional.cross_entropy(torch.func.functional_call(self.model, weights, image[None]), label[None])
+
+        by_image = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))
+        size = max(1, GRADIENT_NUMBERS // sum(each.numel() for each in weights.values()))
+        norms, total = [], {name: torch.zeros_like(each) for name, each in weights.items()}
+        for batch in self.data.in_order():
+            for images, labels in zip(batch.images.split(size), batch.labels.split(size), strict=True):
+                gradients = by_image(weights, images, labels)
+                norms.append(torch.stack([each.flatten(1).norm(dim=1) for each in gradients.values()]).square().sum(0))
+                for name, each in gradients.items():
+                    total[name] += each.sum(0)
+        return torch.cat(norms), {name: each / len(self.data) for name, each in total.items()}

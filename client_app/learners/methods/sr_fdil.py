@@ -1,0 +1,75 @@
+"""SR-FDIL at a site: a local and a global score decide which images it keeps."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from can_flower.config import Count, Share
+from can_flower.messages import Bundle, Payload, prefixed, under
+from can_flower.methods.sr_fdil import GAN_SIZE, discriminator
+from can_flower.models.generator import CODE_LENGTH, Decoder
+from can_flower.training import descend, outputs
+from client_app.learners.parts.memory import MemoryLearner
+
+GAN_WIDTH, GAN_LR, GAN_BATCH_SIZE = 32, 2e-4, 32
+
+
+def local_scores(features: Tensor, labels: Tensor) -> Tensor:
+    """S_l: the cosine between an image's features and the mean of its class (survey, Eq. 12)."""
+    sums = features.new_zeros(int(labels.max()) + 1, features.shape[1]).index_add_(0, labels, features)
+    return functional.cosine_similarity(features, sums[labels])
+
+
+def fused_scores(local: Tensor, shared: Tensor, local_share: float) -> Tensor:
+    """γ·S_l + (1 − γ)·S_g, each first stretched to run from 0 to 1."""
+    local, shared = ((each - each.min()) / (each.max() - each.min()).clamp(min=1e-12) for each in (local, shared))
+    return local_share * local + (1 - local_share) * shared
+
+
+def shrunk(images: Tensor) -> Tensor:
+    return functional.adaptive_avg_pool2d(images, min(images.shape[-1], GAN_SIZE))
+
+
+class SrFdilLearner(MemoryLearner):
+    class Options(MemoryLearner.Options):
+        local_share: Share = 0.5
+        prefer: Literal["atypical", "typical"] = "atypical"
+        gan_steps: Count = 50
+
+    options: Options
+
+    def answer_gan(self) -> Payload:
+        """Train the shared discriminator against a generator that stays here."""
+        job, judge = self.job, self.load_received("discriminator", discriminator())
+        decoder = Decoder(min(job.settings.data.image_size, GAN_SIZE), GAN_WIDTH)
+        if stored := under("generator/", self.state):
+            decoder.load_state_dict(stored)
+        generator = job.compute.place(nn.Sequential(decoder, nn.Sigmoid()))
+        judging, generating = (torch.optim.Adam(each.parameters(), GAN_LR, (0.5, 0.999)) for each in (judge, generator))
+        for _ in range(self.options.gan_steps):
+            real = shrunk(self.data.draw(GAN_BATCH_SIZE, job.settings.data.augmentation, job.random).images)
+            codes = torch.randn(GAN_BATCH_SIZE, CODE_LENGTH, generator=job.random, device=job.compute.device)
+            fake = self.data.as_input(255 * generator(codes).permute(0, 2, 3, 1))
+            descend(judging, (functional.softplus(-judge(real)) + functional.softplus(judge(fake.detach()))).mean())
+            descend(generating, functional.softplus(-judge(fake)).mean())
+        self.state |= prefixed("generator/", decoder.state_dict())
+        return Payload(bundles={"discriminator": Bundle.of(judge.state_dict())})
+
+    def answer_end(self) -> Payload:
+        self.remember_best(self.scores())
+        return Payload()
+
+    def answer_importance(self) -> Payload:
+        return Payload({"score": self.scores().mean().clamp(0, 1).item()})
+
+    @torch.no_grad()
+    def scores(self) -> Tensor:
+        """S_g is 1 − D(x) as the survey has it (Eq. 13), or D(x) if typical images are preferred."""
+        judge = self.load_received("discriminator", discriminator())
+        typical = torch.cat([judge(shrunk(batch.images)) for batch in self.data.in_order()]).sigmoid()
+        local = local_scores(outputs(self.model.backbone, self.data), self.data.labels)
+        return fused_scores(
+            local, typical if self.options.prefer == "typical" else 1 - typical, self.options.local_share
+        )

@@ -1,0 +1,44 @@
+"""TARGET at a site: distillation on the synthetic images."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+
+from torch import Tensor
+
+from can_flower.config import Weight
+from can_flower.data.images import Batch
+from client_app.learners.base import Learner
+from client_app.learners.parts.replay import Replay, ReplayOptions
+
+
+class TargetLearner(Learner):
+    class Options(ReplayOptions):
+        distillation_weight: Weight = 25
+        one_pass: bool = False
+        short_epochs: bool = False
+
+    options: Options
+
+    def loss(self, batch: Batch) -> Tensor:
+        if not self.task.old_count:
+            return super().loss(batch)
+        step = self.replay.step(batch)
+        distilled = self.options.distillation_weight * self.replay.distillation(step) / self.options.temperature**2
+        return self.cross_entropy(step.logits[: step.real], batch.labels) + distilled + self.replay.head_loss(step)
+
+    def batches(self) -> Iterator[Batch]:
+        """With ``short_epochs``, an epoch ends when the buffer has been gone through, as in the authors' code."""
+        settings, steps = self.job.settings, None
+        if self.options.short_epochs and self.task.old_count:
+            steps = math.ceil(
+                len(self.replay.buffer) / (self.options.replay_batch_size or settings.training.batch_size)
+            )
+        for _ in range(settings.training.epochs):
+            epoch = self.data.epoch(settings.training.batch_size, settings.data.augmentation, self.job.random)
+            yield from islice(epoch, steps)
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self, self.options)

@@ -1,0 +1,1 @@
+"""What the site halves of several methods are built from. Internal."""

@@ -1,0 +1,95 @@
+"""CFeD (Ma et al., IJCAI 2022) on the server: roles, shares of a public set, and its own distillation."""
+
+import math
+from itertools import chain
+from random import Random
+
+import torch
+from torch import Tensor
+
+from can_flower import seeds
+from can_flower.compute import Compute
+from can_flower.config import Count, Settings, Share, Whole
+from can_flower.console import warn
+from can_flower.data.images import Batch, ImageSet, normalisation
+from can_flower.data.public import public_images
+from can_flower.errors import InputError
+from can_flower.messages import Payload
+from can_flower.methods.cfed import ReviewOptions, review_loss
+from can_flower.models.classifier import Classifier, freeze
+from can_flower.training import learning_rate, train
+from strategies.averaging import average
+from strategies.replies import Update
+from strategies.teacher import TeacherStrategy
+
+
+def reviewer_count(sites: int, share: float) -> int:
+    """⌊share·m⌋, but at least one of each role where there are two sites."""
+    return min(sites - 1, max(1, math.floor(round(share * sites, 9))))
+
+
+class CfedStrategy(TeacherStrategy):
+    class Options(TeacherStrategy.Options, ReviewOptions):
+        public_size: Count = 500
+        reviewer_share: Share = 0.4
+        server_epochs: Whole = 0
+
+    options: Options
+
+    @classmethod
+    def adapt_settings(cls, settings: Settings) -> Settings:
+        public, path = settings.data.public, settings.data.path
+        if public and path and (public.is_relative_to(path) or path.is_relative_to(public)):
+            raise InputError("data.public and data.path must be apart: public images are sent to every site.")
+        return settings
+
+    def __init__(self, settings: Settings, model: Classifier, compute: Compute) -> None:
+        super().__init__(settings, model, compute)
+        if not settings.data.public:
+            warn("data.public names no folder, so the sites review on patches of two photographs.")
+        count, seed = (
+            self.options.public_size * (settings.federation.sites + 1),
+            seeds.derive_seed(settings.seed, "public"),
+        )
+        pixels = torch.from_numpy(public_images(settings.data.public, count, settings.data.image_size, seed))
+        self.public = ImageSet.of(
+            pixels, torch.zeros(len(pixels), dtype=torch.long), *normalisation(settings.data), compute
+        )
+
+    def share(self, index: int) -> ImageSet:
+        """The server has the share 0. Shares overlap only if the set is too small for them all."""
+        size = min(self.options.public_size, len(self.public))
+        return self.public.subset([(index * size + row) % len(self.public) for row in range(size)])
+
+    def payload(self, site: str) -> Payload:
+        order = Random(seeds.derive_seed(self.settings.seed, self.task.index, self.round, "roles"))
+        reviewers = order.sample(self.invited, reviewer_count(len(self.invited), self.options.reviewer_share))
+        if not self.task.index or site not in reviewers:
+            return Payload()
+        share = self.share(1 + sorted(self.sites.roster.descriptions).index(site))
+        return super().payload(site) | Payload(bundles={"public": share.pack()})
+
+    def combine(self, updates: dict[str, Update]) -> dict[str, Tensor]:
+        """An unweighted mean, since a reviewer's images are not its own."""
+        models = [update.weights for update in updates.values()]
+        mean = average(models, [1] * len(models))
+        return self._distil(mean, models) if self.options.server_epochs else mean
+
+    def _distil(self, mean: dict[str, Tensor], models: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """The teacher changes from image to image: each of this round's models, and the last global one."""
+        settings, compute = self.settings, self.compute
+        teachers = [freeze(Classifier(settings).load(each), compute) for each in [*models, self.model.state_dict()]]
+        student, images = compute.place(Classifier(settings).load(mean)), self.share(0)
+        random = seeds.generator(compute.device, settings.seed, self.task.index, self.round, "distillation")
+
+        def loss(batch: Batch) -> Tensor:
+            turns = [batch.images[index :: len(teachers)] for index in range(len(teachers))]
+            targets = [teacher(rows) for teacher, rows in zip(teachers, turns, strict=True) if len(rows)]
+            return review_loss(student(torch.cat(turns)), torch.cat(targets), self.options)
+
+        epochs = (
+            images.epoch(settings.training.batch_size, settings.data.augmentation, random)
+            for _ in range(self.options.server_epochs)
+        )
+        train(student, loss, chain.from_iterable(epochs), learning_rate(settings.training, self.round - 1), compute)
+        return student.state_dict()

@@ -1,0 +1,70 @@
+"""MFCL (Babakniya et al., NeurIPS 2023) on the server: one generator, trained further after each task."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from can_flower.config import Positive, Weight
+from can_flower.console import track
+from can_flower.messages import Bundle, Payload
+from can_flower.methods import mfcl
+from can_flower.models.classifier import freeze
+from can_flower.replay.prior import BatchNormPrior
+from can_flower.training import descend
+from strategies.teacher import TeacherStrategy
+
+SMOOTHNESS_WEIGHT = 1e-3
+
+
+def diversity_loss(logits: Tensor) -> Tensor:
+    """1 − H(p̄)/log C, where p̄ is the batch's mean prediction."""
+    return 1 - torch.special.entr(logits.softmax(1).mean(0).clamp(min=1e-12)).sum() / math.log(max(2, logits.shape[1]))
+
+
+def statistics_divergence(running: Tensor, batch: Tensor) -> Tensor:
+    """The mean over channels of KL(running ‖ batch), for Gaussians given as a row of means and one of variances."""
+    running_variance, batch_variance = running[1] + 1e-8, batch[1] + 1e-8
+    ratio = (running_variance + (running[0] - batch[0]).square()) / batch_variance
+    return ((batch_variance / running_variance).log() - 1 + ratio).mean() / 2
+
+
+def smoothness_loss(images: Tensor) -> Tensor:
+    """The squared error between images and their blur by a 5×5 kernel that is proportional to exp(−distance²/4)."""
+    side = (-torch.arange(-2, 3).to(images).square() / 4).softmax(0)
+    kernel = side.outer(side).expand(3, 1, 5, 5)
+    return functional.mse_loss(images, functional.conv2d(functional.pad(images, [2] * 4, "reflect"), kernel, groups=3))
+
+
+class MfclStrategy(TeacherStrategy):
+    class Options(TeacherStrategy.Options, mfcl.GeneratorOptions):
+        statistics_weight: Weight = 50
+        confidence_temperature: Positive = 1000
+
+    FROZEN = ("synthesis.width", "synthesis.doublings")
+    options: Options
+
+    def payload(self, site: str) -> Payload:
+        generator = {"generator": self.state.bundles["generator"]} if self.task.old_count else {}
+        return super().payload(site) | Payload(bundles=generator)
+
+    def after_task(self) -> None:
+        super().after_task()
+        options, schedule, compute = self.options, self.options.synthesis, self.compute
+        generator, teacher = mfcl.generator(self.settings, options), freeze(self.model, compute, fold=False)
+        if "generator" in self.state.bundles:
+            generator.load_state_dict(self.state.bundles["generator"].tensors())
+        prior = BatchNormPrior(teacher, momentum=0)
+        optimiser = torch.optim.Adam(compute.place(generator).parameters(), schedule.lr)
+        for _ in track(range(schedule.steps), "Generator"):
+            with compute.autocast():
+                images = generator(torch.randn(schedule.batch_size, mfcl.NOISE_LENGTH).to(compute.device)).float()
+                logits = teacher(images).float()
+            loss = functional.cross_entropy(logits / options.confidence_temperature, logits.argmax(1))
+            loss = loss + diversity_loss(logits) + SMOOTHNESS_WEIGHT * smoothness_loss(images)
+            for layer, statistics in prior.latest.items():
+                divergence = statistics_divergence(prior.targets[layer], statistics)
+                loss = loss + options.statistics_weight * divergence / len(prior.latest)
+            descend(optimiser, loss)
+        self.state.bundles["generator"] = Bundle.of(generator.state_dict())

@@ -1,0 +1,1 @@
+"""What the server halves of several methods are built from. Internal."""

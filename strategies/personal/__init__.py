@@ -1,1 +1,0 @@
-"""Methods in which each site has a predictor of its own."""

@@ -1,1 +1,0 @@
-"""Methods that hold the weights or the outputs near the old model's."""

@@ -1,1 +1,0 @@
-"""The other methods that replay generated images or features."""
