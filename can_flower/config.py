@@ -5,7 +5,7 @@ import reprlib
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -73,6 +73,18 @@ class Section(BaseModel):
             return f"{key.rstrip('.') or 'settings'}: {fault['ctx']['error']}"
         problem = "Input should be a group of keys" if fault["type"] == "model_type" else fault["msg"]
         return f"{key}: {problem}, not {reprlib.repr(fault['input'])}."
+
+
+Declared = TypeVar("Declared", bound=Section, covariant=True)
+
+
+class Half(Protocol[Declared]):
+    """A strategy or a learner, whose ``options`` have the type that its own ``Options`` declares."""
+
+    settings: "Settings"
+
+    @property
+    def Options(self) -> type[Declared]: ...
 
 
 class Augmentation(Section):

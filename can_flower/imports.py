@@ -3,24 +3,46 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
+import os
 import sys
-from pathlib import Path
+import traceback
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from can_flower.errors import InputError
 
 FILE_PREFIX = "can_flower_file_"
+OUR_PACKAGES = ("can_flower", "client_app", "server_app", "strategies")
+
+_users_packages: set[str] = set()
 
 
 def import_object(address: str) -> Any:
     """Resolve ``package.module:name`` or ``/path/file.py:name``."""
     place, _, name = address.rpartition(":")
+    module_name = FILE_PREFIX + hashlib.sha256(os.fsencode(place)).hexdigest()[:12] if place.endswith(".py") else place
+    _users_packages.update({module_name.partition(".")[0]}.difference(OUR_PACKAGES))
     try:
-        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        module = _import_file(place, module_name) if place.endswith(".py") else importlib.import_module(place)
         return getattr(module, name)
-    except (ImportError, AttributeError, OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"Cannot import {address!r}: {error}") from None
+    except Exception as error:
+        line = users_line(error)
+        raise InputError(f"Cannot import {address!r}: {f'{error!r} at {line}' if line else error}") from None
+
+
+def users_line(error: BaseException) -> str | None:
+    """The last line of a user's method on the way to an error, or else their class that was at work."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    for frame, line in frames:
+        if frame.f_globals.get("__name__", "").partition(".")[0] in _users_packages:
+            return f"{frame.f_code.co_filename}:{line}"
+    for kind in (type(frame.f_locals.get("self")) for frame, _ in frames):
+        if kind.__module__.partition(".")[0] in _users_packages:
+            with suppress(OSError):  # A class that was built by a call has no line.
+                return f"{inspect.getfile(kind)}:{inspect.getsourcelines(kind)[1]}, in {kind.__name__}"
+    return None
 
 
 def address_of(kind: type) -> str:
@@ -34,8 +56,7 @@ def require_extra(module: str, extra: str) -> None:
         raise InputError(f"This needs {module}. In the checkout, run: pip install '.[{extra}]'")
 
 
-def _import_file(path: Path) -> ModuleType:
-    name = FILE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12]
+def _import_file(path: str, name: str) -> ModuleType:
     if name not in sys.modules:
         specification = importlib.util.spec_from_file_location(name, path)
         assert specification and specification.loader

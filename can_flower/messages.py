@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -14,16 +14,21 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 if TYPE_CHECKING:
     from torch import Tensor
 
-PROTOCOL = 2
+Tensors = dict[str, "Tensor"]
 
 MODEL = "model"
+ANSWER = "model/answer"
 COMPANION = "model/companion"
 """A network that a method trains and averages beside the model, and that takes no part in predicting."""
 EVERY_ROUND = (MODEL, COMPANION)
 """The bundles that change every round. Sites keep every other bundle, so that it travels once."""
 
-PASS = "exchange/pass"
-"""A value that numbers the repeats of an exchange within a task, so that each has its own randomness."""
+TEACHER = "teacher"
+FROZEN = "/frozen backbone"
+"""Ends the name under which a model's frozen backbone travels, apart from its head and so only once."""
+
+LOCAL_MODEL = "local_model"
+"""The exchange that is answered as a round of training is."""
 
 # Error codes in replies, beyond Flower's own.
 BAD_INPUT = 100
@@ -42,7 +47,7 @@ class Bundle:
 
         return cls(save({name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}))
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> Tensors:
         """A fresh copy of the tensors, on the CPU."""
         from safetensors.torch import load
 
@@ -64,11 +69,27 @@ class Payload:
         return Payload(self.values | other.values, self.bundles | other.bundles)
 
 
+def head_and_backbone(model: Bundle) -> tuple[Bundle, Bundle]:
+    tensors = model.tensors()
+    head = {name: tensors.pop(name) for name in list(tensors) if not name.startswith("backbone.")}
+    return Bundle.of(head), Bundle.of(tensors)
+
+
+_last_split = lru_cache(maxsize=2)(head_and_backbone)
+"""Every site of a round is sent the same model and teacher."""
+
+
+def with_frozen_apart(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
+    apart = dict(bundles)
+    for name in apart.keys() & {MODEL, TEACHER}:
+        apart[name], apart[name + FROZEN] = _last_split(apart[name])
+    return apart
+
+
 def to_arrays(bundles: Mapping[str, Bundle]) -> ArrayRecord:
     """One array per bundle. Flower sends each array on its own, and refuses bfloat16 ones."""
-    return ArrayRecord(
-        {name: Array("uint8", (len(each.data),), "safetensors", each.data) for name, each in bundles.items()}
-    )
+    arrays = {name: Array("uint8", (len(each.data),), "safetensors", each.data) for name, each in bundles.items()}
+    return ArrayRecord(arrays)
 
 
 def from_arrays(arrays: ArrayRecord) -> dict[str, Bundle]:
@@ -91,11 +112,11 @@ def size_of(content: RecordDict) -> int:
     return sum(record.count_bytes() for record in content.values())
 
 
-def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     """The tensors whose names start with ``prefix``, without it."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     """Copies of the tensors on the CPU, with ``prefix`` before their names."""
     return {prefix + name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

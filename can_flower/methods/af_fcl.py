@@ -56,10 +56,8 @@ class Flow(nn.Module):
         self.dimensions = dimensions
         # NumPy never changes this generator, so every site has the same permutations.
         random = np.random.RandomState(0)
-        orders = [
-            np.arange(dimensions)[::-1].copy() if block < 2 else random.permutation(dimensions)
-            for block in range(BLOCKS)
-        ]
+        backwards = np.arange(dimensions)[::-1]
+        orders = [backwards.copy() if block < 2 else random.permutation(dimensions) for block in range(BLOCKS)]
         self.blocks = nn.ModuleList(Coupling(torch.from_numpy(order), width, classes) for order in orders)
 
     def forward(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

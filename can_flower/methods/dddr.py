@@ -1,6 +1,7 @@
 """DDDR's frozen diffusion model, prompted with a learnt embedding in place of a word."""
 
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -10,6 +11,8 @@ from torch.nn import functional
 from can_flower.config import Count, Section
 from can_flower.hub import load_pretrained, require_vocabulary
 from can_flower.imports import require_extra
+from can_flower.messages import Bundle
+from can_flower.protocol.question import Expected, Layout, Question
 
 FIRST_WORD = "sculpture"
 TEMPLATES = ("a photo of a", "a picture of a", "a close-up photo of a", "a cropped photo of the", "a good photo of a")
@@ -21,6 +24,16 @@ class DiffusionOptions(Section):
     diffusion_model: str = "stable-diffusion-v1-5/stable-diffusion-v1-5"
     diffusion_size: Annotated[int, Field(ge=8, le=1024, multiple_of=8)] = 256
     projection_width: Count = 4096
+
+
+class Embeddings(Question, name="inversion", combined="sum", with_model=False):
+    """The table of the task's classes after a site's steps of inversion, with zeros for the classes that it lacks."""
+
+    embeddings: Bundle
+
+    def layout(self) -> Layout:
+        shape = self.embeddings.tensors()["table"].shape
+        return {"table": Expected(shape), "held": Expected(shape[:1], torch.uint8, 0, 1)}
 
 
 def projection_head(width: int, options: DiffusionOptions) -> nn.Sequential:
@@ -41,20 +54,11 @@ class Diffusion:
             library.utils.logging.set_verbosity_error()
             library.utils.logging.disable_progress_bar()
 
-        def load(name: str, **choices: Any) -> Any:
-            pipeline = diffusers.StableDiffusionPipeline.from_pretrained(name, **choices)
-            require_vocabulary(pipeline.tokenizer)
-            return pipeline
-
+        unfiltered = {"safety_checker": None, "requires_safety_checker": False}
+        load = partial(diffusers.StableDiffusionPipeline.from_pretrained, use_safetensors=True, **unfiltered)
         with torch.random.fork_rng(devices=[]):
-            self.pipeline: Any = load_pretrained(
-                load,
-                options.diffusion_model,
-                "method.diffusion_model",
-                use_safetensors=True,
-                safety_checker=None,
-                requires_safety_checker=False,
-            ).to(device)
+            name, key = options.diffusion_model, "method.diffusion_model"
+            self.pipeline = load_pretrained(load, name, key, lambda each: require_vocabulary(each.tokenizer)).to(device)
         self.pipeline.scheduler = diffusers.DDIMScheduler.from_config(self.pipeline.scheduler.config)
         self.pipeline.set_progress_bar_config(disable=True)
         self.size, self.device = options.diffusion_size, device
@@ -81,10 +85,8 @@ class Diffusion:
         images = functional.interpolate(pixels.permute(0, 3, 1, 2) / 127.5 - 1, (self.size, self.size), mode="bicubic")
         latents = vae.encode(images.clamp(-1, 1)).latent_dist.sample(random) * vae.config.scaling_factor
         noise = torch.randn(latents.shape, generator=random, device=self.device)
-        steps, templates = (
-            torch.randint(limit, (count,), generator=random, device=self.device)
-            for limit in (scheduler.config.num_train_timesteps, len(TEMPLATES))
-        )
+        steps = torch.randint(scheduler.config.num_train_timesteps, (count,), generator=random, device=self.device)
+        templates = torch.randint(len(TEMPLATES), (count,), generator=random, device=self.device)
         prompts = self.encode([TEMPLATES[index] for index in templates.tolist()], embeddings)
         guess = self.pipeline.unet(scheduler.add_noise(latents, noise, steps), steps, prompts).sample
         by_velocity = scheduler.config.prediction_type == "v_prediction"
@@ -93,13 +95,7 @@ class Diffusion:
     @torch.no_grad()
     def generate(self, embeddings: Tensor, steps: int, guidance: float, random: torch.Generator) -> Tensor:
         """One image for each embedding, by DDIM with η = 0."""
-        images = self.pipeline(
-            prompt_embeds=self.encode(["a photo of"] * len(embeddings), embeddings.to(self.device)),
-            height=self.size,
-            width=self.size,
-            num_inference_steps=steps,
-            guidance_scale=guidance,
-            generator=random,
-            output_type="pt",
-        ).images
+        prompts = self.encode(["a photo of"] * len(embeddings), embeddings.to(self.device))
+        sampling = {"num_inference_steps": steps, "guidance_scale": guidance, "generator": random, "output_type": "pt"}
+        images = self.pipeline(prompt_embeds=prompts, height=self.size, width=self.size, **sampling).images
         return (255 * images).round().byte().permute(0, 2, 3, 1).cpu().contiguous()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import Field
@@ -11,7 +11,9 @@ from torch.nn import functional
 
 from can_flower.config import Positive, Section, Settings
 from can_flower.data.images import Batch, normalisation
+from can_flower.messages import Tensors
 from can_flower.models.classifier import Classifier
+from can_flower.protocol.question import Expected, Question, checked, like
 from can_flower.replay.losses import divergence
 from can_flower.training import descend
 
@@ -65,6 +67,22 @@ class GanParts(nn.Module):
         self.judge = nn.Linear(model.width, 1)
 
 
+class Repertoire(Question):
+    """With each round's reply: the classes that the site's generator knows, and its last task's generator if any."""
+
+    settings: Settings
+    classes: int
+
+    def check(self, answer: Tensors) -> Tensors:
+        labels = Expected([range(self.classes + 1)], torch.int64, 0, self.classes - 1)
+        layout = {"classes": labels._replace(shape=[range(1, self.classes + 1)]), "past_classes": labels}
+        if answer["past_classes"].numel():
+            with torch.device("meta"):
+                generator = ConditionalGenerator(self.settings, self.settings.method["gan_width"], self.classes)
+            layout |= like(generator.state_dict(prefix="past/"))
+        return checked(answer, layout)
+
+
 def draw_labels(classes: Sequence[int], count: int, device: torch.device) -> Tensor:
     return torch.tensor(classes)[torch.randint(len(classes), (count,))].to(device)
 
@@ -81,11 +99,11 @@ def consistency_loss(
     return alike + divergence(global_any, local_any).mean() + functional.cross_entropy(global_any, labels)
 
 
-class Acgan:
-    def __init__(
-        self, model: Classifier, parts: GanParts, judging: torch.optim.Optimizer, generating: torch.optim.Optimizer
-    ) -> None:
-        self.model, self.parts, self.judging, self.generating = model, parts, judging, generating
+class Acgan(NamedTuple):
+    model: Classifier
+    parts: GanParts
+    judging: torch.optim.Optimizer
+    generating: torch.optim.Optimizer
 
     def step(
         self, genuine: Sequence[Batch], fake_labels: Tensor, guides: Sequence[Batch] = (), guide_weight: float = 0
@@ -97,9 +115,8 @@ class Acgan:
         """
         fake = self.parts.generator(fake_labels)
         batches = [*genuine, Batch(fake.detach(), fake_labels), *guides]
-        features = self.model.backbone(torch.cat([each.images for each in batches])).split(
-            [len(each.labels) for each in batches]
-        )
+        images, sizes = torch.cat([each.images for each in batches]), [len(each.labels) for each in batches]
+        features = self.model.backbone(images).split(sizes)
         real = [self._loss(rows, batch.labels, 1) for rows, batch in zip(features, genuine, strict=False)]
         loss = torch.stack(real).mean() + self._loss(features[len(genuine)], fake_labels, 0)
         if guides:

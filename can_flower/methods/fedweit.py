@@ -1,8 +1,32 @@
-"""What FedWeIT's halves share: which weights are decomposed."""
+"""What FedWeIT's halves share: which weights are decomposed, and what a site sends of them."""
 
+import torch
 from torch import Tensor
 
 from can_flower.models.classifier import Classifier
+from can_flower.protocol.question import Expected, Layout, Question
+
+
+class Masks(Question, combined="sum"):
+    """With each round's reply, which channels of these layers the site sends. The others are zeros in its model."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def layout(self) -> Layout:
+        return {name: Expected(shape[:1], torch.uint8, 0, 1) for name, shape in self.shapes.items()}
+
+
+class Adaptives(Question, name="end"):
+    """The site's sparse weights for the task, in these layers."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def layout(self) -> Layout:
+        return {name: Expected(shape, torch.float32) for name, shape in self.shapes.items()}
+
+
+def body_shapes(model: Classifier) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(each.shape) for name, each in body_weights(model).items()}
 
 
 def body_weights(model: Classifier) -> dict[str, Tensor]:

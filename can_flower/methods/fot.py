@@ -4,14 +4,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from can_flower.messages import Bundle
+from can_flower.protocol.question import MOST_IMAGES, Expected, Layout, Question
+
+
+class Sketch(Question, name="sketch", combined="sum"):
+    """For some layers, a sketch X*·G of this shape, and ρ = ‖X*‖/‖X‖ times the site's number of images."""
+
+    shapes: dict[str, tuple[int, int]]
+    bases: Bundle
+
+    def layout(self) -> Layout:
+        layout = {f"outside/{name}": Expected((), torch.float64, 0, MOST_IMAGES) for name in self.shapes}
+        layout |= {name: Expected(shape, torch.float32) for name, shape in self.shapes.items()}
+        return layout | {"examples": Expected((), torch.int64, 1, MOST_IMAGES)}
+
 
 def protected_layers(backbone: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
     """The layers whose weight is one such matrix, by that weight's name in the model."""
-    return {
-        f"backbone.{name}.weight": layer
-        for name, layer in backbone.named_modules()
-        if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
-    }
+    layers = {name: each for name, each in backbone.named_modules() if isinstance(each, nn.Conv2d | nn.Linear)}
+    return {f"backbone.{name}.weight": each for name, each in layers.items() if getattr(each, "groups", 1) == 1}
 
 
 def input_rows(layer: nn.Conv2d | nn.Linear, inputs: Tensor) -> Tensor:

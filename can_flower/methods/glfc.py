@@ -6,6 +6,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from can_flower.messages import Bundle
+from can_flower.protocol.question import Expected, Layout, Question
+
+
+class Prototypes(Question, name="prototypes", required=False):
+    """A gradient through the encoder for each of the task's classes that the site has."""
+
+    classes: int
+    encoder: Bundle
+
+    def layout(self) -> Layout:
+        length = sum(each.numel() for each in self.encoder.tensors().values())
+        return {"gradients": Expected([range(1, self.classes + 1), length], torch.float32)}
+
 
 def encoder(image_size: int, classes: int) -> nn.Sequential:
     network = nn.Sequential()

@@ -12,6 +12,7 @@ from torch.nn import functional
 from can_flower.config import Section, Weight
 from can_flower.errors import InputError
 from can_flower.hub import load_pretrained, require_vocabulary
+from can_flower.protocol.question import Expected, Layout, Question
 
 ELEMENT_SIZE = 9.7 / math.sqrt(512)
 """The root mean square of the authors' table. The radius has a meaning only at this scale."""
@@ -20,6 +21,13 @@ ELEMENT_SIZE = 9.7 / math.sqrt(512)
 class BoundOptions(Section):
     radius: Weight = 0.015
     bound_weight: Weight = 5
+
+
+class FirstEpoch(Question, combined="sum"):
+    """With each round's reply, the mean loss of its first epoch."""
+
+    def layout(self) -> Layout:
+        return {"loss": Expected((), torch.float64)}
 
 
 def bounding_loss(projected: Tensor, anchors: Tensor, radius: float) -> Tensor:
@@ -50,11 +58,7 @@ class TextEncoder:
 
         logging.disable_progress_bar()
         self.model = load_pretrained(AutoModel.from_pretrained, name, "method.text_encoder", use_safetensors=True)
-        self.tokenizer = load_pretrained(
-            lambda name, **options: require_vocabulary(AutoTokenizer.from_pretrained(name, **options)),
-            name,
-            "method.text_encoder",
-        )
+        self.tokenizer = load_pretrained(AutoTokenizer.from_pretrained, name, "method.text_encoder", require_vocabulary)
 
     @torch.no_grad()
     def embed(self, words: Sequence[str]) -> Tensor:

@@ -6,8 +6,7 @@ from pydantic import Field
 from torch import nn
 
 from can_flower.config import Count, Positive, Section, Settings
-from can_flower.models.generator import Decoder
-from can_flower.replay.inversion import GeneratorSettings
+from can_flower.models.generator import Decoder, GeneratorSettings
 
 NOISE_LENGTH = 1000
 
@@ -24,5 +23,5 @@ class GeneratorOptions(Section):
 
 def generator(settings: Settings, options: GeneratorOptions) -> nn.Sequential:
     """Noise to normalised model input."""
-    decoder = Decoder(settings.data.image_size, options.synthesis.width, options.synthesis.doublings, NOISE_LENGTH, 0.8)
+    decoder = Decoder(settings.data.image_size, options.synthesis, NOISE_LENGTH, 0.8)
     return nn.Sequential(decoder, nn.Tanh(), nn.BatchNorm2d(3, affine=False))

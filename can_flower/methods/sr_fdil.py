@@ -2,10 +2,30 @@
 
 from itertools import pairwise
 
+import torch
 from torch import nn
+
+from can_flower.messages import Bundle
+from can_flower.protocol.question import Expected, Layout, Question, like
 
 GAN_SIZE = 32
 """Larger images are shrunk to this for the GAN."""
+
+
+class Gan(Question, name="gan", combined="mean", with_model=False):
+    """The discriminator after some steps against the site's own generator."""
+
+    discriminator: Bundle
+
+    def layout(self) -> Layout:
+        return like(self.discriminator.tensors())
+
+
+class Importance(Question, name="importance", required=False):
+    """The mean score of the site's images, under the discriminator that comes with the request."""
+
+    def layout(self) -> Layout:
+        return {"score": Expected((), torch.float32, 0, 1)}
 
 
 def discriminator() -> nn.Sequential:
