@@ -1,0 +1,1 @@
+"""All that is added up over sites. Internal."""
