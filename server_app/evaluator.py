@@ -1,7 +1,7 @@
 """The only code that opens test images."""
 
-from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,34 +13,30 @@ from can_flower.data import sources
 from can_flower.data.collection import Collection
 from can_flower.data.tasks import Cell, Task
 from can_flower.errors import InputError
-from can_flower.messages import MODEL, Bundle, Payload
+from can_flower.messages import Bundle, Payload, head_and_backbone
 from can_flower.models.classifier import Classifier, freeze
-from can_flower.tally import Tally, tally
+from can_flower.protocol.exchanges import Hits, tally
 from can_flower.training import outputs
 from server_app.runs.directory import RunDirectory
-from strategies.replies import sift
 from strategies.sites import Sites
 
 DEPLOYED_HOLDOUT = 0.1
 
 
-@dataclass(frozen=True)
-class Scores:
+class Scores(NamedTuple):
     """In percent. A figure over all tasks is absent if any task has no images."""
 
     by_task: list[float | None]
-    overall: float | None
-    top_k: float | None
-    with_task_id: float | None
+    overall: float | None = None
+    top_k: float | None = None
+    with_task_id: float | None = None
 
 
-def scores_of(tallies: list[Tally], tasks: int) -> Scores:
-    counts, correct, in_top_k, in_task = (
-        [sum(getattr(each, key)[index] for each in tallies) for index in range(tasks + 1)] for key in Tally.model_fields
-    )
+def scores_of(totals: Tensor) -> Scores:
+    (counts, correct, in_top_k, in_task), tasks = totals.tolist(), totals.shape[1] - 1
     by_task = [metrics.accuracy(correct, counts, [index]) for index in range(tasks)]
     if None in by_task:
-        return Scores(by_task, None, None, None)
+        return Scores(by_task)
     overall, top_k = (metrics.accuracy(hits, counts, [tasks]) for hits in (correct, in_top_k))
     return Scores(by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks)))
 
@@ -88,10 +84,10 @@ class Evaluator:
     def source(self, sites: Sites) -> str | None:
         return "held-out" if self.holdout(simulated=sites.roster.simulated) else "test" if self.tests else None
 
-    def tally(self, model: Classifier, task: Task, sites: Sites) -> list[Tally]:
-        return self._ask(model, task, sites) if self.source(sites) == "held-out" else [self._test(model, task)]
+    def tally(self, model: Classifier, task: Task, sites: Sites) -> Tensor:
+        return self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
 
-    def _test(self, model: Classifier, task: Task) -> Tally:
+    def _test(self, model: Classifier, task: Task) -> Tensor:
         """Features are kept for as long as the backbone stays the same, which a frozen one does."""
         if (digest := Bundle.of(model.backbone.state_dict()).digest) != self._backbone:
             self._backbone, self._features = digest, {}
@@ -103,13 +99,9 @@ class Evaluator:
                 self._features[cell] = outputs(frozen.backbone, images)
         return tally({cell: frozen.head(features) for cell, features in self._features.items()}, task, self.top_k)
 
-    def _ask(self, model: Classifier, task: Task, sites: Sites) -> list[Tally]:
-        def read(payload: Payload) -> Tally:
-            answer = Tally.model_validate(payload.values)
-            if len(answer.counts) != len(task.history) + 1:
-                raise ValueError(f"{len(answer.counts) - 1} counts for {len(task.history)} tasks")
-            return answer
-
+    def _ask(self, model: Classifier, task: Task, sites: Sites) -> Tensor:
         sites.roster.refresh()
-        requests = dict.fromkeys(sites.roster.nodes, Payload(model.blueprint, {MODEL: model.pack()}))
-        return list(sift(sites.request("evaluate", requests), read, needed=0).values())
+        head, backbone = head_and_backbone(model.pack())
+        question = Hits(tasks=task.index + 1, blueprint=model.blueprint, scored_backbone=backbone, scored_head=head)
+        totals = sites.total(question, dict.fromkeys(sites.roster.nodes, Payload()))
+        return totals["tally"] if totals else tally({}, task, self.top_k)

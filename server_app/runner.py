@@ -4,17 +4,18 @@ import uuid
 from typing import Any
 
 import torch
-from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from can_flower import seeds
 from can_flower.compute import Compute
 from can_flower.console import say, track, warn
 from can_flower.data.tasks import Task
-from can_flower.errors import InputError
-from can_flower.messages import MODEL, Bundle, Payload, from_arrays, to_arrays
+from can_flower.errors import FederationError, InputError
+from can_flower.imports import users_line
+from can_flower.messages import Bundle, Payload
 from can_flower.models.classifier import Classifier
 from can_flower.predictor import serialise
+from can_flower.protocol.envelope import Envelope
 from server_app.evaluator import Evaluator, scores_of
 from server_app.methods import find_method
 from server_app.planning import plan_stage
@@ -23,7 +24,8 @@ from server_app.runs.journal import Journal
 from server_app.runs.report import write_report
 from server_app.runs.results import percent, write_results
 from strategies.continual import ContinualStrategy
-from strategies.post import Post
+from strategies.federation.delivery import Delivery
+from strategies.federation.roster import Roster
 from strategies.sites import Sites
 
 
@@ -40,9 +42,6 @@ class Runner:
         self.run, self.settings, self.started = run, run.manifest.settings, started
         self.progress = run.checkpoint.model_copy(deep=True)
         self.compute = Compute.choose(self.settings.training)
-        # Flower drives from another thread. If this one had an OpenMP team too, there would be more threads
-        # than cores, and OpenMP would put that thread's team to sleep between any two operations.
-        torch.set_num_threads(1)
         self.evaluator = Evaluator(run, self.compute)
         self.method = find_method(self.settings.method["name"])
         torch.manual_seed(seeds.derive_seed(self.settings.seed, "backbone"))
@@ -56,29 +55,27 @@ class Runner:
 
     def drive(self, grid: Grid) -> None:
         self.compute.activate()
-        common = {
-            "run": self.run.manifest.run,
-            "session": uuid.uuid4().hex,
-            "learner": self.method.learner_address,
-            "directory": str(self.run.path),
-            "holdout": self.evaluator.holdout(simulated=False),
-        }
-        post = Post(grid, self.settings, common)
-        self.sites = self.strategy.sites = Sites(post, self.settings, self.progress.site_states)
-        self.journal = Journal(self.run, post.traffic, self.settings.report.tensorboard, self.started)
+        manifest, holdout = self.run.manifest, self.evaluator.holdout(simulated=False)
+        names: dict[str, Any] = {"run": manifest.run, "session": uuid.uuid4().hex, "directory": str(self.run.path)}
+        envelope = Envelope(settings=self.settings, learner=self.method.learner_address, holdout=holdout, **names)
+        delivery = Delivery(grid, envelope, lambda: self.run.checkpoint.site_states)
+        self.sites = self.strategy.sites = Sites(Roster(delivery, self.progress.holders), self.model)
+        self.journal = Journal(self.run, delivery.traffic, self.started)
         try:
             self._connect()
-            if not self.run.manifest.stages[-1].tasks:
-                plan_stage(
-                    self.run.manifest, self.sites.roster.descriptions, self.evaluator.classes, self.strategy.plan
-                )
+            if not manifest.stages[-1].tasks:
+                plan_stage(manifest, self.sites.roster.descriptions, self.evaluator.classes, self.strategy.plan)
                 self.run.save_manifest()
             write_results(self.run, "running")
-            tasks, domains = self.run.manifest.tasks, self.run.manifest.domains
+            tasks, domains = manifest.tasks, manifest.domains
             for index in range(self.progress.task, len(tasks)):
                 self._learn(Task(tasks[: index + 1], domains[: index + 1]), f"Task {index + 1}/{len(tasks)}")
             if not self.sites.roster.simulated:
                 self.sites.close()
+        except Exception as error:
+            if isinstance(error, InputError | FederationError) or not (place := users_line(error)):
+                raise
+            raise FederationError(f"{error!r} at {place}") from error
         finally:
             self.journal.close()
             self.run.flush()
@@ -113,24 +110,15 @@ class Runner:
             self._checkpoint(self.model.pack())
         for number in track(range(self.progress.round + 1, self.strategy.rounds + 1), title):
             self._round(task, number)
-        self._flush()
+        self.run.flush()  # Several exchanges may follow, and the sites must keep this checkpoint's state through all.
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "after"))
         self.strategy.after_task()
         self._finish(task, title)
 
     def _round(self, task: Task, number: int) -> None:
         transport = self.settings.federation.transport
-        sent = to_arrays({MODEL: self.weights if transport == "float32" else self.model.pack(transport)})
-
-        def attempt() -> tuple[Bundle, dict[str, Any]]:
-            messages = self.strategy.configure_train(number, sent, ConfigRecord(), self.sites.post.grid)
-            replies = self.sites.send(messages)
-            torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, number))
-            arrays, figures = self.strategy.aggregate_train(number, replies)
-            return from_arrays(arrays)[MODEL], dict(figures)
-
-        weights, figures = self.sites.insist(attempt)
-        self.sites.accept(self.strategy.accepted)
+        sent = self.weights if transport == "float32" else self.model.pack(transport)
+        weights, figures = self.strategy.run_round(number, sent)
         self.model.load(weights.tensors())
         self.progress.round = number
         where = {"task": task.index + 1, "round": number, "sites": self.strategy.accepted}
@@ -142,13 +130,11 @@ class Runner:
         tallies, published = [], b""
         for predictor in self.strategy.predictors():
             self.journal.charge("after_task")
-            tallies += self.evaluator.tally(predictor, task, self.sites)
+            tallies.append(self.evaluator.tally(predictor, task, self.sites))
             published = published or serialise(predictor, task.names, self.settings)
             self.journal.charge("evaluation")
-        scores = scores_of(tallies, len(task.history))
-        row, overall = scores.by_task, scores.overall
-        self.progress.top_k_accuracy[task.index] = scores.top_k
-        self.progress.task_id_accuracy[task.index] = scores.with_task_id
+        row, overall, top_k, with_task_id = scores_of(torch.stack(tallies).sum(0))
+        self.progress.top_k_accuracy[task.index], self.progress.task_id_accuracy[task.index] = top_k, with_task_id
         self.progress.accuracy.append(row)
         self.progress.overall_accuracy.append(overall)
         self.progress.evaluated_on = self.evaluator.source(self.sites)
@@ -156,7 +142,7 @@ class Runner:
         self.journal.plot("accuracy", overall, task.index + 1)
         self.run.publish(task.index, published)
         self._checkpoint(self.model.pack())
-        self._flush()
+        self.run.flush()
         write_results(self.run, "running")
         if self.settings.report.html:
             write_report(self.run)
@@ -165,15 +151,10 @@ class Runner:
         say(f"{title}: {figures} ({sum(self.journal.seconds.values()):.0f} s)")
 
     def _checkpoint(self, weights: Bundle) -> None:
-        self.weights, journal = weights, self.journal
+        self.weights, journal, roster, manifest = weights, self.journal, self.sites.roster, self.run.manifest
+        coming = list(enumerate(Task(manifest.tasks, manifest.domains).cells))[self.progress.task :]
+        holders = {} if roster.simulated else {task: roster.holders_of(task, cells) for task, cells in coming}
+        sites = {"site_states": roster.delivery.states, "holders": holders}
         tallies = {"seconds": journal.seconds, "traffic": journal.traffic, "log_bytes": journal.log_bytes}
-        progress = self.progress.model_copy(update=tallies | {"site_states": self.sites.states})
-        self.run.commit(progress, weights, self.strategy.state)
-        # Sites keep the state of the checkpoint that is on disk, since this one may never get there.
-        self.sites.checkpointed_states = self.run.checkpoint.site_states
+        self.run.commit(self.progress.model_copy(update=tallies | sites), weights, self.strategy.state)
         journal.charge("checkpoints")
-
-    def _flush(self) -> None:
-        """Several exchanges may follow, and through them all the sites must keep this checkpoint's state."""
-        self.run.flush()
-        self.sites.checkpointed_states = self.run.checkpoint.site_states

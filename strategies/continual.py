@@ -1,25 +1,31 @@
 """The base of every method's server half. On its own it is federated averaging."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from operator import attrgetter
 from random import Random
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
-from torch import Tensor, nn
+from torch import nn
 
 from can_flower.compute import Compute
-from can_flower.config import Settings
+from can_flower.config import Declared, Half, Settings
 from can_flower.console import say
 from can_flower.data.tasks import Task
-from can_flower.messages import COMPANION, MODEL, Bundle, Payload, from_arrays, to_arrays
+from can_flower.errors import UnsupportedError
+from can_flower.messages import ANSWER, COMPANION, MODEL, Bundle, Payload, Tensors, from_arrays, to_arrays
 from can_flower.models.classifier import Classifier, take_over
+from can_flower.protocol.envelope import Report
+from can_flower.protocol.question import Question, checked, like
 from can_flower.seeds import derive_seed
-from strategies.averaging import average
+from strategies.aggregation.totals import Totals, Update
+from strategies.federation.round import Answer, Round
 from strategies.parts.gaussian_head import HeadOptions, solve_head
-from strategies.replies import Update, quorum_size, read_like, read_update, sift
-from strategies.sites import Answer, Exchange, Sites
+from strategies.sites import Exchange, Sites
 
 
 class ContinualStrategy(Strategy):
@@ -28,6 +34,8 @@ class ContinualStrategy(Strategy):
     class Options(HeadOptions):
         pass
 
+    REFUSES: tuple[str, str] | None = None
+    """A setting that must be off, and why."""
     FROZEN: tuple[str, ...] = ()
     """The options that ``extend`` cannot change, because stored state depends on them."""
 
@@ -36,18 +44,26 @@ class ContinualStrategy(Strategy):
 
     def __init__(self, settings: Settings, model: Classifier, compute: Compute) -> None:
         self.settings, self.model, self.compute = settings, model, compute
-        self.options = self.Options.pick(settings.method)
-        self.state = Payload()
-        self.round = 0
+        self.state, self.round = Payload(), 0
         self.invited: list[str] = []
         self.accepted: list[str] = []
+        self.open_resources()
+
+    @cached_property
+    def options(self: Half[Declared]) -> Declared:
+        return self.Options.pick(self.settings.method)
 
     # The hooks, in the order in which they are called.
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:
         """The settings that this method needs, when they are read. It raises ``UnsupportedError`` to refuse them."""
+        if cls.REFUSES and attrgetter(cls.REFUSES[0])(settings):
+            raise UnsupportedError(cls.REFUSES[1])
         return settings
+
+    def open_resources(self) -> None:
+        """Load what the method needs from disk, so that a fault shows before any site works."""
 
     def plan(self, tasks: list[list[str]]) -> list[list[str]]:
         """The tasks to learn, given those that the settings describe: once for classes and once for domains."""
@@ -68,34 +84,38 @@ class ContinualStrategy(Strategy):
         """What a site gets with the model in each round. Each bundle travels only when it changes."""
         return Payload()
 
+    def round_question(self) -> Question | None:
+        """Declares what a round's reply holds besides the model and the companion."""
+        return None
+
     def check_reply(self, reply: Payload) -> None:
         """Raise ``ValueError`` to drop a round's reply for what it holds besides the model and the companion."""
 
-    def combine(self, updates: dict[str, Update]) -> dict[str, Tensor]:
-        """The next global weights, from the checked replies in order of site name. The companion is averaged too."""
-        uniform = self.settings.federation.weighting == "uniform"
-        shares = [1 if uniform else update.examples for update in updates.values()]
+    def combine(self, updates: dict[str, Update]) -> Tensors:
+        """The next global weights, from the checked replies in order of site name. The companion is averaged too.
+
+        A method overrides this only if it needs the sites' own replies, and otherwise ``next_weights``.
+        """
+        totals = self._totals(updates)
+        weights = self.next_weights(totals)
         if COMPANION in self.state.bundles:
-            companions = [update.payload.bundles[COMPANION].tensors() for update in updates.values()]
-            self.state.bundles[COMPANION] = Bundle.of(average(companions, shares))
-        models = [update.weights for update in updates.values()]
-        if self.model.frozen:  # Even a mean of equal numbers is rounded.
-            heads = [{name: model[name] for name in ("head.weight", "head.bias")} for model in models]
-            return self.model.state_dict() | average(heads, shares)
-        return average(models, shares)
+            self.state.bundles[COMPANION] = Bundle.of(totals.mean(COMPANION))
+        return weights
+
+    def next_weights(self, totals: Totals) -> Tensors:
+        """The same from sums and means alone."""
+        return totals.mean(MODEL)
 
     def after_task(self) -> None:
         """``model`` is the task's final global model."""
 
-    def predictor(self) -> Classifier:
-        """The model to evaluate and publish after a task. Training goes on from ``model``, whatever this is."""
-        if self.options.head == "gaussian":
-            return solve_head(self.model, self.options, self.settings, self.state, self.sites)
-        return self.model
-
     def predictors(self) -> Iterable[Classifier]:
-        """Several, where each site has its own. Accuracy is their mean, and the first is published."""
-        return [self.predictor()]
+        """The model to evaluate and publish. With one for each site, accuracy is their mean and the first is published.
+
+        Training goes on from ``model``, whatever these are.
+        """
+        gaussian = self.options.head == "gaussian"
+        return [solve_head(self.model, self.options, self.settings, self.state, self.sites) if gaussian else self.model]
 
     # What the hooks can use.
 
@@ -104,7 +124,7 @@ class ContinualStrategy(Strategy):
         purpose = (self.settings.seed, self.task.index, self.round, "participation")
         # Each site's key is its own, so one that is absent changes nothing for the others.
         keys = {site: Random(derive_seed(*purpose, site)).expovariate(weight) for site, weight in weights.items()}
-        return sorted(sorted(keys, key=keys.__getitem__)[: self.sites.round_size])
+        return sorted(sorted(keys, key=keys.__getitem__)[: self.sites.roster.round_size])
 
     def share_companion(self, network: nn.Module) -> None:
         """Have this network trained and averaged beside the model. It takes over an earlier one's weights."""
@@ -114,8 +134,8 @@ class ContinualStrategy(Strategy):
 
     def ask_all(self, exchange: Exchange[Answer], request: Payload | None = None) -> dict[str, Answer]:
         """Ask every site that has images of this task, chosen or not, with the global model. An absence is named."""
-        model = Payload(bundles={MODEL: self.model.pack(self.settings.federation.transport)})
-        requests = {site: model | (self.payload(site) if request is None else request) for site in self.sites.holders}
+        model, holders = self.sites.global_model(), self.sites.roster.holders
+        requests = {site: model | (self.payload(site) if request is None else request) for site in holders}
         return self.sites.ask(exchange, requests)
 
     def record(self, key: str, value: Any) -> None:
@@ -123,40 +143,67 @@ class ContinualStrategy(Strategy):
         entries = self.state.values.setdefault("records", {}).setdefault(key, [])
         entries[self.task.index :] = [*[None] * (self.task.index - len(entries)), value]
 
-    # Flower's interface, which the runner calls.
+    # A round of training.
+
+    def run_round(self, number: int, model: Bundle) -> tuple[Bundle, dict[str, Any]]:
+        """From the global model as it travels to the next one, and the round's figures."""
+        requests = Payload(bundles={MODEL: model})
+        return self._conclude_round(self._training(number, model).run(lambda: self._invite(requests), dict))
+
+    def update_reader(self, sent: Bundle) -> Callable[[Payload], Update]:
+        """Decodes and checks the reply of a site that has trained this model. A frozen backbone is put back."""
+        frozen, question = self._frozen_weights(), self.round_question()
+        layout = like({name: each for name, each in self.model.state_dict().items() if name not in frozen})
+        shared = {name: like(each.tensors()) for name, each in self.state.bundles.items() if name == COMPANION}
+
+        def read(reply: Payload) -> Update:
+            parts = {name: checked(reply.bundles[name].tensors(), each) for name, each in shared.items()}
+            parts |= {ANSWER: question.read(reply)} if question else {}
+            self.check_reply(reply)
+            weights, report = checked(reply.bundles[MODEL].tensors(), layout), Report.model_validate(reply.values)
+            return Update(sent.tensors() | weights if frozen else weights, report.examples, report.loss, reply, parts)
+
+        return read
+
+    def _training(self, number: int, model: Bundle) -> Round[Update]:
+        self.round = number
+        return self.sites.round("train", self.update_reader(model), True, round=number)
+
+    def _invite(self, request: Payload) -> dict[str, Payload]:
+        torch.manual_seed(derive_seed(self.settings.seed, self.task.index, self.round, "invitation"))
+        if COMPANION in self.state.bundles:
+            request |= Payload(bundles={COMPANION: self.state.bundles[COMPANION]})
+        self.invited = self.choose_sites()
+        return {site: request | self.payload(site) for site in self.invited}
+
+    def _conclude_round(self, updates: dict[str, Update]) -> tuple[Bundle, dict[str, Any]]:
+        torch.manual_seed(derive_seed(self.settings.seed, self.task.index, self.round))
+        self.accepted, totals = list(updates), self._totals(updates)
+        return Bundle.of(self.combine(updates)), {"loss": totals.loss, "examples": totals.examples}
+
+    def _totals(self, updates: dict[str, Update]) -> Totals:
+        return Totals(updates, self.settings.federation.weighting, self._frozen_weights())
+
+    def _frozen_weights(self) -> Tensors:
+        return self.model.backbone.state_dict(prefix="backbone.") if self.model.frozen else {}
+
+    # The same round through Flower's interface, for a caller that delivers the messages itself, as a unit test does.
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        model = Payload(dict(config), from_arrays(arrays))
-        if COMPANION in self.state.bundles:
-            model.bundles[COMPANION] = self.state.bundles[COMPANION]
-        self.round = server_round
-        self.invited = self.choose_sites()
-        return [
-            self.sites.message(site, "train", model | self.payload(site), round=server_round) for site in self.invited
-        ]
+        request = Payload(dict(config), from_arrays(arrays))
+        training = self._training(server_round, request.bundles[MODEL])
+        return [training.message(site, each) for site, each in self._invite(request).items()]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        like = self.model.state_dict()
-        companion = self.state.bundles[COMPANION].tensors() if COMPANION in self.state.bundles else None
+        training = self._training(server_round, self.sites.global_model().bundles[MODEL])
+        for reply in replies:
+            training.receive(reply)
+        weights, figures = self._conclude_round(dict(training.answers(len(self.invited))))
+        return to_arrays({MODEL: weights}), MetricRecord(figures)
 
-        def read(payload: Payload) -> Update:
-            if companion is not None:
-                read_like(payload.bundles[COMPANION], companion)
-            self.check_reply(payload)
-            return read_update(payload, like)
-
-        updates = sift(replies, read, quorum_size(self.settings.federation.quorum, self.sites.round_size))
-        self.round, self.accepted = server_round, list(updates)
-        examples = sum(update.examples for update in updates.values())
-        loss = sum(update.loss * update.examples for update in updates.values()) / examples
-        arrays = to_arrays({MODEL: Bundle.of(self.combine(updates))})
-        return arrays, MetricRecord({"loss": loss, "examples": examples})
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
+    def configure_evaluate(self, *arguments: Any, **named: Any) -> Iterable[Message]:
         """Nothing: evaluation belongs to the runner, so that no strategy sees its images."""
         return []
 

@@ -3,14 +3,13 @@
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from filelock import FileLock, Timeout
-from pydantic import BaseModel, Field, ValidationError
+from filelock import AcquireReturnProxy, FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from can_flower.config import Preprocessing, Settings
 from can_flower.data.tasks import registry
@@ -39,6 +38,14 @@ class Stage(BaseModel):
     """Each task's domains, if the stage's images are sorted by domain."""
     fingerprints: dict[str, int] = {}
     """In simulation, a checksum of the images of each class that the stage learns."""
+
+    @field_validator("settings")
+    @classmethod
+    def _as_trained(cls, settings: Settings) -> Settings:
+        """These methods always train over all logits. Older runs of theirs say "new", which is now refused."""
+        if settings.method.get("name") in ("cache", "re-fed", "sr-fdil", "glfc", "fedcil"):
+            return settings.model_copy(update={"method": settings.method | {"cross_entropy": "all"}})
+        return settings
 
     @property
     def place(self) -> tuple[str, Path | None]:
@@ -71,6 +78,8 @@ class Checkpoint(Versioned):
     values: dict[str, Any] = {}
     bundles: dict[str, str] = {}
     site_states: dict[str, str] = {}
+    holders: dict[int, list[str]] = {}
+    """The deployed sites known to have images of each unfinished task, over which a resume counts the quorum."""
     accuracy: list[list[float | None]] = []
     overall_accuracy: list[float | None] = []
     top_k_accuracy: dict[int, float | None] = {}
@@ -110,10 +119,8 @@ class RunDirectory:
         return bool(self.manifest.stages[-1].tasks) and self.checkpoint.task == len(self.manifest.tasks)
 
     def save_manifest(self) -> None:
-        frozen = {
-            "classes": registry(self.manifest.tasks),
-            "preprocessing": Preprocessing.pick(dict(self.manifest.settings.data)).model_dump(),
-        }
+        preprocessing = Preprocessing.pick(dict(self.manifest.settings.data)).model_dump()
+        frozen = {"classes": registry(self.manifest.tasks), "preprocessing": preprocessing}
         write_json(self.path / "manifest.json", self.manifest.model_dump(mode="json") | frozen)
 
     def commit(self, checkpoint: Checkpoint, model: Bundle, state: Payload) -> None:
@@ -173,16 +180,13 @@ def _is_scrap(path: Path) -> bool:
     return path.name in (LOCK_FILE, ".manifest.json.partial", ".DS_Store")
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> AcquireReturnProxy:
     """Hold a run directory for one server. The system releases the lock if the process dies."""
     path.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(path / LOCK_FILE, thread_local=False).acquire(timeout=0)
+        return FileLock(path / LOCK_FILE, thread_local=False).acquire(timeout=0)
     except Timeout:
         raise InputError(f"Another server is working in {path}.") from None
-    with lock:
-        yield
 
 
 def _read(path: Path, kind: type[Document]) -> Document:

@@ -9,12 +9,12 @@ from server_app.runs.directory import RunDirectory
 
 
 class Journal:
-    def __init__(self, run: RunDirectory, traffic: Counter[str], tensorboard: bool, started: float) -> None:
+    def __init__(self, run: RunDirectory, traffic: Counter[str], started: float) -> None:
         self.seconds = dict(run.checkpoint.seconds)
         self.traffic = {phase: dict(ways) for phase, ways in run.checkpoint.traffic.items()}
         self.log_bytes = run.checkpoint.log_bytes
         self._path, self._uncharged, self._since = run.path, traffic, started
-        self._tensorboard = tensorboard
+        self._tensorboard = run.manifest.settings.report.tensorboard
         self._writer: Any = None
 
     def charge(self, phase: str) -> float:

@@ -1,0 +1,1 @@
+"""Who is there, how messages reach them, and the round. Internal."""

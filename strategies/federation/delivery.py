@@ -1,0 +1,77 @@
+"""Messages over a Flower Grid: their envelopes, the bundles that travel once, and the replies."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+from safetensors import SafetensorError
+
+from can_flower.errors import FederationError, InputError
+from can_flower.messages import BAD_INPUT, EVERY_ROUND, Payload, decode, encode, size_of, with_frozen_apart
+from can_flower.protocol.envelope import PROTOCOL, Envelope, Receipt
+
+MALFORMED = (KeyError, TypeError, ValueError, OverflowError, RecursionError, SafetensorError)
+
+TTL_GRACE_SECONDS = 5
+"""A message outlives the deadline a little, so that the cause we report is ours and not Flower's expiry."""
+
+
+def open_reply(reply: Message) -> tuple[Payload, Receipt]:
+    """A reply's content, or else the site's failure as an exception."""
+    if reply.has_error():
+        reason = reply.error.reason or f"Flower error {reply.error.code}"
+        raise (InputError if reply.error.code == BAD_INPUT else FederationError)(reason)
+    try:
+        payload, receipt = decode(reply.content)
+        if receipt["protocol"] != PROTOCOL:
+            raise InputError(f"{receipt['site']} speaks protocol {receipt['protocol']}, and the server {PROTOCOL}.")
+        return payload, Receipt.model_validate(receipt)
+    except MALFORMED:
+        raise InputError(f"The reply is not in protocol {PROTOCOL} of can-flower.") from None
+
+
+class Delivery:
+    """``checkpointed`` gives the sites' states in the checkpoint that is on disk, which they must keep too."""
+
+    def __init__(self, grid: Grid, envelope: Envelope, checkpointed: Callable[[], Mapping[str, str]] = dict) -> None:
+        self.grid, self.envelope, self.checkpointed = grid, envelope, checkpointed
+        self.interval = 0.01
+        self.traffic: Counter[str] = Counter()
+        self.states = dict(checkpointed())
+        """The hash of each site's last accepted state."""
+        self.held: dict[str, dict[str, str]] = {}
+        """The hashes of the bundles that each site should have."""
+
+    def message(self, node: int, kind: str, payload: Payload, site: str | None = None, **fields: Any) -> Message:
+        """``fields`` are those of the envelope. Bundles that the site has already are left out."""
+        settings = self.envelope.settings
+        bundles = with_frozen_apart(payload.bundles) if settings.model.frozen else payload.bundles
+        if site is not None:
+            held = self.held.setdefault(site, {})
+            digests = {name: bundle.digest for name, bundle in bundles.items() if name not in EVERY_ROUND}
+            bundles = {name: each for name, each in bundles.items() if held.get(name, "") != digests.get(name)}
+            held.update(digests)
+            states = {"state": self.states.get(site), "checkpointed_state": self.checkpointed().get(site)}
+            fields |= {"site": site, "digests": digests, **states}
+        envelope = self.envelope.model_copy(update=fields).model_dump(mode="json")
+        content = encode(Payload(payload.values, bundles), envelope)
+        return Message(content, node, kind, ttl=settings.federation.deadline + TTL_GRACE_SECONDS)
+
+    def push(self, messages: list[Message]) -> list[str]:
+        self.traffic["down"] += sum(size_of(message.content) for message in messages)
+        identifiers = list(self.grid.push_messages(messages)) if messages else []
+        if len(identifiers) != len(messages):
+            raise FederationError("The SuperLink refused a message. Its log says why.")
+        return identifiers
+
+    def pull(self, identifiers: Collection[str]) -> dict[str, Message]:
+        """The replies that are in, by the id of the message that each answers."""
+        replies = list(self.grid.pull_messages(list(identifiers))) if identifiers else []
+        self.traffic["up"] += sum(size_of(reply.content) for reply in replies if reply.has_content())
+        return {reply.metadata.reply_to_message_id: reply for reply in replies}
+
+    def pause(self) -> None:
+        time.sleep(self.interval)

@@ -1,0 +1,151 @@
+"""The one owner of a round, whether of training or of an exchange."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from flwr.app import Message
+from pydantic import ValidationError
+
+from can_flower.console import warn
+from can_flower.errors import FederationError, InputError
+from can_flower.messages import Payload
+from can_flower.protocol.envelope import Receipt
+from strategies.federation.delivery import MALFORMED, open_reply
+from strategies.federation.roster import Roster, quorum_size
+
+Answer = TypeVar("Answer")
+Result = TypeVar("Result")
+
+ATTEMPTS = 3
+SENDINGS = 3
+"""A site may first ask for bundles that it has lost, and then for the model."""
+
+
+class QuorumError(FederationError):
+    """Too few sites gave a usable reply."""
+
+
+@dataclass
+class Round(Generic[Answer]):
+    """Invites, collects until the deadline, checks each reply, applies the quorum, and says whose state counts.
+
+    ``read`` turns a reply into an answer, or raises ``ValueError`` to drop it. ``model`` gives the global model,
+    for a site that turns out to need it. ``fields`` go into the envelope.
+    """
+
+    roster: Roster
+    model: Callable[[], Payload]
+    kind: str
+    read: Callable[[Payload], Answer]
+    required: bool
+    fields: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.delivery = self.roster.delivery
+        self.replies: dict[str, tuple[Payload, Receipt]] = {}
+        self.faults: list[str] = []
+
+    def run(
+        self, invite: Callable[[], Mapping[str, Payload]], gather: Callable[[Iterator[tuple[str, Answer]]], Result]
+    ) -> Result:
+        """``gather`` takes every usable answer in turn. Where sites can come back, a missed quorum is tried again."""
+        attempts = 1 if self.roster.simulated else ATTEMPTS
+        while True:
+            if self.required:
+                self.roster.require_quorum()
+            requests, self.faults = dict(invite()), []
+            self._collect(requests)
+            try:
+                return gather(self.answers(len(requests)))
+            except QuorumError as error:
+                if not (attempts := attempts - 1):
+                    raise
+                warn(f"{error}\nTrying again when enough sites are present.")
+
+    def message(self, site: str, request: Payload) -> Message:
+        roster, task = self.roster, self.roster.task
+        place = {"share": roster.shares.get(site), "history": task.history, "domains": task.domain_history}
+        return self.delivery.message(roster.nodes.get(site, 0), self.kind, request, site, **place, **self.fields)
+
+    def receive(self, reply: Message, site: str = "") -> None:
+        """Decode a reply, which must be from this site if one is named."""
+        try:
+            payload, receipt = open_reply(reply)
+            if site and site != receipt.site:
+                raise FederationError("its reply is not from that site")
+            self.replies[receipt.site] = payload, receipt
+        except (InputError, FederationError) as error:
+            if "ActorDied" in str(error):  # Flower does not replace it, and it would fail most later messages.
+                raise FederationError(f"The Ray process that played {site} died, perhaps for lack of memory.") from None
+            self._fail(site, str(error).removeprefix(f"{site}: "))
+
+    def answers(self, invited: int) -> Iterator[tuple[str, Answer]]:
+        """The usable answers, in order of site name. After the last, the quorum decides whether any of them counts."""
+        states = {}
+        for site in sorted(self.replies):
+            payload, receipt = self.replies.pop(site)
+            if receipt.note:
+                warn(f"{site}: {receipt.note}.")
+            try:
+                answer = self.read(payload)
+            except MALFORMED as error:
+                self.faults.append(f"{site}: {_cause(error)}")
+                continue
+            states[site] = receipt.state
+            yield site, answer
+        if len(states) < (needed := self._needed(invited)):
+            lines = [f"{len(states)} sites gave a usable reply, and the quorum is {needed}.", *sorted(self.faults)]
+            raise QuorumError("\n  ".join(lines))
+        for fault in sorted(self.faults):
+            warn(f"Dropped the reply of {fault}")
+        self.delivery.states = {site: state for site, state in (self.delivery.states | states).items() if state}
+
+    def _needed(self, invited: int) -> int:
+        if self.kind == "train":
+            return quorum_size(self.roster.federation.quorum, self.roster.round_size)
+        if self.kind == "query.describe":
+            return invited
+        return min(self.roster.quorum, invited) if self.required else 0
+
+    def _collect(self, requests: dict[str, Payload]) -> None:
+        for _ in range(SENDINGS):
+            self._send(requests)
+            missing = {site: receipt.missing for site, (_, receipt) in self.replies.items() if receipt.missing}
+            requests = {site: requests[site] for site in missing}
+            for site, lack in missing.items():
+                del self.replies[site]
+                if lack == "model":
+                    requests[site] = self.model() | requests[site]
+                else:
+                    self.delivery.held.pop(site)
+        for site in requests:
+            self._fail(site, "it keeps asking for what it was sent")
+
+    def _send(self, requests: Mapping[str, Payload]) -> None:
+        present, deadline = [site for site in requests if site in self.roster.nodes], self.roster.federation.deadline
+        identifiers = self.delivery.push([self.message(site, requests[site]) for site in present])
+        waiting = {identifier: site for identifier, site in zip(identifiers, present, strict=True) if identifier}
+        silent, end = set(requests), time.monotonic() + deadline
+        while True:
+            for identifier, reply in self.delivery.pull(waiting).items():
+                silent.remove(waiting[identifier])
+                self.receive(reply, waiting.pop(identifier))
+            if not waiting or time.monotonic() > end:
+                break
+            self.delivery.pause()
+        for site in silent:
+            self._fail(site, f"no reply within {deadline:g} s (federation.deadline)" if site in present else "absent")
+
+    def _fail(self, site: str, fault: str) -> None:
+        self.faults.append(f"{site}: {fault}" if site else fault)
+        self.roster.lose(site)
+        self.delivery.held.pop(site, None)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        fault = error.errors()[0]
+        return f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
