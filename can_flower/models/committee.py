@@ -1,6 +1,6 @@
 """Several backbones that predict together: a site's own predictor in FedWeIT and pFedDIL."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.config import Settings
+from can_flower.messages import Tensors, prefixed, under
 from can_flower.models.classifier import Classifier, Head
 from can_flower.models.descriptor import DescriptorOptions
 
@@ -31,9 +32,8 @@ class Mixture(Head):
     def forward(self, features: Tensor) -> Tensor:
         width = self.weight.shape[1]
         members = features.shape[1] // width
-        by_member = torch.einsum(
-            "imw,mcw->imc", features.unflatten(1, (members, width)), self.weight.unflatten(0, (members, -1))
-        ) + self.bias.unflatten(0, (members, -1))
+        features, weight = features.unflatten(1, (members, width)), self.weight.unflatten(0, (members, -1))
+        by_member = torch.einsum("imw,mcw->imc", features, weight) + self.bias.unflatten(0, (members, -1))
         return (gate_shares(by_member[..., -1])[..., None] + by_member[..., :-1].log_softmax(2)).logsumexp(1)
 
 
@@ -60,3 +60,11 @@ def assemble(settings: Settings, blueprint: Mapping[str, Any], weights: Mapping[
             return Committee(settings, **committee).load(weights)
         descriptor = blueprint.get("descriptor")
         return Classifier(settings, DescriptorOptions.pick(descriptor) if descriptor else None).load(weights)
+
+
+def committee_weights(models: Sequence[Tensors], weight: Tensor, bias: Tensor) -> Tensors:
+    """The backbones of these models, side by side under this head."""
+    tensors = {"head.weight": weight, "head.bias": bias}
+    for index, model in enumerate(models):
+        tensors |= prefixed(f"backbone.{index}.", under("backbone.", model))
+    return tensors

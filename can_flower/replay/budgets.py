@@ -7,11 +7,6 @@ from fractions import Fraction
 from itertools import chain, cycle, islice, zip_longest
 
 
-def forgetting_weights(accuracies: Sequence[float], *, epsilon: float) -> list[float]:
-    """One over the accuracy, 0 to 1, that a site keeps on each old task (CAN, Eq. 7)."""
-    return [1 / max(accuracy, epsilon) for accuracy in accuracies]
-
-
 def replay_budgets(weights: Sequence[float], *, buffer_size: int) -> list[int]:
     """Each old task's share of the buffer, in proportion to its weight (CAN, Eq. 8).
 

@@ -27,19 +27,9 @@ def adversarial_loss(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
     return gap_loss(teacher_logits, student_logits, student_logits.argmax(1))
 
 
-def navigation_loss(expert_logits: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy, where each row comes from the expert of its label (CAN, Eq. 3)."""
-    return functional.cross_entropy(expert_logits.float(), labels)
-
-
 def gap_loss(reference_logits: Tensor, server_logits: Tensor, labels: Tensor) -> Tensor:
     """Reward disagreement with the server on images that the reference model gets right (CAN, Eq. 4)."""
     return -((reference_logits.argmax(1) == labels) * divergence(reference_logits, server_logits)).mean()
-
-
-def synthesis_loss(navigation: Tensor, gap: Tensor | float, gap_weight: float) -> Tensor:
-    """(1 − λ)·L_nav + λ·L_gap (CAN, Eq. 5)."""
-    return (1 - gap_weight) * navigation + gap_weight * gap
 
 
 def replay_loss(new: Tensor, previous: Tensor, weights: tuple[float, float]) -> Tensor:

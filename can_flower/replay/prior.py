@@ -1,27 +1,9 @@
 """The BatchNorm prior: synthetic images should have the statistics that real ones left in the model."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-
-class ChannelStatistics(torch.autograd.Function):
-    """Each channel's mean and biased variance, stacked. Each direction is one pass over the maps."""
-
-    @staticmethod
-    def forward(context: Any, maps: Tensor) -> Tensor:
-        mean, variance = torch.batch_norm_update_stats(maps.float(), None, None, 0.0)
-        context.save_for_backward(maps, mean)
-        return torch.stack([mean, variance])
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        maps, mean = context.saved_tensors
-        share = maps.shape[1] / maps.numel()
-        slope = 2 * share * gradient[1]
-        intercept = share * gradient[0] - slope * mean
-        return torch.addcmul(intercept.view(1, -1, 1, 1), maps, slope.view(1, -1, 1, 1)).to(maps.dtype)
+from can_flower.internals import ChannelStatistics
 
 
 class BatchNormPrior:

@@ -1,53 +1,135 @@
-"""CAN on the server: per-site budgets before a task, experts and synthesis after it."""
+"""CAN on the server: a budget for each site before a task, and synthesis guided by experts after it."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
 
-from pydantic import Field, TypeAdapter
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
-from can_flower.config import Positive, Share
-from can_flower.data.images import ImageSet
-from can_flower.messages import MODEL, Bundle, Payload
+from can_flower.config import Positive, Share, Weight
+from can_flower.console import track
+from can_flower.data.images import Batch, ImageSet
+from can_flower.messages import LOCAL_MODEL, MODEL, Bundle, Payload, Tensors
+from can_flower.methods.can import Expertise, Profile, expert_map, navigation_loss, synthesis_loss
 from can_flower.models.classifier import Classifier, freeze
-from can_flower.replay.experts import expert_map
-from can_flower.replay.synthesis import Synthesis, SynthesisOptions
-from strategies.parts.replay import ReplayStrategy
-from strategies.replies import Update, read_update
+from can_flower.models.generator import CODE_LENGTH, Generator
+from can_flower.replay.losses import gap_loss
+from can_flower.training import descend
+from strategies.aggregation.totals import Update
+from strategies.continual import ContinualStrategy
+from strategies.parts.buffers import Buffers
+from strategies.parts.inversion import Inversion, InversionOptions, Schedule
 from strategies.sites import Exchange
+from strategies.teacher import teacher_and
 
 LOCAL = "local/"
 
-WEIGHTS = TypeAdapter(list[Annotated[float, Field(ge=1, allow_inf_nan=False)]])
-SCORES: TypeAdapter[list[float | None]] = TypeAdapter(list[Share | None])
+
+class SynthesisSettings(Schedule):
+    code_scale: Weight = 0.2
+    code_lr: Positive = 0.1
 
 
-class CanStrategy(ReplayStrategy):
+class CanOptions(InversionOptions):
+    synthesis: SynthesisSettings = SynthesisSettings()
+    gap_weight: Share = 0.67
+    experts: bool = True
+    adaptive_budgets: bool = True
+
+
+class Synthesis(Inversion):
+    """One generator's life: from a task's final models to a pool of labelled images (Eqs. 1 and 3 to 5).
+
+    ``experts[label]`` is that class's frozen expert, or ``None`` where the global model guides.
+    """
+
+    def __init__(self, strategy: "CanStrategy", experts: Sequence[Classifier | None]) -> None:
+        super().__init__(strategy)
+        self.options, self.schedule, self.experts = strategy.options, strategy.options.synthesis, experts
+        self.generator = self.compute.place(Generator(self.settings.data.image_size, self.schedule))
+        self.codes = torch.randn(len(experts), CODE_LENGTH).to(self.compute.device)
+        self.reference = self.new_student()
+        self.frozen_reference: Classifier | None = None
+
+    def run(self) -> ImageSet:
+        schedule = self.schedule
+        for index in track(range(schedule.warmup_rounds + schedule.rounds), "Synthesis"):
+            batch = Batch(*self.generate(index))
+            if index < schedule.warmup_rounds:
+                continue
+            self.kept.append(batch)
+            if self.options.gap_weight and schedule.reference_steps and len(self.kept) < schedule.rounds:
+                self._train_reference()
+        return self.pool()
+
+    def generate(self, index: int) -> tuple[Tensor, Tensor]:
+        """Optimise the generator and one batch of codes; return the last images and their labels."""
+        labels, spans = self.labels_of(index)
+        noise = torch.randn(len(labels), CODE_LENGTH, generator=self.random, device=self.compute.device)
+        codes = (self.schedule.code_scale * self.codes[labels] + noise).requires_grad_()
+        own_codes = {"params": [codes], "lr": self.schedule.code_lr}
+        optimiser = self.adam([{"params": self.generator.parameters()}, own_codes], self.schedule.lr)
+        for _ in range(self.schedule.steps):
+            with self.compute.autocast():
+                images = self.generator(codes).float().permute(0, 2, 3, 1)
+                loss = self.loss(self.as_input(self.shifted(images - self.black) + self.black), labels, spans)
+            descend(optimiser, loss)
+        if self.prior:
+            self.prior.end_round()
+        return images.detach(), labels
+
+    def loss(self, images: Tensor, labels: Tensor, spans: list[tuple[nn.Module | None, int]]) -> Tensor:
+        (experts, sizes), server_logits = zip(*spans, strict=True), self.server(images)
+        parts = zip(experts, images.split(sizes), server_logits.split(sizes), strict=True)
+        guided = [logits if expert is None else expert(rows) for expert, rows, logits in parts]
+        gap = gap_loss(self.frozen_reference(images), server_logits, labels) if self.frozen_reference else 0.0
+        return self.with_prior(synthesis_loss(navigation_loss(torch.cat(guided), labels), gap, self.options.gap_weight))
+
+    def labels_of(self, index: int) -> tuple[Tensor, list[tuple[nn.Module | None, int]]]:
+        """The next classes in turn, sorted so that each expert's rows are one span."""
+        size = self.schedule.batch_size
+        labels = [(index * size + row) % len(self.experts) for row in range(size)]
+        rank = {expert: position for position, expert in enumerate(dict.fromkeys(self.experts))}
+        labels.sort(key=lambda label: rank[self.experts[label]])
+        spans = groupby(self.experts[label] for label in labels)
+        return torch.tensor(labels, device=self.compute.device), [(each, len(list(rows))) for each, rows in spans]
+
+    def _train_reference(self) -> None:
+        """The reference model Π sees nothing but the pool."""
+
+        def loss(batch: Batch) -> Tensor:
+            return functional.cross_entropy(self.reference(batch.images), batch.labels)
+
+        training = self.settings.training
+        self.teach(self.reference, loss, self.schedule.reference_steps, training.batch_size, training.lr)
+        self.frozen_reference = freeze(self.reference, self.compute)
+
+
+class CanStrategy(ContinualStrategy):
     """From the last round to synthesis, its state also holds the sites' local models."""
 
-    class Options(ReplayStrategy.Options, SynthesisOptions):
-        experts: bool = True
-        adaptive_budgets: bool = True
-
-    options: Options
+    Options = CanOptions
+    buffers = cached_property(Buffers)
 
     def before_task(self) -> None:
         sites = self.sites.names
         weights = self._profile(sites) if self.task.old_count and self.options.adaptive_budgets else {}
         self.record("forgetting_weights", weights)
         self.record("budgets", {site: self._budgets(weights.get(site)) for site in sites})
-        super().before_task()
 
-    def budgets(self, site: str) -> list[int]:
+    def payload(self, site: str) -> Payload:
         """A site that missed the profiling has the even buffer."""
-        return self.state.values["records"]["budgets"][-1].setdefault(site, self._budgets(None))
+        return self.buffers.payload(self.state.values["records"]["budgets"][-1].setdefault(site, self._budgets(None)))
 
-    def combine(self, updates: dict[str, Update]) -> dict[str, Tensor]:
+    def combine(self, updates: dict[str, Update]) -> Tensors:
         if self.round == self.rounds and self.options.experts:
-            self.state.bundles |= {LOCAL + site: update.payload.bundles[MODEL] for site, update in updates.items()}
+            self.state.bundles |= {LOCAL + site: Bundle.of(update.weights) for site, update in updates.items()}
         return super().combine(updates)
 
-    def synthesise(self, seed: int) -> ImageSet:
-        return Synthesis(self.model, self.choose_experts(), self.options, self.settings, self.compute, seed).run()
+    def after_task(self) -> None:
+        self.buffers.renew(Synthesis(self, self.choose_experts()).run())
 
     def choose_experts(self) -> list[Classifier | None]:
         """Each class's expert, frozen; ``None`` where the global model guides (Eq. 2). Lets the local models go."""
@@ -56,55 +138,28 @@ class CanStrategy(ReplayStrategy):
         if self.options.experts and self.settings.federation.participation < 1:
             local |= self._train_once([site for site in self.sites.names if site not in local])
         requests = {site: self.payload(site) | Payload(bundles={MODEL: model}) for site, model in local.items()}
-        scores = self.sites.ask(Exchange("expertise", self._read_scores), requests)
+        answers = self.sites.each(Expertise(classes=len(self.task.names)), requests)
+        scores = {site: [score or None for score in answer["scores"].tolist()] for site, answer in answers.items()}
         experts = expert_map(scores, len(self.task.names))
         self.record("expertise", scores)
         self.record("experts", dict(zip(self.task.names, experts, strict=True)))
-        models = {
-            site: freeze(Classifier(self.settings).load(local[site].tensors()), self.compute)
-            for site in scores
-            if site in experts
-        }
+        chosen = {site: Classifier(self.settings).load(local[site].tensors()) for site in scores if site in experts}
+        models = {site: freeze(model, self.compute) for site, model in chosen.items()}
         return [None if site is None else models[site] for site in experts]
 
     def _train_once(self, sites: list[str]) -> dict[str, Bundle]:
         """Local models from the sites that the last round left out, so that every site can be an expert."""
-        like, model = self.model.state_dict(), {MODEL: self.model.pack(self.settings.federation.transport)}
-        exchange = Exchange("local_model", lambda reply: read_update(reply, like).payload.bundles[MODEL])
-        return self.sites.ask(exchange, {site: self.payload(site) | Payload(bundles=model) for site in sites})
+        model = self.sites.global_model()
+        read = self.update_reader(model.bundles[MODEL])
+        exchange = Exchange(LOCAL_MODEL, lambda reply: Bundle.of(read(reply).weights))
+        return self.sites.ask(exchange, {site: self.payload(site) | model for site in sites})
 
     def _profile(self, sites: list[str]) -> dict[str, list[float]]:
         """Forgetting weights, measured on images outside the even buffer (Eqs. 6 and 7)."""
-        buffer, probe, sizes = self.pool.for_profiling()
-        model = self.model.pack(self.settings.federation.transport)
-        bundles = {MODEL: model, "teacher": self.state.bundles["teacher"], "buffer": buffer, "probe": probe}
-        request = Payload({"probe_sizes": sizes}, bundles)
-        return self.sites.ask(Exchange("profile", self._read_weights), dict.fromkeys(sites, request))
+        buffer, probe, sizes = self.buffers.pool.for_profiling()
+        replay = teacher_and(self) | Payload(bundles={"buffer": buffer})
+        answers = self.sites.each(Profile(probe=probe, probe_sizes=sizes), dict.fromkeys(sites, replay))
+        return {site: answer["weights"].tolist() for site, answer in answers.items()}
 
     def _budgets(self, weights: list[float] | None) -> list[int]:
-        return self.pool.budgets(weights) if self.task.old_count else []
-
-    def _read_weights(self, payload: Payload) -> list[float]:
-        weights = WEIGHTS.validate_python(payload.values["weights"])
-        if len(weights) != len(self.task.old_tasks):
-            raise ValueError(f"{len(weights)} forgetting weights for {len(self.task.old_tasks)} old tasks")
-        return weights
-
-    def _read_scores(self, payload: Payload) -> list[float | None]:
-        scores = SCORES.validate_python(payload.values["scores"])
-        if len(scores) != len(self.task.names):
-            raise ValueError(f"{len(scores)} scores for {len(self.task.names)} classes")
-        return scores
-
-
-class CanPlusOptions(CanStrategy.Options):
-    head: Literal["trained", "gaussian"] = "gaussian"
-    descriptor: Literal["features", "stages"] = "stages"
-    mirror: bool = True
-    shrinkage: Positive = 0.02
-
-
-class CanPlusStrategy(CanStrategy):
-    """CAN with other defaults."""
-
-    Options = CanPlusOptions
+        return self.buffers.pool.budgets(weights) if self.task.old_count else []

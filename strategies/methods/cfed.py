@@ -1,26 +1,24 @@
 """CFeD (Ma et al., IJCAI 2022) on the server: roles, shares of a public set, and its own distillation."""
 
 import math
-from itertools import chain
 from random import Random
 
 import torch
 from torch import Tensor
 
 from can_flower import seeds
-from can_flower.compute import Compute
 from can_flower.config import Count, Settings, Share, Whole
 from can_flower.console import warn
 from can_flower.data.images import Batch, ImageSet, normalisation
 from can_flower.data.public import public_images
 from can_flower.errors import InputError
-from can_flower.messages import Payload
+from can_flower.messages import MODEL, Payload, Tensors
 from can_flower.methods.cfed import ReviewOptions, review_loss
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.training import learning_rate, train
-from strategies.averaging import average
-from strategies.replies import Update
-from strategies.teacher import TeacherStrategy
+from strategies.aggregation.totals import Totals, Update
+from strategies.continual import ContinualStrategy
+from strategies.teacher import keep_teacher, teacher_and
 
 
 def reviewer_count(sites: int, share: float) -> int:
@@ -28,13 +26,11 @@ def reviewer_count(sites: int, share: float) -> int:
     return min(sites - 1, max(1, math.floor(round(share * sites, 9))))
 
 
-class CfedStrategy(TeacherStrategy):
-    class Options(TeacherStrategy.Options, ReviewOptions):
+class CfedStrategy(ContinualStrategy):
+    class Options(ContinualStrategy.Options, ReviewOptions):
         public_size: Count = 500
         reviewer_share: Share = 0.4
         server_epochs: Whole = 0
-
-    options: Options
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:
@@ -43,18 +39,13 @@ class CfedStrategy(TeacherStrategy):
             raise InputError("data.public and data.path must be apart: public images are sent to every site.")
         return settings
 
-    def __init__(self, settings: Settings, model: Classifier, compute: Compute) -> None:
-        super().__init__(settings, model, compute)
-        if not settings.data.public:
+    def open_resources(self) -> None:
+        data, count = self.settings.data, self.options.public_size * (self.settings.federation.sites + 1)
+        if not data.public:
             warn("data.public names no folder, so the sites review on patches of two photographs.")
-        count, seed = (
-            self.options.public_size * (settings.federation.sites + 1),
-            seeds.derive_seed(settings.seed, "public"),
-        )
-        pixels = torch.from_numpy(public_images(settings.data.public, count, settings.data.image_size, seed))
-        self.public = ImageSet.of(
-            pixels, torch.zeros(len(pixels), dtype=torch.long), *normalisation(settings.data), compute
-        )
+        seed = seeds.derive_seed(self.settings.seed, "public")
+        pixels = torch.from_numpy(public_images(data.public, count, data.image_size, seed))
+        self.public = ImageSet.of(pixels, torch.zeros(len(pixels)).long(), *normalisation(data), self.compute)
 
     def share(self, index: int) -> ImageSet:
         """The server has the share 0. Shares overlap only if the set is too small for them all."""
@@ -67,15 +58,20 @@ class CfedStrategy(TeacherStrategy):
         if not self.task.index or site not in reviewers:
             return Payload()
         share = self.share(1 + sorted(self.sites.roster.descriptions).index(site))
-        return super().payload(site) | Payload(bundles={"public": share.pack()})
+        return teacher_and(self) | Payload(bundles={"public": share.pack()})
 
-    def combine(self, updates: dict[str, Update]) -> dict[str, Tensor]:
+    def next_weights(self, totals: Totals) -> Tensors:
         """An unweighted mean, since a reviewer's images are not its own."""
-        models = [update.weights for update in updates.values()]
-        mean = average(models, [1] * len(models))
+        return totals.mean(MODEL, "uniform")
+
+    def combine(self, updates: dict[str, Update]) -> Tensors:
+        mean, models = super().combine(updates), [update.weights for update in updates.values()]
         return self._distil(mean, models) if self.options.server_epochs else mean
 
-    def _distil(self, mean: dict[str, Tensor], models: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    def after_task(self) -> None:
+        keep_teacher(self)
+
+    def _distil(self, mean: Tensors, models: list[Tensors]) -> Tensors:
         """The teacher changes from image to image: each of this round's models, and the last global one."""
         settings, compute = self.settings, self.compute
         teachers = [freeze(Classifier(settings).load(each), compute) for each in [*models, self.model.state_dict()]]
@@ -87,9 +83,6 @@ class CfedStrategy(TeacherStrategy):
             targets = [teacher(rows) for teacher, rows in zip(teachers, turns, strict=True) if len(rows)]
             return review_loss(student(torch.cat(turns)), torch.cat(targets), self.options)
 
-        epochs = (
-            images.epoch(settings.training.batch_size, settings.data.augmentation, random)
-            for _ in range(self.options.server_epochs)
-        )
-        train(student, loss, chain.from_iterable(epochs), learning_rate(settings.training, self.round - 1), compute)
+        batches = images.epochs(self.options.server_epochs, settings, random)
+        train(student, loss, batches, learning_rate(settings.training, self.round - 1), compute)
         return student.state_dict()

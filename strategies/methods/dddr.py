@@ -1,38 +1,34 @@
 """DDDR (Liang et al., ECCV 2024) on the server: federated inversion of each class, and generation from it."""
 
-from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from can_flower import seeds
-from can_flower.compute import Compute
-from can_flower.config import Count, Settings, Weight, Whole
+from can_flower.config import Count, Weight, Whole
 from can_flower.console import track
 from can_flower.data.augment import resize
 from can_flower.data.images import ImageSet, normalisation
-from can_flower.messages import PASS, Bundle, Payload
-from can_flower.methods.dddr import Diffusion, DiffusionOptions, projection_head
-from can_flower.models.classifier import Classifier
+from can_flower.messages import Bundle, Payload, Tensors
+from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings, projection_head
 from can_flower.replay.budgets import take_turns
-from strategies.parts.replay import ReplayStrategy
-from strategies.replies import check_tensors
-from strategies.sites import Exchange
+from strategies.continual import ContinualStrategy
+from strategies.parts.buffers import BufferOptions, Buffers
 
 GENERATED_AT_ONCE = 20
 
 
-def mean_of_holders(table: Tensor, answers: Sequence[dict[str, Tensor]]) -> Tensor:
+def mean_of_holders(table: Tensor, sums: Tensors) -> Tensor:
     """Each class's mean embedding over the sites that have the class. One that none has stays as it was."""
-    held = torch.stack([answer["held"].bool() for answer in answers])[..., None]
-    total = (torch.stack([answer["table"] for answer in answers]) * held).sum(0)
-    return torch.where(held.any(0), total / held.sum(0).clamp(min=1), table)
+    holders = sums["held"][:, None]
+    return torch.where(holders > 0, sums["table"] / holders.clamp(min=1), table)
 
 
-class DddrStrategy(ReplayStrategy):
+class DddrStrategy(ContinualStrategy):
     """The companion is the projection head. ``generated`` has the current task's images until they join the pool."""
 
-    class Options(ReplayStrategy.Options, DiffusionOptions):
+    class Options(BufferOptions, DiffusionOptions):
         buffer_size: Count = 20_000
         inversion_rounds: Whole = 10
         images_per_class: Count = 200
@@ -41,50 +37,39 @@ class DddrStrategy(ReplayStrategy):
         guidance: Weight = 10
 
     FROZEN = ("projection_width",)
-    options: Options
+    buffers = cached_property(Buffers)
 
-    def __init__(self, settings: Settings, model: Classifier, compute: Compute) -> None:
-        super().__init__(settings, model, compute)
-        self.diffusion = Diffusion(self.options, compute.device)
+    def open_resources(self) -> None:
+        self.diffusion = Diffusion(self.options, self.compute.device)
 
     def before_task(self) -> None:
-        super().before_task()
         self.share_companion(projection_head(self.model.width, self.options))
         generated = self._generate(self._invert())
         count = min(self.options.added_per_class, self.options.images_per_class) * len(self.task.classes)
         self.state.bundles |= {"generated": generated.pack(), "added": generated.subset(list(range(count))).pack()}
 
-    def budgets(self, site: str) -> list[int]:
-        """Never more than there is."""
-        return [min(budget, len(queue)) for budget, queue in zip(self.pool.budgets(), self.pool.queues, strict=True)]
-
     def payload(self, site: str) -> Payload:
-        return super().payload(site) | Payload(bundles={"added": self.state.bundles["added"]})
+        """A buffer never repeats an image, however large its budget."""
+        added = Payload(bundles={"added": self.state.bundles["added"]})
+        if not self.task.old_count:
+            return added
+        pool = self.buffers.pool
+        return self.buffers.payload(list(map(min, pool.budgets(), map(len, pool.queues)))) | added
 
-    def synthesise(self, seed: int) -> ImageSet:
-        """This task's images, and those of the classes that it did not have."""
+    def after_task(self) -> None:
+        """The new pool has this task's images, and those of the classes that it did not have."""
         del self.state.bundles["added"]
-        generated = ImageSet.unpack(self.state.bundles.pop("generated"), self.compute)
-        if not self.task.index:
-            return generated
-        others = sorted(set(range(self.task.old_count)) - set(self.task.classes))
-        return generated.joined(self.pool.images.subset(take_turns(self.pool.images.labels.tolist(), others)))
+        images = ImageSet.unpack(self.state.bundles.pop("generated"), self.compute)
+        if self.task.index:
+            old, others = self.buffers.pool.images, sorted(set(range(self.task.old_count)) - set(self.task.classes))
+            images = images.joined(old.subset(take_turns(old.labels.tolist(), others)))
+        self.buffers.renew(images)
 
     def _invert(self) -> Tensor:
         table = self.diffusion.first_embedding().cpu().repeat(len(self.task.classes), 1)
-        shapes = {"table": table.shape, "held": table.shape[:1]}
-
-        def read(reply: Payload) -> dict[str, Tensor]:
-            tensors = reply.bundles["embeddings"].tensors()
-            check_tensors(tensors, shapes)
-            return tensors
-
         for number in track(range(self.options.inversion_rounds), "Inversion"):
-            request = Payload({PASS: number}, {"embeddings": Bundle.of({"table": table})})
-            answers = self.sites.ask(
-                Exchange("inversion", read, required=True), dict.fromkeys(self.sites.holders, request)
-            )
-            table = mean_of_holders(table, list(answers.values()))
+            sums = self.sites.total(Embeddings(embeddings=Bundle.of({"table": table})), repeat=number)
+            table = mean_of_holders(table, sums)
         return table
 
     def _generate(self, table: Tensor) -> ImageSet:
@@ -92,10 +77,8 @@ class DddrStrategy(ReplayStrategy):
         options, data = self.options, self.settings.data
         random = seeds.generator(self.compute.device, self.settings.seed, self.task.index, "generation")
         rows = torch.arange(len(table)).repeat(options.images_per_class)
-        pixels = [
-            resize(
-                self.diffusion.generate(table[chunk], options.sampling_steps, options.guidance, random), data.image_size
-            )
-            for chunk in track(rows.split(GENERATED_AT_ONCE), "Generation")
-        ]
+        pixels = []
+        for chunk in track(rows.split(GENERATED_AT_ONCE), "Generation"):
+            images = self.diffusion.generate(table[chunk], options.sampling_steps, options.guidance, random)
+            pixels.append(resize(images, data.image_size))
         return ImageSet.of(torch.cat(pixels), torch.tensor(self.task.classes)[rows], *normalisation(data), self.compute)

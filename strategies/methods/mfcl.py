@@ -13,7 +13,8 @@ from can_flower.methods import mfcl
 from can_flower.models.classifier import freeze
 from can_flower.replay.prior import BatchNormPrior
 from can_flower.training import descend
-from strategies.teacher import TeacherStrategy
+from strategies.continual import ContinualStrategy
+from strategies.teacher import keep_teacher, teacher_and
 
 SMOOTHNESS_WEIGHT = 1e-3
 
@@ -37,20 +38,18 @@ def smoothness_loss(images: Tensor) -> Tensor:
     return functional.mse_loss(images, functional.conv2d(functional.pad(images, [2] * 4, "reflect"), kernel, groups=3))
 
 
-class MfclStrategy(TeacherStrategy):
-    class Options(TeacherStrategy.Options, mfcl.GeneratorOptions):
+class MfclStrategy(ContinualStrategy):
+    class Options(ContinualStrategy.Options, mfcl.GeneratorOptions):
         statistics_weight: Weight = 50
         confidence_temperature: Positive = 1000
 
     FROZEN = ("synthesis.width", "synthesis.doublings")
-    options: Options
 
     def payload(self, site: str) -> Payload:
-        generator = {"generator": self.state.bundles["generator"]} if self.task.old_count else {}
-        return super().payload(site) | Payload(bundles=generator)
+        return teacher_and(self, "generator")
 
     def after_task(self) -> None:
-        super().after_task()
+        keep_teacher(self)
         options, schedule, compute = self.options, self.options.synthesis, self.compute
         generator, teacher = mfcl.generator(self.settings, options), freeze(self.model, compute, fold=False)
         if "generator" in self.state.bundles:

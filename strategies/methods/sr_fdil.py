@@ -2,18 +2,12 @@
 
 from typing import Literal
 
-from pydantic import TypeAdapter
-
-from can_flower.config import Count, Share
-from can_flower.messages import PASS, Bundle, Payload
-from can_flower.methods.sr_fdil import discriminator
-from strategies.averaging import average
+from can_flower.config import Count
+from can_flower.messages import Bundle, Payload
+from can_flower.methods.sr_fdil import Gan, Importance, discriminator
+from can_flower.protocol.exchanges import End
 from strategies.continual import ContinualStrategy
-from strategies.parts.ending import END
-from strategies.replies import read_like
-from strategies.sites import Exchange
 
-SCORE: TypeAdapter[float] = TypeAdapter(Share)
 LEAST_SCORE = 0.01
 """A site whose images all score nothing can still be chosen."""
 
@@ -23,13 +17,11 @@ class SrFdilStrategy(ContinualStrategy):
         gan_rounds: Count = 3
         sampling: Literal["importance", "uniform"] = "importance"
 
-    options: Options
-
     def before_task(self) -> None:
         self.state.values["scores"] = {}
         if self.task.index and self.options.sampling == "importance" and self.settings.federation.participation < 1:
-            exchange = Exchange("importance", lambda reply: SCORE.validate_python(reply.values["score"]))
-            self.state.values["scores"] = self.ask_all(exchange, self._judge)
+            answers = self.sites.each(Importance(), self._with_discriminator())
+            self.state.values["scores"] = {site: answer["score"].item() for site, answer in answers.items()}
 
     def choose_sites(self) -> list[str]:
         """In proportion to the mean score of a site's images, old and new (survey, Eqs. 33 and 34)."""
@@ -37,15 +29,13 @@ class SrFdilStrategy(ContinualStrategy):
         return self.sample_sites({site: max(scores.get(site, 0.5), LEAST_SCORE) for site in self.sites.names})
 
     def after_task(self) -> None:
-        like = discriminator().state_dict()
-        self.state.bundles.setdefault("discriminator", Bundle.of(like))
-        exchange = Exchange("gan", lambda reply: read_like(reply.bundles["discriminator"], like), required=True)
+        bundles = self.state.bundles
+        bundles.setdefault("discriminator", Bundle.of(discriminator().state_dict()))
         for number in range(self.options.gan_rounds):
-            request = self._judge | Payload({PASS: number})
-            answers = self.sites.ask(exchange, dict.fromkeys(self.sites.names, request))
-            self.state.bundles["discriminator"] = Bundle.of(average([*answers.values()], [1] * len(answers)))
-        self.ask_all(END, self._judge)
+            question, present = Gan(discriminator=bundles["discriminator"]), dict.fromkeys(self.sites.names, Payload())
+            bundles["discriminator"] = Bundle.of(self.sites.total(question, present, number))
+        self.sites.each(End(), self._with_discriminator())
 
-    @property
-    def _judge(self) -> Payload:
-        return Payload(bundles={"discriminator": self.state.bundles["discriminator"]})
+    def _with_discriminator(self) -> dict[str, Payload]:
+        request = Payload(bundles={"discriminator": self.state.bundles["discriminator"]})
+        return dict.fromkeys(self.sites.roster.holders, request)

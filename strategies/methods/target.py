@@ -2,22 +2,23 @@
 
 import copy
 import math
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower.compute import Compute
-from can_flower.config import Count, Positive, Settings, Weight, Whole
+from can_flower.config import Count, Positive, Weight, Whole
 from can_flower.console import track
 from can_flower.data.images import Batch, ImageSet
+from can_flower.messages import Payload
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.generator import CODE_LENGTH, Decoder
-from can_flower.replay.inversion import Inversion, PriorOptions, Schedule
 from can_flower.replay.losses import adversarial_loss, distillation_loss
-from can_flower.training import train
-from strategies.parts.replay import ReplayStrategy
+from strategies.continual import ContinualStrategy
+from strategies.parts.buffers import Buffers
+from strategies.parts.inversion import AdversaryOptions, Inversion, Schedule
 
 STUDENT_LR, STUDENT_FINAL_LR, STUDENT_COSINE_ROUNDS = 0.2, 2e-4, 200
 
@@ -32,24 +33,19 @@ class TargetSchedule(Schedule):
     meta_update: Literal["gradients", "reptile"] = "gradients"
 
 
-class TargetOptions(ReplayStrategy.Options, PriorOptions):
+class TargetOptions(AdversaryOptions):
     synthesis: TargetSchedule = TargetSchedule()
     buffer_size: Count = 2560
     bn_weight: Weight = 10
-    label_weight: Weight = 0.5
-    adversarial_weight: Weight = 1
-    student_temperature: Positive = 20
 
 
 class TargetSynthesis(Inversion):
     """Every round's best batch joins the pool. The student and L_adv start after the warm-up, if it ever ends."""
 
-    def __init__(
-        self, model: Classifier, options: TargetOptions, settings: Settings, compute: Compute, seed: int
-    ) -> None:
-        super().__init__(model, options, settings, compute, seed)
-        self.options, self.schedule = options, options.synthesis
-        self.generator = compute.place(Decoder(settings.data.image_size, self.schedule.width, self.schedule.doublings))
+    def __init__(self, strategy: "TargetStrategy") -> None:
+        super().__init__(strategy)
+        self.options, self.schedule = strategy.options, strategy.options.synthesis
+        self.generator = self.compute.place(Decoder(self.settings.data.image_size, self.schedule))
         self.meta_optimiser = self.adam([{"params": self.generator.parameters()}], self.schedule.meta_lr)
         self.student = self.new_student()
         for layer in self.student.modules():
@@ -71,22 +67,21 @@ class TargetSynthesis(Inversion):
         labels = torch.randint(self.classes, (schedule.batch_size,), generator=self.random, device=device)
         noise = torch.randn(len(labels), CODE_LENGTH, generator=self.random, device=device).requires_grad_()
         clone = copy.deepcopy(self.generator)
-        optimiser = self.adam(
-            [{"params": clone.parameters()}, {"params": [noise], "lr": schedule.code_lr}], schedule.lr
-        )
+        groups: list[dict[str, Any]] = [{"params": clone.parameters()}, {"params": [noise], "lr": schedule.code_lr}]
+        optimiser = self.adam(groups, schedule.lr)
         pairs = list(zip(self.generator.parameters(), clone.parameters(), strict=True))
         sums = [torch.zeros_like(own) for own, _ in pairs]
 
         def step() -> tuple[Tensor, Tensor]:
             with self.compute.autocast():
-                lit = clone(noise).float().sigmoid().permute(0, 2, 3, 1) * self.span
-                loss = self.loss(self.as_input(self.shifted(lit) + self.black), labels, student)
+                above_black = clone(noise).float().sigmoid().permute(0, 2, 3, 1) * self.span
+                loss = self.loss(self.as_input(self.shifted(above_black) + self.black), labels, student)
             optimiser.zero_grad()
             loss.backward()
             for total, (_, adapted) in zip(sums, pairs, strict=True):
                 total += adapted.grad  # type: ignore[arg-type]
             optimiser.step()
-            return lit.detach() + self.black, loss.detach()
+            return above_black.detach() + self.black, loss.detach()
 
         images = self.best_of(schedule.steps, step)
         for total, (own, adapted) in zip(sums, pairs, strict=True):
@@ -102,18 +97,20 @@ class TargetSynthesis(Inversion):
     def _teach(self, finished: int) -> None:
         teacher, temperature = freeze(self.model, self.compute), self.options.student_temperature
         cosine = (1 + math.cos(math.pi * min(1, finished / STUDENT_COSINE_ROUNDS))) / 2
-        train(
-            self.student,
-            lambda batch: distillation_loss(self.student(batch.images), teacher(batch.images), temperature),
-            self.draws(self.schedule.reference_steps, self.schedule.batch_size),
-            STUDENT_FINAL_LR + (STUDENT_LR - STUDENT_FINAL_LR) * cosine,
-            self.compute,
-        )
+        lr = STUDENT_FINAL_LR + (STUDENT_LR - STUDENT_FINAL_LR) * cosine
+
+        def loss(batch: Batch) -> Tensor:
+            return distillation_loss(self.student(batch.images), teacher(batch.images), temperature)
+
+        self.teach(self.student, loss, self.schedule.reference_steps, self.schedule.batch_size, lr)
 
 
-class TargetStrategy(ReplayStrategy):
+class TargetStrategy(ContinualStrategy):
     Options = TargetOptions
-    options: TargetOptions
+    buffers = cached_property(Buffers)
 
-    def synthesise(self, seed: int) -> ImageSet:
-        return TargetSynthesis(self.model, self.options, self.settings, self.compute, seed).run()
+    def payload(self, site: str) -> Payload:
+        return self.buffers.payload()
+
+    def after_task(self) -> None:
+        self.buffers.renew(TargetSynthesis(self).run())

@@ -1,12 +1,9 @@
-"""For methods whose sites have work to do while a finished task's images are still there."""
+"""For methods whose only need is that the sites work on a finished task's images while those are still there."""
 
+from can_flower.protocol.exchanges import End
 from strategies.continual import ContinualStrategy
-from strategies.sites import Exchange
-
-END = Exchange("end", lambda payload: payload, required=True)
-"""The learner's ``answer_end`` has the task's final global model."""
 
 
 class EndingStrategy(ContinualStrategy):
     def after_task(self) -> None:
-        self.ask_all(END)
+        self.sites.each(End())

@@ -11,8 +11,8 @@ from can_flower.errors import FederationError
 from can_flower.messages import Bundle, Payload
 from can_flower.models.classifier import Classifier
 from can_flower.models.descriptor import DescriptorOptions
-from strategies.replies import check_tensors
-from strategies.sites import Exchange, Sites
+from can_flower.protocol.exchanges import Moments
+from strategies.sites import Sites
 
 
 class HeadOptions(DescriptorOptions):
@@ -29,12 +29,20 @@ def solve_head(model: Classifier, options: HeadOptions, settings: Settings, stat
     chosen = dict(options) | {"mirror": options.mirror and settings.data.augmentation.flip}
     descriptor = state.values.setdefault("descriptor", DescriptorOptions.pick(chosen).model_dump())
     solved = Classifier(settings, DescriptorOptions.pick(descriptor)).with_backbone_of(model)
-    bundles = {"describer": solved.pack()}
-    drift = state.bundles.get("describer", bundles["describer"]) != bundles["describer"]
-    if drift:
-        bundles["old describer"] = state.bundles["describer"]
-    request = Payload({"descriptor": descriptor, "minimum_count": options.minimum_count}, bundles)
-    moments = _gather(sites, request, solved.width, drift)
+    describer, old_describer = solved.pack(), state.bundles.get("describer")
+    drift = old_describer not in (None, describer)
+    question = Moments(
+        descriptor=descriptor,
+        classes=len(sites.task.classes),
+        width=solved.width,
+        minimum_count=options.minimum_count,
+        describer=describer,
+        old_describer=old_describer if drift else None,
+    )
+    moments = sites.total(question)
+    for name in ("counts", "sums"):  # From a row for each of the task's classes to one for every class so far.
+        rows = moments[name].new_zeros(len(sites.task.names), *moments[name].shape[1:])
+        moments[name] = rows.index_copy_(0, torch.tensor(sites.task.classes), moments[name])
 
     gaussians = gaussian.gaussians_of(moments)
     if "gaussians" in state.bundles:
@@ -47,30 +55,6 @@ def solve_head(model: Classifier, options: HeadOptions, settings: Settings, stat
         if len(lacking) == len(sites.task.names):
             raise FederationError(f"{cause}.")
         warn(f"{cause}, so the model never predicts them.")
-    state.bundles |= {"describer": bundles["describer"], "gaussians": Bundle.of(gaussians._asdict())}
+    state.bundles |= {"describer": describer, "gaussians": Bundle.of(gaussians._asdict())}
     solved.head.assign(*gaussian.discriminant(gaussians, shrinkage=options.shrinkage, cosine=options.cosine))
     return solved
-
-
-def _gather(sites: Sites, request: Payload, width: int, drift: bool) -> gaussian.Moments:
-    """The sites' moments, added up, with a row for every class so far."""
-    task = sites.task
-    shapes = gaussian.moment_shapes(len(task.classes), width, drift=drift)
-
-    def read(payload: Payload) -> Bundle:
-        moments = payload.bundles["moments"].tensors()
-        check_tensors(moments, shapes)
-        if (moments["counts"] < 0).any():
-            raise ValueError("a count is negative")
-        return payload.bundles["moments"]  # Decoded again below, so that one copy is in memory at a time.
-
-    # Every holder is asked, present or not: these images are never seen again, so an absence must be named.
-    answers = sites.ask(Exchange("moments", read, required=True), dict.fromkeys(sites.holders, request))
-    total = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
-    for bundle in answers.values():
-        for name, tensor in bundle.tensors().items():
-            total[name] += tensor
-    for name in ("counts", "sums"):
-        rows = total[name].new_zeros(len(task.names), *total[name].shape[1:])
-        total[name] = rows.index_copy_(0, torch.tensor(task.classes), total[name])
-    return total

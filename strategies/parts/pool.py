@@ -6,27 +6,29 @@ from functools import lru_cache
 from itertools import chain
 
 import torch
+from torch import Tensor
 
 from can_flower.compute import Compute
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Task
 from can_flower.messages import Bundle
 from can_flower.replay.budgets import fill_buffer, replay_budgets, take_turns
-from can_flower.replay.inversion import quantise
+
+
+def quantise(images: Tensor, labels: Tensor, compute: Compute) -> ImageSet:
+    """Store model input, channels last, in 8 bits that span each channel's own range."""
+    low, high = images.flatten(0, 2).aminmax(dim=0)
+    scale = ((high - low) / 255).clamp(min=1e-8)
+    return ImageSet.of(((images - low) / scale).round().to(torch.uint8), labels, scale, low, compute)
 
 
 class Pool:
     """An image belongs to the old task that introduced its class, unless ``owners`` has each image's task."""
 
     def __init__(
-        self,
-        bundle: Bundle,
-        old_tasks: Sequence[range],
-        buffer_size: int,
-        compute: Compute,
-        owners: Sequence[int] | None = None,
+        self, bundle: Bundle, old_tasks: Sequence[range], size: int, compute: Compute, owners: Sequence[int] = ()
     ) -> None:
-        self.bundle, self.buffer_size = bundle, buffer_size
+        self.bundle, self.buffer_size = bundle, size
         self.images = ImageSet.unpack(bundle, compute)
         labels = self.images.labels.tolist()
         self.owners = owners or [bisect_right(old_tasks, label, key=lambda each: each.stop) for label in labels]
@@ -34,16 +36,13 @@ class Pool:
         for task in range(len(old_tasks)):
             owned = [label if owner == task else -1 for label, owner in zip(labels, self.owners, strict=True)]
             self.queues.append(take_turns(owned, sorted(set(owned) - {-1})))
-        self._buffer = lru_cache(maxsize=8)(self._cut)
+        self.buffer = lru_cache(maxsize=8)(self._cut)
 
     def budgets(self, weights: Sequence[float] | None = None) -> list[int]:
         """Eq. 8, or without weights the even split of Eq. 6. A task with no images here gets nothing."""
         weights = weights or [1] * len(self.queues)
         shares = [weight if queue else 0 for weight, queue in zip(weights, self.queues, strict=True)]
         return replay_budgets(shares, buffer_size=self.buffer_size)
-
-    def buffer(self, budgets: Sequence[int]) -> Bundle:
-        return self._buffer(tuple(budgets))
 
     def _cut(self, budgets: tuple[int, ...]) -> Bundle:
         return self.images.subset(fill_buffer(self.queues, budgets)).pack()
@@ -69,11 +68,8 @@ class Pool:
         """
         latest = {task.labels[name]: index for index, names in enumerate(task.history) for name in names}
         labels = self.images.labels.tolist()
-        kept = [
-            row
-            for index, queue in enumerate(self.queues)
-            for row in [row for row in queue if latest[labels[row]] != index][: 2 * self.buffer_size]
-        ]
+        older = [[row for row in rows if latest[labels[row]] != index] for index, rows in enumerate(self.queues)]
+        kept = [row for rows in older for row in rows[: 2 * self.buffer_size]]
         owners = [latest[label] for label in fresh.labels.tolist()] + [self.owners[row] for row in kept]
         parts = (fresh, self.images.subset(kept))
         images = torch.cat([part.read(slice(None)) * part.scale + part.offset for part in parts])

@@ -1,26 +1,24 @@
 """What the ways of turning a trained model into a pool of images have in common."""
 
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, cast
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from can_flower import seeds
-from can_flower.compute import Compute
-from can_flower.config import Count, Positive, Section, Settings, Weight, Whole
+from can_flower.config import Count, Positive, Weight, Whole
 from can_flower.data.augment import crop_and_flip
 from can_flower.data.images import Batch, ImageSet, normalisation
 from can_flower.errors import FederationError
 from can_flower.models.classifier import Classifier, freeze
+from can_flower.models.generator import GeneratorSettings
 from can_flower.replay.prior import BatchNormPrior
-
-
-class GeneratorSettings(Section):
-    width: Annotated[int, Field(ge=2)] = 128
-    doublings: Annotated[int, Field(ge=1, le=6)] = 2
-    batch_size: Annotated[int, Field(ge=2)] = 256
+from can_flower.training import train
+from strategies.continual import ContinualStrategy
+from strategies.parts.buffers import BufferOptions
+from strategies.parts.pool import quantise
 
 
 class Schedule(GeneratorSettings):
@@ -31,24 +29,23 @@ class Schedule(GeneratorSettings):
     reference_steps: Whole = 50
 
 
-class PriorOptions(Section):
+class InversionOptions(BufferOptions):
     bn_weight: Weight = 1
     bn_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
 
 
-def quantise(images: Tensor, labels: Tensor, compute: Compute) -> ImageSet:
-    """Store model input, channels last, in 8 bits that span each channel's own range."""
-    low, high = images.flatten(0, 2).aminmax(dim=0)
-    scale = ((high - low) / 255).clamp(min=1e-8)
-    return ImageSet.of(((images - low) / scale).round().to(torch.uint8), labels, scale, low, compute)
+class AdversaryOptions(InversionOptions):
+    label_weight: Weight = 0.5
+    adversarial_weight: Weight = 1
+    student_temperature: Positive = 20
 
 
 class Inversion:
     """The frozen global model, its BatchNorm prior and the batches kept so far. Images are channels last."""
 
-    def __init__(
-        self, model: Classifier, options: PriorOptions, settings: Settings, compute: Compute, seed: int
-    ) -> None:
+    def __init__(self, strategy: ContinualStrategy) -> None:
+        model, settings, compute = strategy.model, strategy.settings, strategy.compute
+        options = cast(InversionOptions, strategy.options)
         self.settings, self.compute, self.bn_weight = settings, compute, options.bn_weight
         self.augmentation = settings.data.augmentation.model_copy(update={"brightness": 0})
         scale, self.black = (each.to(compute.device) for each in normalisation(settings.data))
@@ -57,7 +54,7 @@ class Inversion:
         self.prior = BatchNormPrior(self.server, options.bn_momentum) if options.bn_weight else None
         self.classes, self.model = len(model.head.bias), model
         self.kept: list[Batch] = []
-        torch.manual_seed(seed)
+        torch.manual_seed(seed := seeds.derive_seed(settings.seed, strategy.task.index, "synthesis"))
         self.random = seeds.generator(compute.device, seed, "images")
 
     def new_student(self) -> Classifier:
@@ -71,9 +68,9 @@ class Inversion:
     def adam(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Adam:
         return torch.optim.Adam(groups, lr, betas=(0.5, 0.999), fused=self.compute.training.fused or None)
 
-    def shifted(self, lit: Tensor) -> Tensor:
+    def shifted(self, images: Tensor) -> Tensor:
         """Crop and flip images whose black is zero."""
-        return crop_and_flip(lit, self.augmentation, self.random)
+        return crop_and_flip(images, self.augmentation, self.random)
 
     def as_input(self, images: Tensor) -> Tensor:
         return images.permute(0, 3, 1, 2).contiguous(memory_format=self.compute.layout)
@@ -99,8 +96,8 @@ class Inversion:
             raise FederationError("Synthesis diverged. Lower training.lr or method.synthesis.lr.")
         return quantise(images, labels, self.compute)
 
-    def draws(self, steps: int, batch_size: int) -> Iterator[Batch]:
-        """Augmented batches from the pool so far."""
+    def teach(self, student: nn.Module, loss: Callable[[Batch], Tensor], steps: int, size: int, lr: float) -> None:
+        """Train on augmented batches of this size from the pool so far."""
         pool = self.pool(newest_first=False)
-        for indices in torch.randint(len(pool), (steps, batch_size), generator=self.random, device=self.compute.device):
-            yield pool.augmented(indices, self.augmentation, self.random)
+        draws = torch.randint(len(pool), (steps, size), generator=self.random, device=self.compute.device)
+        train(student, loss, (pool.augmented(each, self.augmentation, self.random) for each in draws), lr, self.compute)
