@@ -11,7 +11,8 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Error, RecordDict
 
-from can_flower.messages import SITE_FAILED, Bundle, from_arrays, to_arrays
+from can_flower.messages import Bundle, from_arrays, to_arrays
+from client_app import outbound
 
 
 def work(kind: str, content: RecordDict, node: dict[str, Any]) -> RecordDict | Error:
@@ -25,7 +26,7 @@ def work(kind: str, content: RecordDict, node: dict[str, Any]) -> RecordDict | E
             return receive(connection)[0]
     except (OSError, EOFError) as error:
         reason = f"its worker at {node['worker']} is not running, or stopped in mid-message ({error!r})"
-        return Error(SITE_FAILED, f"{node.get('name')}: {reason}")
+        return outbound.failure(node, ConnectionError(reason))
 
 
 def send(connection: Connection, item: RecordDict | Error, **extras: Any) -> None:

@@ -1,5 +1,6 @@
 """A site's own images: a folder of its own, or its share of a simulated source."""
 
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -51,7 +52,9 @@ class SiteImages:
         return [f"skipped {len(notes)} files or folders, which `can-flower check` lists; first {notes[0]}"]
 
     def training(self, task: Task) -> ImageSet:
-        return warm.keep(("training", self.share), (self.key, task), lambda: self._training(task))
+        labels, shares = warm.keep("shares", (self.key, task), lambda: self._shares(task))
+        select = partial(self.collection.select, shares[self.share or 0], labels, self.settings.data, self.compute)
+        return warm.keep(("training", self.share), (self.key, task), select)
 
     def held_out(self, task: Task) -> dict[Cell, ImageSet]:
         """The held-out images of every task so far that are still here."""
@@ -72,10 +75,6 @@ class SiteImages:
 
     def _held(self) -> np.ndarray:
         return warm.keep("held", self.key, lambda: self.collection.held_out(self.settings.data.holdout or 0))
-
-    def _training(self, task: Task) -> ImageSet:
-        labels, shares = warm.keep("shares", (self.key, task), lambda: self._shares(task))
-        return self.collection.select(shares[self.share or 0], labels, self.settings.data, self.compute)
 
     def _shares(self, task: Task) -> tuple[np.ndarray, list[np.ndarray]]:
         labels = self.collection.relabel({name: task.labels[name] for name in task.history[-1]})

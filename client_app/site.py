@@ -1,7 +1,6 @@
 """A site for the length of one message: its settings, its images and its stored state."""
 
-import re
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 
 from can_flower import seeds
 from can_flower.compute import Compute
-from can_flower.config import Settings
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.imports import import_object
-from can_flower.messages import MODEL, PASS, PROTOCOL, Bundle, Payload
+from can_flower.messages import FROZEN, MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier
+from can_flower.protocol.envelope import Envelope, MissingError, Receipt
 from can_flower.storage import BundleStore
 from client_app import warm
 from client_app.images import SiteImages
@@ -22,46 +21,34 @@ from client_app.learners.base import Job, Learner
 from client_app.node import Node
 
 
-class MissingBundleError(Exception):
-    """The server left out a bundle that it sent before, and this site no longer has it."""
-
-
 class Site:
-    def __init__(self, node_config: dict[str, Any], envelope: dict[str, Any]) -> None:
+    def __init__(self, node_config: dict[str, Any], envelope: Envelope) -> None:
         self.node, self.envelope = Node.read(node_config), envelope
-        self.name: str = self.node.name or envelope["site"] or ""
-        self.receipt: dict[str, Any] = {"protocol": PROTOCOL, "site": self.name}
-        if envelope["site"] not in (None, self.name):
-            raise InputError(f"this node is no longer the site {envelope['site']!r}.")
-        if not re.fullmatch("[0-9a-f]{32}", envelope["run"]):
-            raise InputError(f"{envelope['run']!r} is not a run's id.")
-        self.settings = settings = Settings.model_validate(envelope["settings"])
+        self.name: str = self.node.name or envelope.site or ""
+        self.receipt = Receipt(site=self.name, state=envelope.state)
+        if envelope.site not in (None, self.name):
+            raise InputError(f"this node is no longer the site {envelope.site!r}.")
+        self.settings = settings = envelope.settings
         if self.node.state:
-            data = {"source": "folders", "path": self.node.data, "holdout": envelope["holdout"], "test_share": 0}
-            training = {"device": self.node.device, "threads": self.node.threads or settings.training.threads}
-            self.settings = settings.model_copy(
-                update={
-                    "data": settings.data.model_copy(update=data),
-                    "training": settings.training.model_copy(update=training),
-                }
-            )
-            home = self.node.state / envelope["run"]
+            data = {"source": "folders", "path": self.node.data, "holdout": envelope.holdout, "test_share": 0}
+            device = {"device": self.node.device, "threads": self.node.threads or settings.training.threads}
+            own = {"data": settings.data.model_copy(update=data)}
+            self.settings = settings.model_copy(update=own | {"training": settings.training.model_copy(update=device)})
+            home = self.node.state / envelope.run
             decoded, received, sharers = home / "images", home / "received", 1
         else:
-            run = Path(envelope["directory"])
+            run = Path(envelope.directory)
             home, decoded, received = (run / "sites" / self.name, run / "cache/train", run / "cache" / self.name)
             sharers = settings.federation.sites
         self.compute = Compute.choose(self.settings.training, sharers).activate()
         self.states = BundleStore(home / "states")
         self.received = BundleStore(received, durable=False)
-        self.task = Task(envelope["history"], envelope["domains"])
-        task = self.task if envelope["history"] else None
-        self.images = SiteImages(self.settings, envelope["share"], task, decoded, envelope["session"], self.compute)
+        self.task = Task(envelope.history, envelope.domains)
+        task = self.task if envelope.history else None
+        self.images = SiteImages(self.settings, envelope.share, task, decoded, envelope.session, self.compute)
 
-    def model(self, request: Payload) -> Classifier:
-        key = (self.envelope["session"], self.compute)
-        model = warm.keep("model", key, self._build_model)
-        return model.load(request.bundles[MODEL].tensors()) if MODEL in request.bundles else model
+    def _model(self, weights: Bundle) -> Classifier:
+        return warm.keep("model", (self.envelope.session, self.compute), self._build_model).load(weights.tensors())
 
     def _build_model(self) -> Classifier:
         model = self.compute.place(Classifier(self.settings))
@@ -69,60 +56,49 @@ class Site:
             model.backbone.compile(dynamic=True)
         return model
 
-    def with_learner(self, request: Payload, act: Callable[[Learner], Payload]) -> Payload:
-        """Run a learner from the state that the server last accepted, and store the state that it leaves."""
-        envelope, model = self.envelope, self.model(request)
-        purpose: tuple[int | str, ...] = (
-            self.settings.seed,
-            self.task.index,
-            envelope["round"],
-            self.name,
-            envelope["exchange"],
-        )
-        if PASS in request.values:
-            purpose += (request.values[PASS],)
-        job = Job(
-            site=self.name,
-            settings=self.settings,
-            task=self.task,
-            round=envelope["round"],
-            request=self._complete(request),
-            model=model,
-            data=self.images.training(self.task),
-            state=self._accepted_state(),
-            compute=self.compute,
-            random=seeds.generator(self.compute.device, *purpose),
-        )
-        learner = import_object(envelope["learner"])(job)
-        torch.manual_seed(seeds.derive_seed(*purpose, "layers"))
-        answer = act(learner)
-        self.receipt["state"] = self.states.put(Bundle.of(learner.state)) if learner.state else None
-        self.states.keep_only([self.receipt["state"], envelope["state"], envelope["checkpointed_state"]])
+    def run_learner(self, request: Payload) -> Payload:
+        """Train or answer, from the state that the server last accepted, and store the state that it leaves."""
+        envelope, settings = self.envelope, self.settings
+        repeat = () if envelope.repeat is None else (envelope.repeat,)
+        purpose: tuple[int | str, ...] = (self.task.index, envelope.round, self.name, envelope.exchange, *repeat)
+        model = self._model(request.bundles[MODEL]) if MODEL in request.bundles else None
+        data, state = self.images.training(self.task), self._accepted_state()
+        random = seeds.generator(self.compute.device, settings.seed, *purpose)
+        job = Job(self.name, settings, self.task, envelope.round, request, model, data, state, self.compute, random)
+        learner: Learner = import_object(envelope.learner)(job)
+        torch.manual_seed(seeds.derive_seed(settings.seed, *purpose, "layers"))
+        answer = learner.answer(envelope.exchange) if envelope.exchange else learner.train()
+        self.receipt.state = self.states.put(Bundle.of(learner.state)) if learner.state else None
+        self.states.keep_only([self.receipt.state, envelope.state, envelope.checkpointed_state])
         return answer
 
     def _accepted_state(self) -> dict[str, torch.Tensor]:
-        if not self.envelope["state"]:
+        if not self.envelope.state:
             return {}
-        state = self.states.get(self.envelope["state"])
+        state = self.states.get(self.envelope.state)
         if state is None:
-            self.receipt["note"] = "its stored state is lost, so it goes on without"
+            self.receipt.note = "its stored state is lost, so it goes on without"
         return state.tensors() if state else {}
 
-    def _complete(self, request: Payload) -> Payload:
-        """Store the bundles that travel once, or add them from the store."""
+    def complete(self, request: Payload) -> Payload:
+        """Store the bundles that travel once, or add them from the store, and make the models whole again."""
         bundles = dict(request.bundles)
-        for name, digest in self.envelope["digests"].items():
+        for name, digest in self.envelope.digests.items():
             store = BundleStore(self.received.directory / name.encode().hex(), durable=False)
             if name in bundles:
                 store.keep_only([])
                 store.put(bundles[name])
-            bundles[name] = self._stored(store, name, digest)
+            bundles[name] = warm.keep(("received", name), digest, partial(_stored, store, digest))
+        for name in [name.removesuffix(FROZEN) for name in bundles if name.endswith(FROZEN)]:
+            bundles[name] = _joined(name, bundles[name], bundles.pop(name + FROZEN))
         return Payload(request.values, bundles)
 
-    def _stored(self, store: BundleStore, name: str, digest: str) -> Bundle:
-        def read() -> Bundle:
-            if bundle := store.get(digest):
-                return bundle
-            raise MissingBundleError
 
-        return warm.keep(("received", name), digest, read)
+def _stored(store: BundleStore, digest: str) -> Bundle:
+    if bundle := store.get(digest):
+        return bundle
+    raise MissingError("bundles")
+
+
+def _joined(name: str, head: Bundle, backbone: Bundle) -> Bundle:
+    return warm.keep(("joined", name), (head, backbone), lambda: Bundle.of(backbone.tensors() | head.tensors()))

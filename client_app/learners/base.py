@@ -11,12 +11,14 @@ from torch.nn import functional
 
 from can_flower import training
 from can_flower.compute import Compute, Module
-from can_flower.config import Section, Settings
+from can_flower.config import Declared, Half, Section, Settings
 from can_flower.data.images import Batch, ImageSet
 from can_flower.data.tasks import Task
 from can_flower.messages import COMPANION, MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.descriptor import DescriptorOptions
+from can_flower.protocol.envelope import MissingError
+from can_flower.protocol.exchanges import Moments
 from client_app import warm
 from client_app.learners.parts.moments import task_moments
 
@@ -30,7 +32,7 @@ class Job:
     task: Task
     round: int
     request: Payload
-    model: Classifier
+    model: Classifier | None
     data: ImageSet
     state: dict[str, Tensor]
     compute: Compute
@@ -44,18 +46,28 @@ class Learner:
         cross_entropy: Literal["new", "all"] = "new"
 
     def __init__(self, job: Job) -> None:
-        self.job = job
-        self.options = self.Options.pick(job.settings.method)
-        self.task, self.model, self.data, self.state = job.task, job.model, job.data, job.state
+        self.job, self.settings, self.task, self.state = job, job.settings, job.task, job.state
+        self.data = self.training_images()
+
+    @cached_property
+    def options(self: Half[Declared]) -> Declared:
+        return self.Options.pick(self.settings.method)
+
+    def training_images(self) -> ImageSet:
+        return self.job.data
+
+    @cached_property
+    def model(self) -> Classifier:
+        if self.job.model is None:
+            raise MissingError("model")
+        return self.job.model
 
     def loss(self, batch: Batch) -> Tensor:
         return self.cross_entropy(self.model(batch.images), batch.labels)
 
     def batches(self) -> Iterator[Batch]:
         """A round's batches."""
-        settings = self.job.settings
-        for _ in range(settings.training.epochs):
-            yield from self.data.epoch(settings.training.batch_size, settings.data.augmentation, self.job.random)
+        return self.data.epochs(self.settings.training.epochs, self.settings, self.job.random)
 
     def train(self) -> Payload:
         """One round of local training, and the reply."""
@@ -64,7 +76,7 @@ class Learner:
 
     def round_reply(self, loss: float) -> Payload:
         """The model as it stands, and the companion if there is one."""
-        bundles = {MODEL: self.model.pack(self.job.settings.federation.transport)}
+        bundles = {MODEL: self.model.pack(self.settings.federation.transport)}
         if self.companion is not None:
             bundles[COMPANION] = Bundle.of(self.companion.state_dict())
         return Payload({"examples": len(self.data), "loss": loss}, bundles)
@@ -91,38 +103,29 @@ class Learner:
     @property
     def round_lr(self) -> float:
         """This round's rate, or outside a round the last one's."""
-        settings = self.job.settings.training
+        settings = self.settings.training
         return training.learning_rate(settings, (self.job.round or settings.rounds) - 1)
 
     def answer(self, exchange: str) -> Payload:
         """Answer a strategy's ``sites.ask``, by default with the method ``answer_<exchange>``."""
         return getattr(self, f"answer_{exchange}")()
 
-    def answer_local_model(self) -> Payload:
-        """A round of training that is not averaged, for a site that was not chosen for the last one."""
-        return self.train()
-
     def answer_moments(self) -> Payload:
         """Sums of features for the Gaussian head."""
-        request = self.job.request
-        descriptor = DescriptorOptions.pick(request.values["descriptor"])
-        new = self.frozen("describer", descriptor)
-        old = self.frozen("old describer", descriptor).backbone if "old describer" in request.bundles else None
-        moments = task_moments(self.data, self.task, new.backbone, old, new.width, request.values["minimum_count"])
-        return Payload(bundles={"moments": Bundle.of(moments)})
+        asked = Moments.of(self.job.request)
+        new = self.frozen("describer", asked.descriptor).backbone
+        old = self.frozen("old_describer", asked.descriptor).backbone if asked.old_describer else None
+        return asked.answer(task_moments(self.data, self.task, new, old, asked.width, asked.minimum_count))
 
     def frozen(self, name: str, descriptor: DescriptorOptions | None = None) -> Classifier:
         """A model that the strategy sent under this name, ready for inference."""
-        bundle, job = self.job.request.bundles[name], self.job
-        return warm.keep(
-            ("frozen", name),
-            (bundle.digest, descriptor, job.settings, job.compute),
-            lambda: freeze(Classifier(job.settings, descriptor).load(bundle.tensors()), job.compute),
-        )
+        bundle, settings, compute = self.job.request.bundles[name], self.settings, self.job.compute
+        slot, key = ("frozen", name), (bundle.digest, descriptor, settings, compute)
+        return warm.keep(slot, key, lambda: freeze(Classifier(settings, descriptor).load(bundle.tensors()), compute))
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         """CE_new or CE_all, with the logits adjusted for this site's skew if the settings say so."""
-        if self.job.settings.training.logit_adjustment:
+        if self.settings.training.logit_adjustment:
             logits = logits + self._log_counts
         first = self.task.old_count
         # CE_new has no place for old labels, and learns nothing from a single class.
