@@ -46,8 +46,6 @@ class AfFclLearner(Learner):
         distillation_weight: Weight = 0.02
         temperature: Positive = 2
 
-    options: Options
-
     def build_companion(self) -> Flow:
         return Flow(self.model.width, self.options.flow_width, len(self.task.names))
 
@@ -81,9 +79,7 @@ class AfFclLearner(Learner):
         options, teacher = self.options, self.frozen("teacher")
         latents, features, labels = self._sample(self.companion, len(self.task.names), len(real_labels))
         fit = (likelihoods / self.model.width).exp().mean()
-        logits, old_logits = (
-            each.head(cast(Deepened, each.backbone).upper(features)) for each in (self.model, teacher)
-        )
+        logits, old_logits = (own.head(cast(Deepened, own.backbone).upper(features)) for own in (self.model, teacher))
         weights = replay_weights(latents, labels, real_latents, real_labels, fit)
         loss = (0.9 * fit + 0.1) * (weights * functional.cross_entropy(logits, labels, reduction="none")).mean()
         distilled = soft_cross_entropy(logits, old_logits, options.temperature)
@@ -99,9 +95,8 @@ class AfFclLearner(Learner):
         with self.job.compute.autocast():
             old = old_backbone.lower(batch.images).float()
         distilled = soft_cross_entropy(logits, teacher.head(old_backbone.upper(old)), options.temperature)
-        return (
-            loss + options.drift_weight * functional.mse_loss(features, old) + options.distillation_weight * distilled
-        )
+        drift = functional.mse_loss(features, old)
+        return loss + options.drift_weight * drift + options.distillation_weight * distilled
 
     @cached_property
     def old_flow(self) -> Flow:

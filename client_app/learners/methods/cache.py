@@ -3,13 +3,17 @@
 import torch
 
 from can_flower.messages import Payload
-from client_app.learners.parts.memory import MemoryLearner
+from client_app.learners.base import Learner
+from client_app.learners.parts.memory import MemoryOptions, remember_best, with_memory
 
 
-class CacheLearner(MemoryLearner):
+class CacheLearner(Learner):
+    Options = MemoryOptions
+    training_images = with_memory
+
     def answer_end(self) -> Payload:
         """Every image draws one lot in its life. The highest are a uniform sample of all that the site has seen."""
         drawn = torch.rand(len(self.job.data), generator=self.job.random, device=self.job.compute.device).cpu()
         lots = torch.cat([drawn, self.state.get("lots", torch.empty(0))])
-        self.state["lots"] = lots[self.remember_best(lots)]
+        self.state["lots"] = lots[remember_best(self, lots, self.options.buffer_size)]
         return Payload()

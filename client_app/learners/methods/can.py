@@ -4,30 +4,27 @@ from functools import cached_property
 from itertools import chain, count, islice
 from typing import Literal
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from can_flower import training
-from can_flower.config import Count, Positive, PositiveShare, Weight
+from can_flower.config import Count, PositiveShare, Weight
 from can_flower.data.images import Batch, ImageSet
 from can_flower.messages import Payload
-from can_flower.replay.budgets import forgetting_weights
-from can_flower.replay.experts import expertise
-from can_flower.replay.losses import loss_weights, replay_loss
+from can_flower.methods.can import Expertise, Profile, expertise, forgetting_weights
 from client_app.learners.base import Learner
-from client_app.learners.parts.replay import Replay, ReplayOptions
+from client_app.learners.parts.replay import BalanceOptions, Replay
 
 
 class CanLearner(Learner):
-    class Options(ReplayOptions):
+    class Options(BalanceOptions):
         profile_steps: Count = 20
         epsilon: PositiveShare = 0.05
-        alpha_current: Positive = 0.2
-        alpha_base: Weight = 0.4
         class_count: Literal["task", "all"] = "all"
         feature_weight: Weight = 0
 
-    options: Options
+    replay = cached_property(Replay)
 
     def loss(self, batch: Batch) -> Tensor:
         """Eq. 9, with whichever of our additions have a weight."""
@@ -36,40 +33,35 @@ class CanLearner(Learner):
         step = self.replay.step(batch)
         previous = self.replay.distillation(step)
         if weight := self.options.feature_weight:
-            previous = previous + weight * functional.mse_loss(
-                step.features[step.real :], step.replayed.teacher_features
-            )
+            drift = functional.mse_loss(step.features[step.real :], step.replayed.teacher_features)
+            previous = previous + weight * drift
         new = self.cross_entropy(step.logits[: step.real], batch.labels)
-        return replay_loss(new, previous, self.weights) + self.replay.head_loss(step)
+        classes = self.task.classes if self.options.class_count == "task" else self.task.names
+        return self.options.balance(new, previous, self.task.old_count, len(classes)) + self.replay.head_loss(step)
 
     def answer_profile(self) -> Payload:
         """Train on the even buffer for τ steps, then see what is left of each old task (Eqs. 6 and 7)."""
-        job = self.job
+        job, asked = self.job, Profile.of(self.job.request)
         batches = islice(chain.from_iterable(self.batches() for _ in count()), self.options.profile_steps)
         training.train(self.model, self.loss, batches, job.settings.training.lr, job.compute)
-        probe = ImageSet.unpack(job.request.bundles["probe"], job.compute)
+        probe = ImageSet.unpack(asked.probe, job.compute)
         right = training.outputs(self.model, probe).argmax(1) == probe.labels if len(probe) else probe.labels
-        by_task = right.split(job.request.values["probe_sizes"])
+        by_task = right.split(asked.probe_sizes)
         accuracies = [int(each.sum()) / len(each) if len(each) else 1 for each in by_task]
-        return Payload({"weights": forgetting_weights(accuracies, epsilon=self.options.epsilon)})
+        weights = forgetting_weights(accuracies, epsilon=self.options.epsilon)
+        return asked.answer({"weights": torch.tensor(weights, dtype=torch.float64)})
+
+    def answer_local_model(self) -> Payload:
+        """A round of training that is not averaged, for a site that was not chosen for the last one."""
+        return self.train()
 
     def answer_expertise(self) -> Payload:
         """Score this site's last local model: on its own images, and on its buffer for other classes (Eq. 2)."""
-        classes, compute = len(self.task.names), self.job.compute
-        correct, counts = training.score(self.model, self.data, classes, compute)
+        correct, counts = training.score(self.model, self.data, classes := len(self.task.names))
         if self.task.old_count:
-            on_buffer = zip(*training.score(self.model, self.replay.buffer, classes, compute), strict=True)
+            on_buffer = zip(*training.score(self.model, self.replay.buffer, classes), strict=True)
             for label, replayed in enumerate(on_buffer):
                 if not counts[label]:
                     correct[label], counts[label] = replayed
-        return Payload({"scores": list(map(expertise, correct, counts))})
-
-    @cached_property
-    def replay(self) -> Replay:
-        return Replay(self, self.options)
-
-    @cached_property
-    def weights(self) -> tuple[float, float]:
-        options, task = self.options, self.task
-        classes = len(task.classes if options.class_count == "task" else task.names)
-        return loss_weights(task.old_count, classes, alpha_current=options.alpha_current, alpha_base=options.alpha_base)
+        scores = [score or 0 for score in map(expertise, correct, counts)]
+        return Expertise.of(self.job.request).answer({"scores": torch.tensor(scores, dtype=torch.float64)})

@@ -6,22 +6,18 @@ from torch import Tensor
 
 from can_flower.data.images import Batch, ImageSet
 from can_flower.methods.cfed import ReviewOptions, review_loss
-from client_app.learners.base import Job, Learner
+from client_app.learners.base import Learner
 
 
 class CfedLearner(Learner):
     class Options(Learner.Options, ReviewOptions):
         cross_entropy: Literal["new", "all"] = "all"
 
-    options: Options
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.reviewing = "public" in job.request.bundles
-        if self.reviewing:
-            self.data = ImageSet.unpack(job.request.bundles["public"], job.compute)
+    def training_images(self) -> ImageSet:
+        public = self.job.request.bundles.get("public")
+        return ImageSet.unpack(public, self.job.compute) if public else self.job.data
 
     def loss(self, batch: Batch) -> Tensor:
-        if not self.reviewing:
+        if "public" not in self.job.request.bundles:
             return super().loss(batch)
         return review_loss(self.model(batch.images), self.frozen("teacher")(batch.images), self.options)

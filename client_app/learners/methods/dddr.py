@@ -9,11 +9,11 @@ from torch.nn import functional
 from can_flower.config import Count, Positive, Weight, Whole
 from can_flower.data.augment import crop_and_flip
 from can_flower.data.images import Batch, ImageSet
-from can_flower.messages import Bundle, Payload
-from can_flower.methods.dddr import Diffusion, DiffusionOptions, projection_head
+from can_flower.messages import Payload
+from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings, projection_head
 from can_flower.training import descend
 from client_app import warm
-from client_app.learners.base import Job, Learner
+from client_app.learners.base import Learner
 from client_app.learners.parts.replay import Replay, ReplayOptions
 
 CONTRAST_TEMPERATURE = 0.07
@@ -40,12 +40,11 @@ class DddrLearner(Learner):
         inversion_batch_size: Count = 12
         inversion_lr: Positive = 0.02
 
-    options: Options
+    replay = cached_property(Replay)
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        if "added" in job.request.bundles:
-            self.data = self.data.joined(ImageSet.unpack(job.request.bundles["added"], job.compute))
+    def training_images(self) -> ImageSet:
+        added = self.job.request.bundles.get("added")
+        return self.job.data.joined(ImageSet.unpack(added, self.job.compute)) if added else self.job.data
 
     def build_companion(self) -> nn.Module:
         return projection_head(self.model.width, self.options)
@@ -58,17 +57,14 @@ class DddrLearner(Learner):
         loss = self._on_task(step.features[: step.real], step.logits[: step.real], batch.labels)
         replayed = functional.cross_entropy(step.logits[step.real :, : self.task.old_count], step.replayed.labels)
         distilled = self.replay.distillation(step) / options.temperature**2
-        return (
-            loss
-            + options.replay_weight * replayed
-            + options.distillation_weight * distilled
-            + self.replay.head_loss(step)
-        )
+        loss = loss + options.replay_weight * replayed + options.distillation_weight * distilled
+        return loss + self.replay.head_loss(step)
 
     def answer_inversion(self) -> Payload:
         """Move the embeddings of this task's classes so that the frozen model denoises this site's images."""
         job, options, data, device = self.job, self.options, self.data, self.job.compute.device
-        table = job.request.bundles["embeddings"].tensors()["table"].to(device).requires_grad_()
+        asked = Embeddings.of(job.request)
+        table = asked.embeddings.tensors()["table"].to(device).requires_grad_()
         matches = data.labels[:, None] == torch.tensor(self.task.classes, device=device)
         rows, optimiser = matches.long().argmax(1), torch.optim.AdamW([table], options.inversion_lr)
         flips = job.settings.data.augmentation.model_copy(update={"padding": 0})
@@ -76,7 +72,8 @@ class DddrLearner(Learner):
             indices = torch.randint(len(data), (options.inversion_batch_size,), generator=job.random, device=device)
             pixels = crop_and_flip(data.read(indices), flips, job.random)
             descend(optimiser, self.diffusion.denoising_loss(pixels, table[rows[indices]], job.random))
-        return Payload(bundles={"embeddings": Bundle.of({"table": table, "held": matches.any(0).byte()})})
+        held = matches.any(0)
+        return asked.answer({"table": table * held[:, None], "held": held.byte()})
 
     def _on_task(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
         contrast = contrastive_loss(self.companion(features), labels)
@@ -84,9 +81,5 @@ class DddrLearner(Learner):
 
     @property
     def diffusion(self) -> Diffusion:
-        options, device = DiffusionOptions.pick(self.job.settings.method), self.job.compute.device
+        options, device = DiffusionOptions.pick(self.settings.method), self.job.compute.device
         return warm.keep("diffusion", (options, device), lambda: Diffusion(options, device))
-
-    @cached_property
-    def replay(self) -> Replay:
-        return Replay(self, self.options)

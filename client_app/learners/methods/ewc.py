@@ -1,6 +1,5 @@
 """Elastic Weight Consolidation (Kirkpatrick et al., 2017), with a Fisher matrix for each site."""
 
-from collections.abc import Mapping
 from functools import cached_property
 
 import torch
@@ -9,11 +8,11 @@ from torch.nn import functional
 
 from can_flower.config import Positive, Weight
 from can_flower.data.images import Batch
-from can_flower.messages import Payload, prefixed, under
+from can_flower.messages import Payload, Tensors, prefixed, under
 from client_app.learners.base import Learner
 
 
-def penalty(weights: Mapping[str, Tensor], anchors: Mapping[str, Tensor], fisher: Mapping[str, Tensor]) -> Tensor:
+def penalty(weights: Tensors, anchors: Tensors, fisher: Tensors) -> Tensor:
     """½·Σ F·(θ − θ*)². Of the head, only the rows that θ* has count."""
     terms = [(fisher[name] * (weights[name][: len(old)] - old).square()).sum() for name, old in anchors.items()]
     return torch.stack(terms).sum() / 2
@@ -29,18 +28,16 @@ class EwcLearner(Learner):
         penalty_weight: Weight = 1000
         fisher_limit: Positive = 1e-4
 
-    options: Options
-
     def loss(self, batch: Batch) -> Tensor:
         loss = super().loss(batch)
         return loss + self.options.penalty_weight * penalty(self.weights, *self.stored) if self.state else loss
 
     def answer_end(self) -> Payload:
         """Estimate the Fisher diagonal at the task's final global model, and anchor to that."""
-        settings, weights = self.job.settings, self.weights
+        weights = self.weights
         fisher, steps = {name: torch.zeros_like(each) for name, each in weights.items()}, 0
         self.model.eval()
-        for batch in self.data.epoch(settings.training.batch_size, settings.data.augmentation, self.job.random):
+        for batch in self.data.epochs(1, self.settings, self.job.random):
             loss = functional.cross_entropy(self.model(batch.images), batch.labels)
             for total, gradient in zip(fisher.values(), torch.autograd.grad(loss, [*weights.values()]), strict=True):
                 total.addcmul_(gradient, gradient)
@@ -55,18 +52,14 @@ class EwcLearner(Learner):
         return Payload()
 
     @cached_property
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self) -> Tensors:
         return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
 
     @cached_property
-    def stored(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def stored(self) -> tuple[Tensors, Tensors]:
         """θ* and F of the weights that are trained, in their device and layout."""
-        anchors, fisher = (
-            {
-                name: torch.empty_like(self.weights[name][: len(each)]).copy_(each)
-                for name, each in under(prefix, self.state).items()
-                if name in self.weights
-            }
-            for prefix in ("anchor/", "fisher/")
-        )
-        return anchors, fisher
+        return self._placed(under("anchor/", self.state)), self._placed(under("fisher/", self.state))
+
+    def _placed(self, stored: Tensors) -> Tensors:
+        likes = {name: each[: len(stored[name])] for name, each in self.weights.items() if name in stored}
+        return {name: torch.empty_like(likes[name]).copy_(each) for name, each in stored.items() if name in likes}

@@ -2,13 +2,14 @@
 
 import copy
 from functools import cached_property
+from typing import Literal
 
 import torch
 
 from can_flower.config import Weight
 from can_flower.data.images import Batch
-from can_flower.messages import Bundle, Payload, prefixed, under
-from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, draw_labels
+from can_flower.messages import Payload, prefixed, under
+from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, Repertoire, draw_labels
 from can_flower.models.classifier import take_over
 from client_app.learners.base import Learner
 from client_app.learners.parts.adam import KeptAdam
@@ -18,12 +19,11 @@ class FedcilLearner(Learner):
     """Its state has ``last/``, the generator and classes of its last round, and ``past/``, those of its last task."""
 
     class Options(Learner.Options, GanOptions):
+        cross_entropy: Literal["all"] = "all"
         consistency_weight: Weight = 1
 
-    options: Options
-
     def build_companion(self) -> GanParts:
-        return GanParts(self.job.settings, self.options, self.model, len(self.task.names))
+        return GanParts(self.settings, self.options, self.model, len(self.task.names))
 
     def train(self) -> Payload:
         if self.state.get("last/task", self.task.index) != self.task.index:
@@ -31,9 +31,8 @@ class FedcilLearner(Learner):
         options, parts, device = self.options, self.companion, self.job.compute.device
         classes = sorted({*self.past_classes, *self.data.labels.tolist()})
         guide = copy.deepcopy(parts.generator) if self.job.round != 1 and options.consistency_weight else None
-        judging = KeptAdam(
-            self, "judge", [*self.model.parameters(), *parts.judge.parameters()], options.adam_lr, betas=BETAS
-        )
+        judged = [*self.model.parameters(), *parts.judge.parameters()]
+        judging = KeptAdam(self, "judge", judged, options.adam_lr, betas=BETAS)
         generating = KeptAdam(self, "generator", parts.generator.parameters(), options.adam_lr, betas=BETAS)
         gan, losses = Acgan(self.model.train(), parts, judging, generating), []
         for batch in self.batches():
@@ -45,14 +44,14 @@ class FedcilLearner(Learner):
         generating.keep()
         self.state |= prefixed("last/generator/", parts.generator.state_dict())
         self.state |= {"last/task": torch.tensor(self.task.index), "last/classes": torch.tensor(classes)}
-        frozen = {"frozen": Bundle.of(self.past_generator.state_dict())} if self.past_classes else {}
-        own = Payload({"classes": classes, "past_classes": self.past_classes}, frozen)
-        return self.round_reply(torch.stack(losses).mean().item()) | own
+        own = {"classes": torch.tensor(classes), "past_classes": torch.tensor(self.past_classes, dtype=torch.long)}
+        own |= self.past_generator.state_dict(prefix="past/") if self.past_classes else {}
+        question = Repertoire(settings=self.settings, classes=len(self.task.names))
+        return self.round_reply(torch.stack(losses).mean().item()) | question.answer(own)
 
     def replayed(self) -> Batch:
-        return self.past_generator.batch(
-            draw_labels(self.past_classes, self.options.gan_batch_size, self.job.compute.device)
-        )
+        labels = draw_labels(self.past_classes, self.options.gan_batch_size, self.job.compute.device)
+        return self.past_generator.batch(labels)
 
     @property
     def past_classes(self) -> list[int]:

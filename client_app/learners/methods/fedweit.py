@@ -8,13 +8,13 @@ from torch import Tensor
 
 from can_flower.config import Positive, Share, Weight
 from can_flower.data.images import Batch
-from can_flower.messages import Bundle, Payload, prefixed, under
-from can_flower.methods.fedweit import body_weights, by_channel
-from can_flower.models.committee import UNKNOWN
+from can_flower.messages import Payload, Tensors, prefixed, under
+from can_flower.methods.fedweit import Adaptives, Masks, body_shapes, body_weights, by_channel
+from can_flower.models.committee import UNKNOWN, committee_weights
+from can_flower.protocol.exchanges import OwnPredictor
 from can_flower.training import descend
 from client_app.learners.base import Job, Learner
 from client_app.learners.parts.adam import KeptAdam
-from client_app.learners.parts.committees import NO_COMMITTEE, committee_reply
 
 
 def own_weight(base: Tensor, mask: Tensor, adaptive: Tensor) -> Tensor:
@@ -44,12 +44,14 @@ class FedweitLearner(Learner):
         decay: Weight = 1e-4
         withheld_share: Share = 0.3
 
-    options: Options
-
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.now, self.body = self.task.index, body_weights(self.model)
-        self.live: dict[str, Tensor] = {}
+        self.now = self.task.index
+        self.live: Tensors = {}
+
+    @cached_property
+    def body(self) -> Tensors:
+        return body_weights(self.model)
 
     @property
     def learnt(self) -> list[int]:
@@ -93,19 +95,16 @@ class FedweitLearner(Learner):
         if self.now not in self.learnt:
             self.train()
         self.drop_state("adam/")
-        adaptives = under(f"{self.now}/adaptive/", self.state)
-        return Payload(
-            bundles={
-                "adaptive": Bundle.of({name: sparse(each, self.options.sparsity) for name, each in adaptives.items()})
-            }
-        )
+        own = under(f"{self.now}/adaptive/", self.state)
+        adaptives = {name: sparse(each, self.options.sparsity) for name, each in own.items()}
+        return Adaptives.of(self.job.request).answer(adaptives)
 
     def answer_predictor(self) -> Payload:
         """Each class has its logit under its own task's weights, or the mean of those if several tasks had it."""
         if not (tasks := self.learnt):
-            return NO_COMMITTEE
+            return Payload()
         models, classes = [self._weights_of(task) for task in tasks], len(self.task.names)
-        weight, bias = torch.zeros(classes, len(tasks), self.model.width), torch.zeros(classes)
+        weight, bias = torch.zeros(classes, len(tasks), models[0]["head.weight"].shape[1]), torch.zeros(classes)
         votes = torch.zeros(classes)
         for member, (task, model) in enumerate(zip(tasks, models, strict=True)):
             rows = [self.task.labels[name] for name in self.task.history[task]]
@@ -113,20 +112,20 @@ class FedweitLearner(Learner):
             bias[rows] += model["head.bias"][rows]
             votes[rows] += 1
         weight, bias = weight.flatten(1) / votes.clamp(min=1)[:, None], torch.where(votes > 0, bias / votes, UNKNOWN)
-        return committee_reply(models, weight, bias, gated=False)
+        return OwnPredictor.of(self.job.request).answer(committee_weights(models, weight, bias))
 
     @cached_property
     def old_tasks(self) -> list[int]:
         return self.learnt[:-1]
 
     @cached_property
-    def received_adaptives(self) -> dict[str, Tensor]:
+    def received_adaptives(self) -> Tensors:
         """For each layer, every site's adaptive of the last task, stacked."""
         if bundle := self.job.request.bundles.get("adaptives"):
             return {name: each.to(self.job.compute.device) for name, each in bundle.tensors().items()}
         return {name: each.new_zeros(0, *each.shape) for name, each in self.body.items()}
 
-    def _begin(self, sent: dict[str, Tensor]) -> None:
+    def _begin(self, sent: Tensors) -> None:
         state = self.state
         for name in self.body:
             base = state.setdefault(f"base/{name}", sent[name].clone())
@@ -139,16 +138,12 @@ class FedweitLearner(Learner):
                 state[f"{self.now}/{part}/{name}"] = torch.randn(size) / math.sqrt(max(1, size))
         state |= prefixed(f"{self.now}/rest/", {name: each for name, each in sent.items() if name not in self.body})
 
-    def _open(self, sent: dict[str, Tensor]) -> None:
+    def _open(self, sent: Tensors) -> None:
         """Put the state on the device, with the global base wherever that is not zero."""
         for name, like in self.body.items():
             self.state[f"base/{name}"] = torch.where(sent[name] != 0, sent[name], self.state[f"base/{name}"])
-            trained = [
-                "base",
-                f"{self.now}/mask",
-                f"{self.now}/attention",
-                *(f"{task}/adaptive" for task in self.learnt),
-            ]
+            trained = ["base", f"{self.now}/mask", f"{self.now}/attention"]
+            trained += [f"{task}/adaptive" for task in self.learnt]
             fixed = [f"{task}/{part}" for task in self.old_tasks for part in ("mask", "snapshot")]
             for part in trained + fixed:
                 stored = self.state[f"{part}/{name}"]
@@ -161,15 +156,14 @@ class FedweitLearner(Learner):
         self.state |= prefixed("", self.live) | prefixed(f"{self.now}/rest/", rest)
         self.state |= prefixed(f"{self.now}/transfer/", {name: self._transfer(name) for name in self.body})
 
-    def _upload(self, sent: dict[str, Tensor], loss: float) -> Payload:
+    def _upload(self, sent: Tensors, loss: float) -> Payload:
         """The base's channels with the largest masks. What stays at the site goes back as it came."""
         sizes = {name: self.state[f"{self.now}/mask/{name}"].abs() for name in self.body}
         masks = {name: each >= each.quantile(self.options.withheld_share) for name, each in sizes.items()}
         bases = {name: self.state[f"base/{name}"] * by_channel(mask, self.body[name]) for name, mask in masks.items()}
         self.model.load_state_dict(sent | bases)
-        return self.round_reply(loss) | Payload(
-            bundles={"masks": Bundle.of({name: each.byte() for name, each in masks.items()})}
-        )
+        sending = {name: each.byte() for name, each in masks.items()}
+        return self.round_reply(loss) | Masks(shapes=body_shapes(self.model)).answer(sending)
 
     def _own(self, task: int, name: str) -> Tensor:
         return own_weight(*(self.live[f"{part}/{name}"] for part in ("base", f"{task}/mask", f"{task}/adaptive")))
@@ -177,13 +171,10 @@ class FedweitLearner(Learner):
     def _transfer(self, name: str) -> Tensor:
         return transfer(self.live[f"{self.now}/attention/{name}"], self.received_adaptives[name])
 
-    def _weights_of(self, task: int) -> dict[str, Tensor]:
+    def _weights_of(self, task: int) -> Tensors:
         own = under(f"{task}/", self.state)
-        body = {
-            name: own_weight(
-                self.state[f"base/{name}"], own[f"mask/{name}"], sparse(own[f"adaptive/{name}"], self.options.sparsity)
-            )
-            + own[f"transfer/{name}"]
-            for name in self.body
-        }
-        return under("rest/", own) | body
+        weights = under("rest/", own)
+        for name, base in under("base/", self.state).items():
+            adaptive = sparse(own[f"adaptive/{name}"], self.options.sparsity)
+            weights[name] = own_weight(base, own[f"mask/{name}"], adaptive) + own[f"transfer/{name}"]
+        return weights

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from can_flower.data.images import Batch
-from can_flower.messages import Bundle, Payload
-from can_flower.methods.fot import input_rows, project_out, protected_layers
+from can_flower.messages import Payload
+from can_flower.methods.fot import Sketch, input_rows, project_out, protected_layers
 from client_app.learners.base import Learner
 
 NUMBERS_AT_ONCE = 2**24
@@ -32,26 +32,24 @@ class FotLearner(Learner):
     @torch.no_grad()
     def answer_sketch(self) -> Payload:
         """X*·G and ‖X*‖/‖X‖ for the layers that were asked about, under the global model."""
-        job, backbone = self.job, copy.deepcopy(self.model.backbone).eval()
-        columns, layers, device = job.request.values["columns"], protected_layers(backbone), job.compute.device
-        bases = {
-            name: each.to(device) for name, each in job.request.bundles["bases"].tensors().items() if name in columns
-        }
-        sketches = {name: torch.zeros(len(bases[name]), count, device=device) for name, count in columns.items()}
-        squares = {name: torch.zeros(2, device=device) for name in columns}
+        job, asked, backbone = self.job, Sketch.of(self.job.request), copy.deepcopy(self.model.backbone).eval()
+        shapes, layers, device = asked.shapes, protected_layers(backbone), job.compute.device
+        bases = {name: each.to(device) for name, each in asked.bases.tensors().items() if name in shapes}
+        sketches = {name: torch.zeros(shape, device=device) for name, shape in shapes.items()}
+        squares = {name: torch.zeros(2, device=device) for name in shapes}
 
         def observe(name: str, layer: nn.Conv2d | nn.Linear, inputs: tuple[Tensor]) -> None:
             for part in inputs[0].split(max(1, NUMBERS_AT_ONCE // (9 * inputs[0][0].numel()))):
                 rows = input_rows(layer, part)
                 outside = project_out(rows, bases[name])
-                sketches[name] += outside.T @ torch.randn(len(rows), columns[name], generator=job.random, device=device)
+                noise = torch.randn(len(rows), shapes[name][1], generator=job.random, device=device)
+                sketches[name] += outside.T @ noise
                 squares[name] += torch.stack([outside.norm(), rows.norm()]).square()
 
-        for name in columns:
+        for name in shapes:
             layers[name].register_forward_pre_hook(partial(observe, name))
         for batch in self.data.in_order():
             backbone(batch.images)
-        ratios = {
-            name: min(1, (left / whole.clamp(min=1e-30)).sqrt().item()) for name, (left, whole) in squares.items()
-        }
-        return Payload({"examples": len(self.data), "outside": ratios}, {"sketches": Bundle.of(sketches)})
+        for name, (left, whole) in squares.items():
+            sketches[f"outside/{name}"] = (left / whole.clamp(min=1e-30)).sqrt().clamp(max=1).double() * len(self.data)
+        return asked.answer(sketches | {"examples": torch.tensor(len(self.data))})

@@ -6,11 +6,12 @@ from torch.nn import functional
 
 from can_flower.config import Count, Whole
 from can_flower.data.images import Batch
-from can_flower.messages import Bundle, Payload
+from can_flower.messages import Payload
 from can_flower.methods import glfc
 from can_flower.replay.budgets import take_turns
 from can_flower.training import outputs
-from client_app.learners.parts.memory import MemoryLearner
+from client_app.learners.base import Learner
+from client_app.learners.parts.memory import MemoryOptions, remember, with_memory
 
 
 def compensation_weights(logits: Tensor, labels: Tensor, is_old: Tensor) -> Tensor:
@@ -32,12 +33,12 @@ def herd(features: Tensor, count: int) -> list[int]:
     return chosen
 
 
-class GlfcLearner(MemoryLearner):
-    class Options(MemoryLearner.Options):
+class GlfcLearner(Learner):
+    class Options(MemoryOptions):
         buffer_size: Count = 2000
         perturbation_steps: Whole = 50
 
-    options: Options
+    training_images = with_memory
 
     def loss(self, batch: Batch) -> Tensor:
         """Sums over the classes, where the authors take the mean and a fifty times higher rate."""
@@ -67,7 +68,7 @@ class GlfcLearner(MemoryLearner):
             loss = functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
             images = (images - job.settings.training.lr / 10 * torch.autograd.grad(loss, images)[0]).detach()
         gradients = [glfc.gradient_of(network, image, label) for image, label in zip(images, labels, strict=True)]
-        return Payload(bundles={"gradients": Bundle.of({"gradients": torch.stack(gradients)})})
+        return glfc.Prototypes.of(job.request).answer({"gradients": torch.stack(gradients)})
 
     def answer_end(self) -> Payload:
         """Each class gets an equal share. Stored exemplars are in order of herding, so the last ones go."""
@@ -78,5 +79,5 @@ class GlfcLearner(MemoryLearner):
             rows = (self.data.labels == label).nonzero()[:, 0]
             parts.append(rows[herd(features[rows], share)] if label in own else rows[:share])
         rows = torch.cat(parts)
-        self.remember(rows[take_turns(self.data.labels[rows].tolist(), classes)[: self.options.buffer_size]])
+        remember(self, rows[take_turns(self.data.labels[rows].tolist(), classes)[: self.options.buffer_size]])
         return Payload()

@@ -7,22 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower.config import Positive, Weight
 from can_flower.data.images import Batch
 from can_flower.messages import Payload
-from can_flower.methods.lander import BoundOptions, bounding_loss
-from can_flower.replay.losses import loss_weights, replay_loss
+from can_flower.methods.lander import BoundOptions, FirstEpoch, bounding_loss
 from client_app.learners.base import Job, Learner
-from client_app.learners.parts.replay import Replay, ReplayOptions
+from client_app.learners.parts.replay import BalanceOptions, Replay
 
 
 class LanderLearner(Learner):
-    class Options(ReplayOptions, BoundOptions):
-        alpha_current: Positive = 0.2
-        alpha_base: Weight = 0.4
+    class Options(BalanceOptions, BoundOptions):
         one_pass: bool = False
 
-    options: Options
+    replay = cached_property(Replay)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -42,8 +38,8 @@ class LanderLearner(Learner):
 
     def train(self) -> Payload:
         reply = super().train()
-        first_epoch = self.losses[: math.ceil(len(self.data) / self.job.settings.training.batch_size)]
-        return reply | Payload({"first_epoch_loss": torch.stack(first_epoch).mean().item()})
+        first_epoch = self.losses[: math.ceil(len(self.data) / self.settings.training.batch_size)]
+        return reply | FirstEpoch().answer({"loss": torch.stack(first_epoch).mean().double()})
 
     def _on_real(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
         bound = bounding_loss(self.companion(features), self.anchors[labels], self.options.radius)
@@ -52,18 +48,9 @@ class LanderLearner(Learner):
     def _with_replay(self, batch: Batch) -> Tensor:
         options, step = self.options, self.replay.step(batch)
         new = self._on_real(step.features[: step.real], step.logits[: step.real], batch.labels)
-        projected, old = (
-            self.companion(step.features[step.real :]),
-            self.old_projector(step.replayed.teacher_features),
-        )
+        projected, old = self.companion(step.features[step.real :]), self.old_projector(step.replayed.teacher_features)
         previous = self.replay.distillation(step) / options.temperature**2 + functional.mse_loss(projected, old)
-        weights = loss_weights(
-            self.task.old_count,
-            len(self.task.names),
-            alpha_current=options.alpha_current,
-            alpha_base=options.alpha_base,
-        )
-        return replay_loss(new, previous, weights) + self.replay.head_loss(step)
+        return options.balance(new, previous, self.task.old_count, len(self.task.names)) + self.replay.head_loss(step)
 
     @cached_property
     def anchors(self) -> Tensor:
@@ -72,7 +59,3 @@ class LanderLearner(Learner):
     @cached_property
     def old_projector(self) -> nn.Module:
         return self.load_received("teacher's projector", self.build_companion()).requires_grad_(False)
-
-    @cached_property
-    def replay(self) -> Replay:
-        return Replay(self, self.options)

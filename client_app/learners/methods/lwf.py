@@ -13,8 +13,6 @@ class LwfLearner(Learner):
         distillation_weight: Weight = 3
         temperature: Positive = 2
 
-    options: Options
-
     def loss(self, batch: Batch) -> Tensor:
         if not self.task.old_count:
             return super().loss(batch)

@@ -20,8 +20,6 @@ class MfclLearner(Learner):
         head_weight: Weight = 1
         distillation_weight: Weight = 0.1
 
-    options: Options
-
     def loss(self, batch: Batch) -> Tensor:
         if not self.task.old_count:
             return super().loss(batch)
@@ -48,11 +46,8 @@ class MfclLearner(Learner):
 
     @cached_property
     def generator(self) -> nn.Module:
-        return (
-            self.load_received("generator", mfcl.generator(self.job.settings, self.options))
-            .eval()
-            .requires_grad_(False)
-        )
+        network = mfcl.generator(self.settings, self.options)
+        return self.load_received("generator", network).eval().requires_grad_(False)
 
     def _generate(self, count: int, random: torch.Generator) -> Tensor:
         noise = torch.randn(count, mfcl.NOISE_LENGTH, generator=random, device=self.job.compute.device)

@@ -1,6 +1,5 @@
 """pFedDIL (Li et al., ECCV 2024), as far as the survey describes it: a model for each kind of task, and gates."""
 
-from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import count, takewhile
 
@@ -10,23 +9,20 @@ from torch.nn import functional
 
 from can_flower.config import Share, Weight
 from can_flower.data.images import Batch
-from can_flower.messages import Payload, prefixed, under
+from can_flower.messages import Payload, Tensors, prefixed, under
 from can_flower.models.classifier import Classifier, freeze, take_over
-from can_flower.models.committee import UNKNOWN
+from can_flower.models.committee import UNKNOWN, committee_weights
+from can_flower.protocol.exchanges import OwnPredictor
 from can_flower.training import outputs
 from client_app.learners.base import Learner
-from client_app.learners.parts.committees import NO_COMMITTEE, committee_reply
 
 GATE_RIDGE, GATE_STEPS = 1e-3, 50
 
 
-def migration_loss(weights: Mapping[str, Tensor], stored: Sequence[Mapping[str, Tensor]], matches: Tensor) -> Tensor:
+def migration_loss(weights: Tensors, stored: list[Tensors], matches: Tensor) -> Tensor:
     """Σ ρ_j·‖w − w_j‖² (survey, Eq. 25). Of the head, only the rows that w_j has count."""
-    distances = [
-        torch.stack([(each[: len(old[name])] - old[name]).square().sum() for name, each in weights.items()]).sum()
-        for old in stored
-    ]
-    return torch.stack(distances) @ matches
+    squares = ([(each[: len(old[key])] - old[key]).square().sum() for key, each in weights.items()] for old in stored)
+    return torch.stack([torch.stack(each).sum() for each in squares]) @ matches
 
 
 def corrupt(images: Tensor, random: torch.Generator) -> Tensor:
@@ -59,10 +55,8 @@ class PfeddilLearner(Learner):
         match_threshold: Share = 0.5
         migration_weight: Weight = 1
 
-    options: Options
-
     def train(self) -> Payload:
-        if self.job.round == 1 and self.slot < len(self.stored):
+        if not self.local and self.slot < len(self.stored):
             take_over(self.model, self.stored[self.slot])
         reply = super().train()
         self.state |= prefixed(f"{self.current}local/", self.model.state_dict())
@@ -77,9 +71,9 @@ class PfeddilLearner(Learner):
 
     def answer_end(self) -> Payload:
         """Store the site's last local model, with a gate that knows this task's images."""
-        if not under(f"{self.current}local/", self.state):
+        if not self.local:
             self.train()
-        slot, weights = self.slot, under(f"{self.current}local/", self.state)
+        slot, weights = self.slot, self.local
         backbone = self._frozen(weights).backbone
         negatives = torch.cat([backbone(corrupt(batch.images, self.job.random)) for batch in self.data.in_order()])
         self.state |= prefixed(f"model/{slot}/", weights)
@@ -89,20 +83,26 @@ class PfeddilLearner(Learner):
 
     def answer_predictor(self) -> Payload:
         if not self.stored:
-            return NO_COMMITTEE
+            return Payload()
         rows, biases = [], []
         for index, model in enumerate(self.stored):
             unknown, gate = len(self.task.names) - len(model["head.bias"]), self._gate(index)
             rows += [functional.pad(model["head.weight"], (0, 0, 0, unknown)), gate[None, :-1]]
             biases += [functional.pad(model["head.bias"], (0, unknown), value=UNKNOWN), gate[-1:]]
-        return committee_reply(self.stored, torch.cat(rows), torch.cat(biases), gated=True)
+        weights = committee_weights(self.stored, torch.cat(rows), torch.cat(biases))
+        return OwnPredictor.of(self.job.request).answer(weights)
 
     @property
     def current(self) -> str:
         return f"task/{self.task.index}/"
 
+    @property
+    def local(self) -> Tensors:
+        """The model of the site's last round in this task, which is empty until its first."""
+        return under(f"{self.current}local/", self.state)
+
     @cached_property
-    def stored(self) -> list[dict[str, Tensor]]:
+    def stored(self) -> list[Tensors]:
         models = takewhile(bool, (under(f"model/{index}/", self.state) for index in count()))
         return [{name: each.to(self.job.compute.device) for name, each in model.items()} for model in models]
 
@@ -126,5 +126,5 @@ class PfeddilLearner(Learner):
     def _gate(self, index: int) -> Tensor:
         return self.state[f"gate/{index}"].to(self.job.compute.device)
 
-    def _frozen(self, weights: Mapping[str, Tensor]) -> Classifier:
-        return freeze(Classifier(self.job.settings).load(weights), self.job.compute)
+    def _frozen(self, weights: Tensors) -> Classifier:
+        return freeze(Classifier(self.settings).load(weights), self.job.compute)

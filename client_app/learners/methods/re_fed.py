@@ -1,6 +1,5 @@
 """Re-Fed (Li et al., CVPR 2024): a personal model scores the images, and the site keeps the best."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 import torch
@@ -9,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from can_flower.config import Count
-from can_flower.messages import Payload, prefixed, under
-from client_app.learners.parts.memory import MemoryLearner
+from can_flower.messages import Payload, Tensors, prefixed, under
+from client_app.learners.base import Learner
+from client_app.learners.parts.memory import MemoryOptions, remember_best, with_memory
 
 GRADIENT_NUMBERS = 2**23
 """Each image has a gradient as large as the model, so only so many numbers are computed at once."""
@@ -21,17 +21,17 @@ def pull_strength(balance: float) -> float:
     return (1 - balance) / (2 * balance)
 
 
-def importance(squared_norms: Sequence[Tensor]) -> Tensor:
+def importance(squared_norms: list[Tensor]) -> Tensor:
     """Σ G_p / p over the passes p = 1, 2, ... (survey, Eq. 60)."""
     return torch.stack([norms / number for number, norms in enumerate(squared_norms, start=1)]).sum(0)
 
 
-class ReFedLearner(MemoryLearner):
-    class Options(MemoryLearner.Options):
+class ReFedLearner(Learner):
+    class Options(MemoryOptions):
         balance: Annotated[float, Field(gt=0, lt=1)] = 0.5
         passes: Count = 5
 
-    options: Options
+    training_images = with_memory
 
     def train(self) -> Payload:
         reply = super().train()
@@ -43,21 +43,19 @@ class ReFedLearner(MemoryLearner):
         shared = {name: each.detach() for name, each in self.model.eval().named_parameters() if each.requires_grad}
         local = under(f"local/{self.task.index}/", self.state)
         personal = {name: local.get(name, each).to(each) for name, each in shared.items()}
-        lr, pull, history = self.job.settings.training.lr, pull_strength(self.options.balance), []
+        lr, pull, history = self.settings.training.lr, pull_strength(self.options.balance), []
         for _ in range(self.options.passes):
             norms, mean = self.gradients(personal)
             history.append(norms)
-            personal = {
-                name: each - lr * (mean[name] + pull * (each - shared[name])) for name, each in personal.items()
-            }
+            personal = {name: own - lr * (mean[name] + pull * (own - shared[name])) for name, own in personal.items()}
         self.drop_state("local/")
-        self.remember_best(importance(history))
+        remember_best(self, importance(history), self.options.buffer_size)
         return Payload()
 
-    def gradients(self, weights: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def gradients(self, weights: Tensors) -> tuple[Tensor, Tensors]:
         """Each image's squared gradient norm at these weights, and the mean gradient."""
 
-        def loss(weights: dict[str, Tensor], image: Tensor, label: Tensor) -> Tensor:
+        def loss(weights: Tensors, image: Tensor, label: Tensor) -> Tensor:
             return functional.cross_entropy(torch.func.functional_call(self.model, weights, image[None]), label[None])
 
         by_image = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))

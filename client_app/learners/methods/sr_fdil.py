@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.config import Count, Share
-from can_flower.messages import Bundle, Payload, prefixed, under
-from can_flower.methods.sr_fdil import GAN_SIZE, discriminator
-from can_flower.models.generator import CODE_LENGTH, Decoder
+from can_flower.messages import Payload, prefixed, under
+from can_flower.methods.sr_fdil import GAN_SIZE, Gan, Importance, discriminator
+from can_flower.models.generator import CODE_LENGTH, Decoder, GeneratorSettings
 from can_flower.training import descend, outputs
-from client_app.learners.parts.memory import MemoryLearner
+from client_app.learners.base import Learner
+from client_app.learners.parts.memory import MemoryOptions, remember_best, with_memory
 
 GAN_WIDTH, GAN_LR, GAN_BATCH_SIZE = 32, 2e-4, 32
 
@@ -32,18 +33,18 @@ def shrunk(images: Tensor) -> Tensor:
     return functional.adaptive_avg_pool2d(images, min(images.shape[-1], GAN_SIZE))
 
 
-class SrFdilLearner(MemoryLearner):
-    class Options(MemoryLearner.Options):
+class SrFdilLearner(Learner):
+    class Options(MemoryOptions):
         local_share: Share = 0.5
         prefer: Literal["atypical", "typical"] = "atypical"
         gan_steps: Count = 50
 
-    options: Options
+    training_images = with_memory
 
     def answer_gan(self) -> Payload:
         """Train the shared discriminator against a generator that stays here."""
         job, judge = self.job, self.load_received("discriminator", discriminator())
-        decoder = Decoder(min(job.settings.data.image_size, GAN_SIZE), GAN_WIDTH)
+        decoder = Decoder(min(job.settings.data.image_size, GAN_SIZE), GeneratorSettings(width=GAN_WIDTH))
         if stored := under("generator/", self.state):
             decoder.load_state_dict(stored)
         generator = job.compute.place(nn.Sequential(decoder, nn.Sigmoid()))
@@ -55,14 +56,14 @@ class SrFdilLearner(MemoryLearner):
             descend(judging, (functional.softplus(-judge(real)) + functional.softplus(judge(fake.detach()))).mean())
             descend(generating, functional.softplus(-judge(fake)).mean())
         self.state |= prefixed("generator/", decoder.state_dict())
-        return Payload(bundles={"discriminator": Bundle.of(judge.state_dict())})
+        return Gan.of(job.request).answer(judge.state_dict())
 
     def answer_end(self) -> Payload:
-        self.remember_best(self.scores())
+        remember_best(self, self.scores(), self.options.buffer_size)
         return Payload()
 
     def answer_importance(self) -> Payload:
-        return Payload({"score": self.scores().mean().clamp(0, 1).item()})
+        return Importance().answer({"score": self.scores().mean().clamp(0, 1)})
 
     @torch.no_grad()
     def scores(self) -> Tensor:
@@ -70,6 +71,5 @@ class SrFdilLearner(MemoryLearner):
         judge = self.load_received("discriminator", discriminator())
         typical = torch.cat([judge(shrunk(batch.images)) for batch in self.data.in_order()]).sigmoid()
         local = local_scores(outputs(self.model.backbone, self.data), self.data.labels)
-        return fused_scores(
-            local, typical if self.options.prefer == "typical" else 1 - typical, self.options.local_share
-        )
+        shared = typical if self.options.prefer == "typical" else 1 - typical
+        return fused_scores(local, shared, self.options.local_share)

@@ -19,7 +19,7 @@ class TargetLearner(Learner):
         one_pass: bool = False
         short_epochs: bool = False
 
-    options: Options
+    replay = cached_property(Replay)
 
     def loss(self, batch: Batch) -> Tensor:
         if not self.task.old_count:
@@ -30,15 +30,9 @@ class TargetLearner(Learner):
 
     def batches(self) -> Iterator[Batch]:
         """With ``short_epochs``, an epoch ends when the buffer has been gone through, as in the authors' code."""
-        settings, steps = self.job.settings, None
+        settings, steps = self.settings, None
         if self.options.short_epochs and self.task.old_count:
-            steps = math.ceil(
-                len(self.replay.buffer) / (self.options.replay_batch_size or settings.training.batch_size)
-            )
+            size = self.options.replay_batch_size or settings.training.batch_size
+            steps = math.ceil(len(self.replay.buffer) / size)
         for _ in range(settings.training.epochs):
-            epoch = self.data.epoch(settings.training.batch_size, settings.data.augmentation, self.job.random)
-            yield from islice(epoch, steps)
-
-    @cached_property
-    def replay(self) -> Replay:
-        return Replay(self, self.options)
+            yield from islice(self.data.epochs(1, settings, self.job.random), steps)

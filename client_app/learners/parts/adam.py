@@ -22,9 +22,8 @@ class KeptAdam(torch.optim.Adam):
         stored = under(self.prefix, learner.state)
         for index, parameter in enumerate(trained):
             if f"{index}/step" in stored:
-                self.state[parameter]["step"] = stored[f"{index}/step"].to(
-                    parameter.device if training.fused else "cpu"
-                )
+                device = parameter.device if training.fused else "cpu"
+                self.state[parameter]["step"] = stored[f"{index}/step"].to(device)
                 for key in ("exp_avg", "exp_avg_sq"):  # The fused step wants the parameter's own layout.
                     self.state[parameter][key] = torch.empty_like(parameter).copy_(stored[f"{index}/{key}"])
 

@@ -1,7 +1,7 @@
 """A site's part of the Gaussian head."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from can_flower import gaussian
 from can_flower.data.images import ImageSet
@@ -22,11 +22,7 @@ def task_moments(
     rows = torch.zeros(len(task.names), dtype=torch.long, device=device)
     rows[task.classes] = torch.arange(len(task.classes), device=device)
     shapes = gaussian.moment_shapes(len(task.classes), width, drift=old_describer is not None)
-    zeros: dict[str, Tensor] = {
-        name: torch.zeros(shape, dtype=torch.float64, device=device) for name, shape in shapes.items()
-    }
-    batches = (
-        (rows[labels], describer(images), None if old_describer is None else old_describer(images))
-        for images, labels in data.in_order()
-    )
+    zeros = {name: torch.zeros(shape, dtype=torch.float64, device=device) for name, shape in shapes.items()}
+    old = old_describer or (lambda images: None)
+    batches = ((rows[labels], describer(images), old(images)) for images, labels in data.in_order())
     return gaussian.measure(batches, zeros)

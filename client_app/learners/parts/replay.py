@@ -1,7 +1,7 @@
 """A site's half of synthetic replay, which CAN, TARGET, LANDER and DDDR share."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from can_flower import seeds
 from can_flower.config import Positive, Weight, Whole
+from can_flower.data.augment import crop_and_flip
 from can_flower.data.images import Batch, ImageSet
-from can_flower.replay.losses import distillation_loss
-from can_flower.replay.stream import Replayed, ReplayStream, Views
+from can_flower.replay.losses import distillation_loss, loss_weights, replay_loss
 from client_app import warm
 from client_app.learners.base import Learner
 
@@ -24,6 +24,21 @@ class ReplayOptions(Learner.Options):
     real_distillation: Weight = 0
     head_weight: Weight = 0
     head_margin: float = 0
+
+
+class BalanceOptions(ReplayOptions):
+    alpha_current: Positive = 0.2
+    alpha_base: Weight = 0.4
+
+    def balance(self, new: Tensor, previous: Tensor, old: int, count: int) -> Tensor:
+        weights = loss_weights(old, count, alpha_current=self.alpha_current, alpha_base=self.alpha_base)
+        return replay_loss(new, previous, weights)
+
+
+class Replayed(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    teacher_features: Tensor
 
 
 class Step(NamedTuple):
@@ -39,14 +54,28 @@ class Step(NamedTuple):
 class Replay:
     """The teacher and the buffer that the strategy sent, and the terms that are computed on them."""
 
-    def __init__(self, learner: Learner, options: ReplayOptions) -> None:
-        self.job, self.model, self.data, self.options = learner.job, learner.model, learner.data, options
-        self.teacher = learner.frozen("teacher")
+    def __init__(self, learner: Learner) -> None:
+        self.job, self.model, self.data = learner.job, learner.model, learner.data
+        self.options, self.teacher = cast(ReplayOptions, learner.options), learner.frozen("teacher")
         self.buffer = ImageSet.unpack(self.job.request.bundles["buffer"], self.job.compute)
+        self.augmentation = self.job.settings.data.augmentation.model_copy(update={"brightness": 0})
+        self.queue = self.buffer.rows[:0]
+
+    def take(self, count: int) -> Replayed:
+        """From shuffled passes over the buffer: over its stored views if there are any, or else augmented afresh."""
+        (source, features), random = self.views or (self.buffer, None), self.job.random
+        while len(self.queue) < count:
+            order = torch.randperm(len(source), generator=random, device=self.queue.device)
+            self.queue = torch.cat([self.queue, order])
+        indices, self.queue = self.queue[:count], self.queue[count:]
+        if features is not None:
+            return Replayed(source.as_input(source.read(indices)), source.labels[indices], features[indices])
+        images, labels = source.augmented(indices, self.augmentation, random)
+        return Replayed(images, labels, self.teacher.backbone(images))
 
     def step(self, batch: Batch) -> Step:
         real = len(batch.labels)
-        replayed = self.stream.take(self.options.replay_batch_size or real)
+        replayed = self.take(self.options.replay_batch_size or real)
         parts = [batch.images, replayed.images]
         # In one pass, BatchNorm sees the same mix in training that its running statistics describe later.
         backbone = self.model.backbone
@@ -56,9 +85,8 @@ class Replay:
     def distillation(self, step: Step) -> Tensor:
         """T²·KL from the teacher on the replayed images, and on the real ones if that has a weight."""
         options, teacher = self.options, self.teacher
-        loss = distillation_loss(
-            step.logits[step.real :], teacher.head(step.replayed.teacher_features), options.temperature
-        )
+        targets = teacher.head(step.replayed.teacher_features)
+        loss = distillation_loss(step.logits[step.real :], targets, options.temperature)
         if options.real_distillation:
             on_real = distillation_loss(step.logits[: step.real], teacher(step.batch.images), options.temperature)
             loss = loss + options.real_distillation * on_real
@@ -73,11 +101,6 @@ class Replay:
         return self.options.head_weight * functional.cross_entropy(logits, labels)
 
     @cached_property
-    def stream(self) -> ReplayStream:
-        job = self.job
-        return ReplayStream(self.buffer, self.teacher, self._views(), job.settings.data.augmentation, job.random)
-
-    @cached_property
     def _head_offsets(self) -> Tensor:
         """What the head's loss adds to the logits. The head unlearns it, so a class that is raised here is lowered."""
         classes = len(self.job.task.names)
@@ -88,17 +111,21 @@ class Replay:
         offsets[self.job.task.old_count :] += self.options.head_margin
         return offsets
 
-    def _views(self) -> Views | None:
-        """Stored views pay only in training, and only if a task replays each of them at least twice."""
+    @cached_property
+    def views(self) -> tuple[ImageSet, Tensor] | None:
+        """Augmented copies of the buffer, with the teacher's features. They pay if training replays each twice."""
         job, views = self.job, self.options.replay_views
         replayed = job.settings.training.rounds * job.settings.training.epochs * len(self.data)
         if not views or not job.round or replayed < 2 * views * len(self.buffer):
             return None
-        purpose = (job.settings.seed, job.task.index, job.site, "views")
         digests = [job.request.bundles[name].digest for name in ("buffer", "teacher")]
-        random = seeds.generator(job.compute.device, *purpose)
-        return warm.keep(
-            ("views", job.site),
-            (purpose, digests, job.settings, job.compute),
-            lambda: Views.of(self.buffer, self.teacher, views, job.settings.data.augmentation, random),
-        )
+        return warm.keep(("views", job.site), (job.task.index, digests, job.settings, job.compute), self._make_views)
+
+    @torch.no_grad()
+    def _make_views(self) -> tuple[ImageSet, Tensor]:
+        job, buffer, count = self.job, self.buffer, self.options.replay_views
+        random = seeds.generator(job.compute.device, job.settings.seed, job.task.index, job.site, "views")
+        pixels = torch.cat([crop_and_flip(buffer.read(slice(None)), self.augmentation, random) for _ in range(count)])
+        images = ImageSet.of(pixels, buffer.labels.repeat(count), buffer.scale, buffer.offset, job.compute)
+        with job.compute.autocast():
+            return images, torch.cat([self.teacher.backbone(batch.images) for batch in images.in_order()])
