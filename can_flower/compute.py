@@ -1,7 +1,10 @@
 """The device, precision, memory layout and thread count that a process works with."""
 
 import os
+import sys
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Self, TypeVar
 
 import torch
@@ -37,11 +40,12 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+@cache
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware computes in bfloat16. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported()
+    return sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 @dataclass(frozen=True)

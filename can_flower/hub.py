@@ -8,22 +8,25 @@ from can_flower.console import say
 from can_flower.errors import InputError
 
 
-def load_pretrained(load: Callable[..., Any], name: str, key: str, **options: Any) -> Any:
-    """Call a library's ``from_pretrained``. It connects only if the model is not on this disk yet."""
+def load_pretrained(
+    load: Callable[..., Any], name: str, key: str, check: Callable[[Any], object] = id, **options: Any
+) -> Any:
+    """Call a library's ``from_pretrained``. It connects only if no model on this disk passes ``check``."""
     with suppress(OSError, ValueError):
-        return load(name, local_files_only=True, **options)
+        check(loaded := load(name, local_files_only=True, **options))
+        return loaded
     try:
         if not name.startswith("/"):
             say(f"Downloading {name} from huggingface.co.")
-        return load(name, **options)
+        check(loaded := load(name, **options))
+        return loaded
     except Exception as error:  # The hub's client raises many kinds, from several libraries.
         cause = str(error).strip().partition("\n")[0]
         advice = "Give a name on huggingface.co or a folder's absolute path, with weights as safetensors."
         raise InputError(f"{key}: cannot load {name!r} ({cause[:200]}). {advice}") from None
 
 
-def require_vocabulary(tokenizer: Any) -> Any:
+def require_vocabulary(tokenizer: Any) -> None:
     """Without its files, transformers quietly builds a tokenizer that reads every word as the same unknown one."""
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError("its tokenizer has no vocabulary")
-    return tokenizer

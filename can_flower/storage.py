@@ -41,8 +41,7 @@ class BundleStore:
     """A folder of bundles, each named by the hash of its content."""
 
     def __init__(self, directory: Path, *, durable: bool = True) -> None:
-        self.directory = directory
-        self.durable = durable
+        self.directory, self.durable = directory, durable
 
     def path(self, digest: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", digest):
@@ -61,7 +60,7 @@ class BundleStore:
         bundle = Bundle(self.path(digest).read_bytes())
         return bundle if bundle.digest == digest else None
 
-    def keep_only(self, digests: Collection[str]) -> None:
+    def keep_only(self, digests: Collection[str | None]) -> None:
         for path in self.directory.glob("*"):
             if path.stem not in digests:
                 path.unlink(missing_ok=True)

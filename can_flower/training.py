@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,30 +32,22 @@ def train(
     the compiler stack, which costs each new process seconds.
     """
     training = compute.training
+    rule: dict[str, Any] = {"lr": lr, "momentum": training.momentum, "weight_decay": training.weight_decay}
+    rule |= {"dampening": 0, "nesterov": False, "maximize": False}
     model.train()
-    momenta = {each: torch.zeros_like(each) for each in model.parameters() if each.requires_grad}
+    momenta: dict[Tensor, Tensor] = {each: torch.zeros_like(each) for each in model.parameters() if each.requires_grad}
     total, steps = torch.zeros((), device=compute.device), 0
     for batch in batches:
         with compute.autocast():
             value = loss(batch)
         value.backward()
-        parameters: list[Tensor] = [each for each in momenta if each.grad is not None]
+        parameters = [each for each in momenta if each.grad is not None]
         with torch.no_grad():
             if training.clip:
                 nn.utils.clip_grad_norm_(parameters, training.clip, foreach=True)
-            sgd(
-                parameters,
-                [each.grad for each in parameters],  # type: ignore[misc]
-                [momenta[each] for each in parameters] if training.momentum else [None] * len(parameters),  # type: ignore[index]
-                foreach=not training.fused,
-                fused=training.fused,
-                weight_decay=training.weight_decay,
-                momentum=training.momentum,
-                lr=lr,
-                dampening=0,
-                nesterov=False,
-                maximize=False,
-            )
+            gradients: list[Any] = [each.grad for each in parameters]
+            buffers: list[Tensor | None] = [momenta[each] if training.momentum else None for each in parameters]
+            sgd(parameters, gradients, buffers, foreach=not training.fused, fused=training.fused, **rule)
             total += value
         for each in parameters:
             each.grad = None
@@ -62,14 +55,10 @@ def train(
     return total.item() / max(steps, 1)
 
 
-@torch.no_grad()
-def score(model: nn.Module, images: ImageSet, classes: int, compute: Compute) -> tuple[list[int], list[int]]:
+def score(model: nn.Module, images: ImageSet, classes: int) -> tuple[list[int], list[int]]:
     """Per class, how many images the model gets right, and how many there are."""
-    model.eval()
-    correct = torch.zeros(classes, dtype=torch.long, device=compute.device)
-    for batch in images.in_order():
-        correct.index_add_(0, batch.labels, (model(batch.images).argmax(1) == batch.labels).long())
-    return correct.tolist(), images.class_counts(classes).tolist()
+    right = images.labels[outputs(model, images).argmax(1) == images.labels]
+    return right.bincount(minlength=classes).tolist(), images.class_counts(classes).tolist()
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from can_flower.compute import Compute
-from can_flower.config import Augmentation, Preprocessing
+from can_flower.config import Augmentation, Preprocessing, Settings
 from can_flower.data.augment import crop_and_flip, jitter_brightness
 from can_flower.messages import Bundle
 
@@ -111,6 +111,10 @@ class ImageSet:
         for chunk in order.split(batch_size * max(1, self._chunk_size() // batch_size)):
             images, labels = self.augmented(chunk, augmentation, generator)
             yield from map(Batch, images.split(batch_size), labels.split(batch_size))
+
+    def epochs(self, count: int, settings: Settings, generator: torch.Generator) -> Iterator[Batch]:
+        for _ in range(count):
+            yield from self.epoch(settings.training.batch_size, settings.data.augmentation, generator)
 
     def _chunk_size(self) -> int:
         return CHUNK_PIXELS[self.compute.device.type] // self.pixels.shape[1] ** 2

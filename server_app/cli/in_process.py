@@ -6,26 +6,25 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from can_flower.messages import SITE_FAILED
+from can_flower import internals
 from client_app import warm
 from client_app.app import app
-from server_app.cli import flower_internals
 from server_app.runner import Runner
 
 
 class InProcessGrid(Grid):
     """``nodes`` maps each node's id to its node config. By default there is one simulated node."""
 
+    run: Any = None
+
     def __init__(self, nodes: dict[int, dict[str, Any]] | None = None, client: ClientApp = app) -> None:
-        flower_internals.allow_messages()
-        self.nodes: dict[int, dict[str, Any]] = (
-            {2: {"partition-id": 0, "num-partitions": 1}} if nodes is None else nodes
-        )
-        self.client = client
+        internals.allow_messages()
+        simulated: dict[str, Any] = {"partition-id": 0, "num-partitions": 1}
+        self.nodes, self.client = {2: simulated} if nodes is None else nodes, client
         self.replies: dict[str, Message] = {}
 
     def get_node_ids(self) -> Iterable[int]:
@@ -35,7 +34,7 @@ class InProcessGrid(Grid):
         identifiers = []
         for message in messages:
             identifiers.append(uuid.uuid4().hex)
-            flower_internals.set_identifier(message, identifiers[-1])
+            internals.set_identifier(message, identifiers[-1])
             if reply := self.deliver(copy.deepcopy(message)):
                 self.replies[identifiers[-1]] = copy.deepcopy(reply)
         return identifiers
@@ -46,8 +45,6 @@ class InProcessGrid(Grid):
         try:
             with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
                 return self.client(message, Context(1, node, self.nodes[node], RecordDict(), {}))
-        except Exception as error:
-            return Message(Error(SITE_FAILED, repr(error)), reply_to=message)
         finally:
             torch.set_num_threads(threads)
 
@@ -63,11 +60,7 @@ class InProcessGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def set_run(self, run: Any) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Any:
-        return self._run
+        self.run = run
 
 
 def launch(runner: Runner) -> None:

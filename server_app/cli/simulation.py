@@ -8,18 +8,20 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from can_flower import offline
+from can_flower import internals, offline
 from can_flower.compute import available_cores, thread_count
 from can_flower.errors import FederationError, InputError
 from client_app.app import app
-from server_app.cli import flower_internals
 from server_app.runner import Runner
+
+QUIET_RAY: dict[str, Any] = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR}
 
 
 def gpu_share(actors: int, gpus: int) -> float:
@@ -46,19 +48,12 @@ def launch(runner: Runner) -> None:
     with tempfile.TemporaryDirectory(prefix="can-flower-") as home:
         inherited = {"PYTHONPATH": os.pathsep.join(sys.path), "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
         with patch.dict(os.environ, offline.quiet_home(Path(home)) | inherited):
-            ray.init(
-                "local",
-                num_cpus=actors,
-                num_gpus=gpus,
-                include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-            )
+            ray.init("local", num_cpus=actors, num_gpus=gpus, **QUIET_RAY)
         signal.signal(signal.SIGTERM, on_terminate)  # Ray has put in its own.
         # The engine gets a thread of its own, so that Ctrl-C need not wait for it to wind down.
         engine = ThreadPoolExecutor(max_workers=1)
         try:
-            engine.submit(flower_internals.simulate, server, app, sites, gpu_share(actors, gpus)).result()
+            engine.submit(internals.simulate, server, app, sites, gpu_share(actors, gpus)).result()
         except RuntimeError as error:
             if error.__cause__ is None:
                 raise
