@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from can_flower.data.tasks import merge_names, plan_domains, plan_tasks, registry
+from can_flower.protocol.envelope import Description
 from server_app.runs.directory import Manifest
-from strategies.roster import Description
 
 Plan = Callable[[list[list[str]]], list[list[str]]]
 

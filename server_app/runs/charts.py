@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -42,9 +41,9 @@ def _svg(axes: Axes) -> str:
 def accuracy_chart(results: Mapping[str, Any]) -> str:
     axes, rows = _axes("After task", "Accuracy (%)"), results["accuracy"]
     for task in range(len(rows)):
-        figures = [math.nan if row[task] is None else row[task] for row in rows[task:]]
+        figures = np.array([row[task] for row in rows[task:]], dtype=float)
         axes.plot(range(task + 1, len(rows) + 1), figures, ".-", alpha=0.6, label=f"Task {task + 1}")
-    overall = [math.nan if figure is None else figure for figure in results["overall_accuracy"]]
+    overall = np.array(results["overall_accuracy"], dtype=float)
     (line,) = axes.plot(range(1, len(rows) + 1), overall, "ko-", linewidth=2.5, label="All so far")
     axes.set_ylim(0, 103)
     axes.legend(handles=axes.lines if len(rows) <= 10 else [line], fontsize=8, ncols=3, frameon=False)
@@ -62,7 +61,7 @@ def comparison_chart(name: str, groups: Sequence[Sequence[Figures]]) -> str:
     axes = _axes("After task", name)
     for index, curves in enumerate(groups):
         points = [spread(figures) for figures in zip_longest(*curves)]
-        means = np.array([point.mean if point else math.nan for point in points])
+        means = np.array([point.mean if point else np.nan for point in points])
         deviations = np.array([(point.deviation or 0) if point else 0 for point in points])
         (colour, marker, _), tasks = style_of(index), range(1, len(points) + 1)
         axes.plot(tasks, means, color=colour, marker=marker, markersize=4)

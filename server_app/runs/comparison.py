@@ -4,28 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
-
-from can_flower.metrics import Spread, spread
+from can_flower.metrics import spread
 from can_flower.storage import write_atomically
 from server_app.runs import charts
+from server_app.runs.report import render
+from server_app.runs.results import figures_of
 
 Runs = Mapping[str, list[dict[str, Any]]]
 """By label, the results of one run or of several seeds."""
 
+CURVES = {"overall_accuracy": "Accuracy on all so far (%)", "first_task_accuracy": "Accuracy on the first task (%)"}
+COLUMNS = ("final_accuracy", "average_accuracy", "forgetting", "seconds", "megabytes")
 TEMPLATE = """\
-<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>can-flower: {{ title }}</title>
-<style>
-  body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; max-width: 1040px; margin: 24px auto; padding: 0 16px }
-  img { max-width: 100% } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-  th, td { padding: 3px 9px; text-align: right; border-bottom: 1px solid #dde2e8 } th:first-child { text-align: left }
-</style>
-<h1>{{ title }}</h1>
 {% for heading, pictures, rows in sections %}
 {% if heading %}<h2>{{ heading }}</h2>{% endif %}
 {% for name, picture in pictures.items() %}<img alt="{{ name }}" src="{{ picture }}">{% endfor %}
@@ -42,25 +32,14 @@ TEMPLATE = """\
 
 
 def write_comparison(path: Path, title: str, sections: Mapping[str, Runs]) -> None:
-    template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(TEMPLATE)
-    shown = [(heading, _pictures(runs), _rows(runs)) for heading, runs in sections.items() if runs]
-    write_atomically(path, template.render(title=title, sections=shown).encode(errors="replace"), durable=False)
+    shown = [(heading, *_section(runs)) for heading, runs in sections.items() if runs]
+    write_atomically(path, render(TEMPLATE, name=title, sections=shown), durable=False)
 
 
-def _pictures(runs: Runs) -> dict[str, str]:
-    curves = {
-        "Accuracy on all so far (%)": [[run["overall_accuracy"] for run in each] for each in runs.values()],
-        "Accuracy on the first task (%)": [
-            [[row[0] for row in run["accuracy"]] for run in each] for each in runs.values()
-        ],
-    }
-    return {name: charts.comparison_chart(name, groups) for name, groups in curves.items()}
-
-
-def _rows(runs: Runs) -> list[tuple[str, tuple[str, str, str], list[Spread | int | None]]]:
-    rows = []
-    for index, (label, each) in enumerate(runs.items()):
-        figures = [[run[key] for run in each] for key in ("final_accuracy", "average_accuracy", "forgetting")]
-        figures += [[run["seconds"]["total"] for run in each], [sum(run["bytes"].values()) / 1e6 for run in each]]
-        rows.append((label, charts.style_of(index), [*map(spread, figures), len(each)]))
-    return rows
+def _section(runs: Runs) -> tuple[dict[str, str], list[tuple[Any, ...]]]:
+    """Its charts, and for each label a row."""
+    groups = [list(map(figures_of, each)) for each in runs.values()]
+    curves = {name: [[run[key] for run in each] for each in groups] for key, name in CURVES.items()}
+    cells = [[*(spread([run[key] for run in each]) for key in COLUMNS), len(each)] for each in groups]
+    rows = [(label, charts.style_of(index), cells[index]) for index, label in enumerate(runs)]
+    return {name: charts.comparison_chart(name, each) for name, each in curves.items()}, rows

@@ -12,7 +12,7 @@ from can_flower.errors import InputError
 from can_flower.storage import write_atomically
 from server_app.runs import charts
 from server_app.runs.directory import RunDirectory
-from server_app.runs.report_template import TEMPLATE
+from server_app.runs.report_template import HEAD, TEMPLATE
 from server_app.runs.results import percent, results_of
 
 CLASSES_SHOWN = 200
@@ -29,6 +29,12 @@ PHASES = {
 }
 
 
+def render(template: str, **values: Any) -> bytes:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["percent"] = percent
+    return environment.from_string(HEAD + template).render(values).encode(errors="replace")
+
+
 def write_report(run: RunDirectory) -> Path:
     results, finished = results_of(run, "running"), run.checkpoint.task
     if not finished:
@@ -36,9 +42,8 @@ def write_report(run: RunDirectory) -> Path:
     classes = registry(results["tasks"][:finished])
     shown = list(enumerate(classes))[-CLASSES_SHOWN:]
     rounds, weights = _rounds(run), results.get("forgetting_weights")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["percent"] = percent
-    page = environment.from_string(TEMPLATE).render(
+    page = render(
+        TEMPLATE,
         name=run.path.name,
         results=results,
         settings=run.manifest.settings,
@@ -56,16 +61,15 @@ def write_report(run: RunDirectory) -> Path:
             if task and sites
         ],
     )
-    write_atomically(run.path / "report.html", page.encode(errors="replace"), durable=False)
+    write_atomically(run.path / "report.html", page, durable=False)
     return run.path / "report.html"
 
 
 def _rounds(run: RunDirectory) -> list[dict[str, Any]]:
     log = run.path / "rounds.jsonl"
     text = log.read_bytes()[: run.checkpoint.log_bytes] if log.exists() else b""
-    return [
-        json.loads(line) for line in text.splitlines(keepends=True) if line.startswith(b"{") and line.endswith(b"}\n")
-    ]
+    lines = text.splitlines(keepends=True)
+    return [json.loads(line) for line in lines if line.startswith(b"{") and line.endswith(b"}\n")]
 
 
 def _gallery(run: RunDirectory, shown: list[tuple[int, str]]) -> list[tuple[str, str]]:

@@ -1,11 +1,6 @@
-"""The report's page. It lives in a .py file because a Flower bundle carries no .html."""
+"""The report's page, and the head of every page. They live in a .py file because a Flower bundle carries no .html."""
 
-TEMPLATE = """\
-{% macro heat(value) -%}
-  {% if value is none %}<td class="absent">n/a</td>
-  {%- else %}<td style="background: hsl(205 70% {{ (97 - 0.4 * value) | round }}%)">{{ value | percent }}</td>
-  {%- endif %}
-{%- endmacro -%}
+HEAD = """\
 <!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -16,7 +11,7 @@ TEMPLATE = """\
   body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; max-width: 1040px; margin: 24px auto; padding: 0 16px }
   h1 { margin: 0 } h2 { margin: 26px 0 4px; font-size: 19px } p { margin: 4px 0 10px; color: #56616e }
   .row { display: flex; flex-wrap: wrap; gap: 12px 36px; align-items: flex-start }
-  .row > img { max-width: 100% } .wide { overflow-x: auto; max-width: 100% }
+  img { max-width: 100% } .wide { overflow-x: auto; max-width: 100% }
   .figure b { display: block; font-size: 28px }
   table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 13px }
   th, td { padding: 3px 7px; text-align: right; border: 1px solid #fff; white-space: nowrap }
@@ -29,6 +24,13 @@ TEMPLATE = """\
   figure img { width: 100%; display: block; image-rendering: pixelated }
 </style>
 <h1>{{ name }}</h1>
+"""
+TEMPLATE = """\
+{% macro heat(value) -%}
+  {% if value is none %}<td class="absent">n/a</td>
+  {%- else %}<td style="background: hsl(205 70% {{ (97 - 0.4 * value) | round }}%)">{{ value | percent }}</td>
+  {%- endif %}
+{%- endmacro -%}
 <p>{{ results.method }}, {{ settings.model.name }}, seed {{ results.seed }}:
 {{ results.accuracy | length }} of {{ results.tasks | length }} tasks learnt,
 {% if results.evaluated_on %}scored on {{ results.evaluated_on }} images{% else %}with no images to score on{% endif %}.</p>

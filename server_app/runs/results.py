@@ -1,5 +1,6 @@
 """results.json and the closing table, both derived from the last checkpoint."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from rich.table import Table
@@ -13,10 +14,8 @@ from server_app.runs.directory import FORMAT, RunDirectory
 
 def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict[str, Any]:
     checkpoint, settings = run.checkpoint, run.manifest.settings
-    top_k, with_task_id = (
-        [figures.get(task) for task in range(checkpoint.task)]
-        for figures in (checkpoint.top_k_accuracy, checkpoint.task_id_accuracy)
-    )
+    top_k = [checkpoint.top_k_accuracy.get(task) for task in range(checkpoint.task)]
+    with_task_id = [checkpoint.task_id_accuracy.get(task) for task in range(checkpoint.task)]
     return checkpoint.values.get("records", {}) | {
         "format": FORMAT,
         "status": status,
@@ -42,6 +41,12 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
     }
 
 
+def figures_of(results: Mapping[str, Any]) -> dict[str, Any]:
+    """The results, with the figures by which runs are compared."""
+    costs = {"seconds": results["seconds"]["total"], "megabytes": sum(results["bytes"].values()) / 1e6}
+    return {**results, **costs, "first_task_accuracy": [row[0] for row in results["accuracy"]]}
+
+
 def write_results(run: RunDirectory, status: str, error: str | None = None) -> dict[str, Any]:
     results = results_of(run, status, error)
     write_json(run.path / "results.json", results, durable=status != "running")
@@ -53,10 +58,8 @@ def percent(figure: float | None) -> str:
 
 
 def show_results(results: dict[str, Any]) -> None:
-    rows = results["accuracy"]
-    table = Table(
-        "After task", title="Accuracy (%)", caption=results["evaluated_on"] and f"on {results['evaluated_on']} images"
-    )
+    rows, source = results["accuracy"], results["evaluated_on"]
+    table = Table("After task", title="Accuracy (%)", caption=source and f"on {source} images")
     first = max(0, len(rows) - 10)
     for heading in [*map(str, range(first + 1, len(rows) + 1)), "All"]:
         table.add_column(heading, justify="right")

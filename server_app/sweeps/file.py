@@ -3,10 +3,9 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
@@ -22,17 +21,18 @@ MAXIMUM_RUNS = 10_000
 HARMLESS = (*OPERATIONAL, "data.download")
 """Keys that leave an experiment as it is. Published figures also allow for ``data.public``, which no preset names."""
 
-Figure = Literal[
-    "final_accuracy",
-    "average_accuracy",
-    "forgetting",
-    "final_task_id_accuracy",
-    "final_top_k_accuracy",
-    "overall_accuracy",
-    "first_task_accuracy",
-    "seconds",
-    "megabytes",
-]
+HEADINGS = {
+    "final_accuracy": "Final accuracy",
+    "average_accuracy": "Average accuracy",
+    "forgetting": "Forgetting",
+    "final_task_id_accuracy": "Given the task",
+    "final_top_k_accuracy": "Top-k accuracy",
+    "overall_accuracy": "Accuracy after task",
+    "first_task_accuracy": "First task after task",
+    "seconds": "Seconds",
+    "megabytes": "Traffic, MB",
+}
+Figure: Any = Literal[*HEADINGS]
 Groups = dict[str, dict[str, Any]]
 
 
@@ -60,21 +60,18 @@ class SweepFile(Section):
     """By figure and method, an entry for each setting."""
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     method: str
     setting: str
     settings: Settings
 
     @property
     def folder(self) -> Path:
-        return Path(
-            *(folder_name(label) for label in (self.setting, self.method) if label), f"seed-{self.settings.seed}"
-        )
+        labels = filter(None, (self.setting, self.method))
+        return Path(*map(folder_name, labels), f"seed-{self.settings.seed}")
 
 
-@dataclass(frozen=True)
-class Sweep:
+class Sweep(NamedTuple):
     file: SweepFile
     methods: list[str]
     settings: list[str]
@@ -104,9 +101,7 @@ def read_sweep(
         raise InputError("A sweep has several seeds. In place of seed=, give --seeds.")
     for label in set(only) - file.methods.keys() - file.settings.keys():
         raise InputError(f"--only: {path} has no {label!r}.{suggestion(label, [*file.methods, *file.settings])}")
-    methods, settings = (
-        [each for each in group if each in only] or [*group] for group in (file.methods, file.settings)
-    )
+    methods, settings = ([key for key in each if key in only] or [*each] for each in (file.methods, file.settings))
     seeds = list(dict.fromkeys(seeds or file.seeds))
     if (count := len(methods) * len(settings) * len(seeds)) > MAXIMUM_RUNS:
         raise InputError(f"{path} asks for {count:,} runs; the limit is {MAXIMUM_RUNS:,}.")

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 import yaml
@@ -51,12 +52,9 @@ def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
                 _publish(sweep, results, out)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        curves = {
-            setting: {
-                method: runs for method in sweep.methods if (runs := tables.runs_of(sweep, results, method, setting))
-            }
-            for setting in sweep.settings
-        }
+        curves: dict[str, dict[str, list[dict[str, Any]]]] = {setting: {} for setting in sweep.settings}
+        for trial in (trial for trial in sweep.trials if trial.folder in results):
+            curves[trial.setting].setdefault(trial.method, []).append(results[trial.folder])
         write_comparison(out / "report.html", sweep.file.title, curves)
     print(printable((out / "table.md").read_text("utf-8")), end="")
     if failed:

@@ -4,43 +4,30 @@ import csv
 import io
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from can_flower.metrics import Spread, spread
 from server_app.cli.predictions import as_text
-from server_app.sweeps.file import Figure, Sweep
+from server_app.runs.results import figures_of
+from server_app.sweeps.file import HEADINGS, Sweep
 
 Results = Mapping[Path, dict[str, Any]]
-HEADINGS: dict[Figure, str] = {
-    "final_accuracy": "Final accuracy",
-    "average_accuracy": "Average accuracy",
-    "forgetting": "Forgetting",
-    "final_task_id_accuracy": "Given the task",
-    "final_top_k_accuracy": "Top-k accuracy",
-    "overall_accuracy": "Accuracy after task",
-    "first_task_accuracy": "First task after task",
-    "seconds": "Seconds",
-    "megabytes": "Traffic, MB",
-}
 BY_TASK = ("overall_accuracy", "first_task_accuracy")
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " "}
 LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"} | {sign: f"{{{sign}}}" for sign in "[]*"}
 LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "β": r"$\beta$", "λ": r"$\lambda$", "τ": r"$\tau$"}
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     setting: str
-    figure: Figure
+    figure: str
     task: int | None
     """From 1, for a figure that each task has."""
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     measured: Spread | None
     published: float | None
     planned: int
@@ -53,8 +40,7 @@ class Entry:
         return text if self.published is None else f"{text} [{self.published:.2f}]".lstrip()
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     title: str
     note: str
     columns: list[Column]
@@ -78,11 +64,8 @@ def runs_of(sweep: Sweep, results: Results, method: str, setting: str) -> list[d
 
 
 def figure_of(run: Mapping[str, Any], column: Column) -> float | None:
-    if column.task:
-        values = run["overall_accuracy"] if column.figure == "overall_accuracy" else [row[0] for row in run["accuracy"]]
-        return _at(values, column.task)
-    derived = {"seconds": run["seconds"]["total"], "megabytes": sum(run["bytes"].values()) / 1e6}
-    return {**run, **derived}[column.figure]
+    figure = figures_of(run)[column.figure]
+    return _at(figure, column.task) if column.task else figure
 
 
 def tabulate(sweep: Sweep, results: Results) -> Table:
@@ -92,17 +75,11 @@ def tabulate(sweep: Sweep, results: Results) -> Table:
     for setting, figure in product(sweep.settings, sweep.file.figures):
         tasks = max((len(run["accuracy"]) for method in sweep.methods for run in runs[method, setting]), default=1)
         columns += [Column(setting, figure, task) for task in (range(1, tasks + 1) if figure in BY_TASK else [None])]
-    rows = {
-        method: [
-            Entry(
-                spread([figure_of(run, column) for run in runs[method, column.setting]]),
-                _published(sweep, method, column),
-                0 if (method, column.setting) in sweep.refused else len(seeds),
-            )
-            for column in columns
-        ]
-        for method in sweep.methods
-    }
+    rows: dict[str, list[Entry]] = {method: [] for method in sweep.methods}
+    for method, column in product(sweep.methods, columns):
+        measured = spread([figure_of(run, column) for run in runs[method, column.setting]])
+        planned = 0 if (method, column.setting) in sweep.refused else len(seeds)
+        rows[method].append(Entry(measured, _published(sweep, method, column), planned))
     listed = ", ".join(map(str, seeds))
     notes = [f"Mean ± sample deviation over the seeds {listed}." if len(seeds) > 1 else f"Seed {listed} alone."]
     if len(sweep.file.figures) == 1 and not any(column.task or not column.setting for column in columns):
