@@ -11,10 +11,11 @@ from torch.nn import functional
 from benchmarks import usual
 from benchmarks.workload import CLASSES, Workload
 from can_flower.compute import Compute
+from can_flower.data.tasks import Task
 from can_flower.models.classifier import freeze
-from can_flower.replay.synthesis import Synthesis, SynthesisOptions
 from client_app.learners.methods.can import CanLearner
-from strategies.averaging import average
+from strategies.aggregation.seam import aggregate
+from strategies.methods.can import CanStrategy, Synthesis
 
 Figures = dict[str, float]
 
@@ -38,8 +39,9 @@ def local_training(workload: Workload, repeats: int) -> Figures:
     compute = Compute.choose(training, settings.federation.sites).activate()
     server, teacher, (data, buffer) = workload.model(2 * CLASSES), workload.model(CLASSES), workload.pictures()
     job, weights = workload.job(compute), server.pack()
+    model = CanLearner(job).model
     if training.compile:
-        job.model.backbone.compile(dynamic=True)
+        model.backbone.compile(dynamic=True)
     bare = compute.place(workload.model(2 * CLASSES)).train()
     batch = job.data.augmented(
         torch.arange(2 * training.batch_size) % workload.images, settings.data.augmentation, job.random
@@ -47,7 +49,7 @@ def local_training(workload: Workload, repeats: int) -> Figures:
     steps = round(training.epochs * workload.images / training.batch_size)
 
     def product() -> None:
-        CanLearner(replace(job, model=job.model.load(weights.tensors()))).train()
+        CanLearner(replace(job, model=model.load(weights.tensors()))).train()
 
     def limit() -> None:
         for _ in range(steps):
@@ -76,10 +78,12 @@ def synthesis(workload: Workload, repeats: int) -> Figures:
     settings = settings.model_copy(update={"method": settings.method | {"synthesis": schedule}})
     compute = Compute.choose(settings.training).activate()
     server, experts = workload.model(2 * CLASSES), [workload.model(2 * CLASSES) for _ in range(CLASSES)]
+    strategy = CanStrategy(settings, server, compute)
+    strategy.task = Task([[str(label) for label in range(2 * CLASSES)]])
 
     def product() -> None:
         frozen = [freeze(expert, compute) for expert in experts]
-        Synthesis(server, frozen * 2, SynthesisOptions.pick(settings.method), settings, compute, seed=0).run()
+        Synthesis(strategy, frozen * 2).run()
 
     seconds = race(repeats, usual=lambda: usual.Synthesis(server, experts, settings).run(), product=product)
     images = schedule["rounds"] * schedule["steps"] * schedule["batch_size"]
@@ -91,6 +95,7 @@ def averaging(workload: Workload, repeats: int) -> Figures:
     """The mean of five models."""
     Compute.choose(workload.settings.training).activate()
     models = [workload.model(2 * CLASSES).cpu().state_dict() for _ in range(5)]
-    seconds = race(repeats, usual=lambda: usual.average(models), product=lambda: average(models, [1] * 5))
+    parts = list(zip("abcde", models, strict=True))
+    seconds = race(repeats, usual=lambda: usual.average(models), product=lambda: aggregate(parts, lambda site: 1))
     times = {f"{name}, ms": 1000 * spent for name, spent in seconds.items()}
     return times | {"product / usual": seconds["usual"] / seconds["product"]}

@@ -7,13 +7,13 @@ The head never feeds back into training, so this gives the very model of the sam
 from pathlib import Path
 
 from can_flower import load_model
-from server_app.methods import Method
+from server_app.methods import METHODS, Method
 from strategies.continual import ContinualStrategy
-from strategies.methods.can import CanPlusOptions
+from strategies.methods.can import CanOptions
 
 
 class Reheaded(ContinualStrategy):
-    class Options(CanPlusOptions):
+    class Options(CanOptions):
         source: Path = Path()
 
     options: Options
@@ -27,4 +27,4 @@ class Reheaded(ContinualStrategy):
         self.model.load(trained.model.state_dict())
 
 
-METHOD = Method(strategy=Reheaded)
+METHOD = Method(strategy=Reheaded, defaults=METHODS["can-plus"].defaults)

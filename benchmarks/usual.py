@@ -19,7 +19,7 @@ from torchvision import transforms
 
 from can_flower.config import Settings
 from can_flower.models.classifier import Classifier
-from can_flower.models.generator import Generator
+from can_flower.models.generator import Generator, GeneratorSettings
 
 Weights = dict[str, Tensor]
 
@@ -134,7 +134,7 @@ class Synthesis:
 
     def run(self) -> Tensor:
         settings, schedule, classes = self.settings, self.settings.method["synthesis"], len(self.server.head.bias)
-        generator = Generator(settings.data.image_size, schedule["width"]).to(self.device)
+        generator = Generator(settings.data.image_size, GeneratorSettings.pick(schedule)).to(self.device)
         crop = transforms.RandomCrop(settings.data.image_size, settings.data.augmentation.padding)
         augment = transforms.Compose([crop, transforms.RandomHorizontalFlip()])
         class_codes, pool = torch.randn(classes, 256, device=self.device), []

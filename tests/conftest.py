@@ -7,8 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from can_flower import offline
-from server_app.cli import flower_internals
+from can_flower import internals, offline
 from tests import stand_ins, support
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -22,7 +21,7 @@ def offline_environment(tmp_path_factory):
     os.environ.update(offline.quiet_home(home), FLWR_HOME=str(home / "flwr"), HF_HUB_OFFLINE="1")
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     torch.set_num_threads(1)
-    flower_internals.allow_messages()
+    internals.allow_messages()
 
 
 @pytest.fixture(scope="session")

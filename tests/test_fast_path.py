@@ -10,11 +10,12 @@ from benchmarks import usual
 from benchmarks.workload import Workload
 from can_flower.compute import Compute
 from can_flower.models.classifier import freeze
-from can_flower.replay.synthesis import Synthesis, SynthesisOptions
 from server_app import actions
 from server_app.cli import simulation
 from server_app.settings import load_settings
+from strategies.methods.can import Synthesis
 from tests import support
+from tests.methods.bench import strategy_of
 
 DEVICES = ["cpu", support.CUDA]
 ALL_OFF = dict.fromkeys(
@@ -67,7 +68,7 @@ def test_the_synthesis_loss_and_its_gradient_agree(device):
     *experts, reference = others
     plain = usual.Synthesis(server, experts, workload.settings)
     frozen = [freeze(expert, compute) for expert in experts]
-    fast = Synthesis(server, frozen * 5, SynthesisOptions.pick(workload.settings.method), workload.settings, compute, 0)
+    fast = Synthesis(strategy_of(workload.settings, server, compute), frozen * 5)
     plain.reference, fast.frozen_reference = reference, freeze(reference, compute)
     labels, spans = fast.labels_of(0)
     images = torch.randn(len(labels), 3, 16, 16, device=device, requires_grad=True)

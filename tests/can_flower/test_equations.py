@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from can_flower.data.tasks import Task
-from can_flower.models.generator import Generator
-from can_flower.replay import budgets, experts, losses
-from can_flower.replay.pool import Pool
-from can_flower.replay.prior import BatchNormPrior, ChannelStatistics
+from can_flower.internals import ChannelStatistics
+from can_flower.methods import can
+from can_flower.models.generator import Generator, GeneratorSettings
+from can_flower.replay import budgets, losses
+from can_flower.replay.prior import BatchNormPrior
+from strategies.parts.pool import Pool
 from tests.support import CPU, image_set
 
 
@@ -21,31 +23,31 @@ def logits(*rows):
 
 
 def test_eq_1_the_generator_has_the_layers_of_table_4():
-    generator = Generator(32, 128)
+    generator = Generator(32, GeneratorSettings(width=128))
 
     # Linear 256 → 8192 and its BatchNorm; convolutions 128 → 128 → 64 → 3, each with a BatchNorm.
     expected = 257 * 8192 + 2 * 8192 + 9 * (128 * 128 + 128 * 64 + 64 * 3) + 3 + 2 * (128 + 64 + 3)
     assert sum(each.numel() for each in generator.parameters()) == expected
     assert generator(torch.randn(2, 256)).shape == (2, 3, 32, 32)
-    assert Generator(10, 4)(torch.randn(2, 256)).shape == (2, 3, 10, 10)
+    assert Generator(10, GeneratorSettings(width=4))(torch.randn(2, 256)).shape == (2, 3, 10, 10)
 
 
 def test_eq_2_one_lucky_image_makes_no_expert():
     # 1 of 1 scores 2/3, and 8 of 10 scores 9/12.
-    scores = {"lucky": [experts.expertise(1, 1)], "steady": [experts.expertise(8, 10)]}
+    scores = {"lucky": [can.expertise(1, 1)], "steady": [can.expertise(8, 10)]}
 
     assert scores == {"lucky": [2 / 3], "steady": [0.75]}
-    assert experts.expert_map(scores, 1) == ["steady"]
+    assert can.expert_map(scores, 1) == ["steady"]
 
 
 def test_eq_2_ties_go_by_name_and_no_images_is_no_candidacy():
-    scores = {"b": [0.5, 0.1, experts.expertise(0, 0)], "a": [0.5, None, None]}
+    scores = {"b": [0.5, 0.1, can.expertise(0, 0)], "a": [0.5, None, None]}
 
-    assert experts.expert_map(scores, 3) == ["a", "b", None]
+    assert can.expert_map(scores, 3) == ["a", "b", None]
 
 
 def test_eq_3_is_the_experts_cross_entropy():
-    loss = losses.navigation_loss(logits([0.5, 0.5], [0.75, 0.25]), torch.tensor([0, 1]))
+    loss = can.navigation_loss(logits([0.5, 0.5], [0.75, 0.25]), torch.tensor([0, 1]))
 
     assert loss.item() == pytest.approx((log(2) + log(4)) / 2)
 
@@ -59,7 +61,7 @@ def test_eq_4_rewards_disagreement_only_where_the_reference_is_right():
 
 
 def test_eq_5_mixes_the_two_losses():
-    assert losses.synthesis_loss(torch.tensor(2.0), -1.0, 0.67).item() == pytest.approx(0.66 - 0.67, abs=1e-6)
+    assert can.synthesis_loss(torch.tensor(2.0), -1.0, 0.67).item() == pytest.approx(0.66 - 0.67, abs=1e-6)
 
 
 def test_eq_6_the_profiling_buffer_is_even_and_the_probe_lies_outside_it():
@@ -93,7 +95,7 @@ def test_where_tasks_share_a_class_each_keeps_its_own_images_of_it():
 
 
 def test_eq_7_inverts_accuracy_above_a_floor():
-    assert budgets.forgetting_weights([0.8, 0.2, 0.01], epsilon=0.05) == [1.25, 5, 20]
+    assert can.forgetting_weights([0.8, 0.2, 0.01], epsilon=0.05) == [1.25, 5, 20]
 
 
 @pytest.mark.parametrize(

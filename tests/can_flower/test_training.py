@@ -9,8 +9,9 @@ from can_flower.compute import Compute
 from can_flower.config import Settings, TrainingSettings
 from can_flower.data.images import Batch
 from can_flower.models.classifier import Classifier, freeze
-from can_flower.replay.inversion import quantise
-from can_flower.replay.synthesis import Synthesis, SynthesisOptions
+from strategies.methods.can import Synthesis
+from strategies.parts.pool import quantise
+from tests.methods.bench import strategy_of
 from tests.support import CPU
 
 SMALL = Settings(model={"name": "cnn"}, data={"image_size": 8}, training={"batch_size": 8})
@@ -120,9 +121,9 @@ def test_synthesis_follows_each_classs_expert_and_leaves_the_model_alone(sign):
     model, experts = classifier(2), [Brightness(sign), Brightness(sign)]
     before = copy.deepcopy(model.state_dict())
     schedule = {"width": 8, "warmup_rounds": 1, "rounds": 2, "steps": 10, "batch_size": 12, "reference_steps": 1}
-    options = SynthesisOptions(synthesis=schedule | {"lr": 0.02}, bn_weight=0.001)
+    method = {"name": "can", "synthesis": schedule | {"lr": 0.02}, "bn_weight": 0.001}
 
-    (pool,) = Synthesis(model, experts, options, SMALL, CPU, seed=0).run().in_order()
+    (pool,) = Synthesis(strategy_of(SMALL.model_copy(update={"method": method}), model), experts).run().in_order()
 
     assert pool.labels.bincount().tolist() == [12, 12]
     assert [expert.rows for expert in experts] == [{6}, {6}]

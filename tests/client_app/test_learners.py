@@ -8,11 +8,12 @@ from benchmarks.workload import Workload
 from can_flower.compute import Compute
 from can_flower.data.images import Batch
 from can_flower.data.tasks import Task
-from can_flower.messages import Payload
+from can_flower.methods.can import Expertise, Profile
 from client_app.learners.base import Learner
 from client_app.learners.methods.can import CanLearner
 from client_app.learners.methods.lwf import LwfLearner
 from tests import support
+from tests.methods.bench import ask
 
 
 def job(precision="float32", **changes):
@@ -96,20 +97,20 @@ def test_expertise_is_scored_on_own_images_for_new_classes_and_on_the_buffer_for
         always(learner.model, label)
 
         # Two images of each class: 2 right is 3/4, and none right is 1/4.
-        assert learner.answer("expertise").values["scores"] == [0.75 if each == label else 0.25 for each in range(10)]
+        assert ask(learner, Expertise(classes=10))["scores"].tolist() == [
+            0.75 if each == label else 0.25 for each in range(10)
+        ]
 
 
 def test_profiling_takes_tau_steps_and_measures_on_the_probe():
     given = job(**{"method.profile_steps": 3})
     probe = support.image_set(support.pictures("red", 5), [0, 0, 1, 2, 3]).pack()
     task = Task([["0", "1", "2"], ["3", "4"], given.task.history[1]])
-    learner = CanLearner(
-        replace(given, task=task, request=given.request | Payload({"probe_sizes": [4, 1]}, {"probe": probe}))
-    )
+    learner = CanLearner(replace(given, task=task))
     always(learner.model, 0)
 
     # 2 of the first task's 4 are right, and none of the second's, which is raised to ε = 0.05.
-    assert learner.answer("profile").values["weights"] == [2, 20]
+    assert ask(learner, Profile(probe=probe, probe_sizes=[4, 1]))["weights"].tolist() == [2, 20]
     assert learner.model.state_dict()["backbone.stages.0.1.num_batches_tracked"] == 3
 
 
@@ -118,9 +119,9 @@ def test_stored_views_carry_the_teachers_features_of_those_very_views(precision)
     learner = CanLearner(job(precision, **{"method.replay_views": 3}))
 
     with learner.job.compute.autocast():
-        replayed = learner.replay.stream.take(45)
+        replayed = learner.replay.take(45)
         afresh = learner.replay.teacher.backbone(replayed.images)
 
-    assert len(learner.replay.stream.views.images) == 30
+    assert len(learner.replay.views[0]) == 30
     assert replayed.teacher_features.dtype == getattr(torch, precision)
     torch.testing.assert_close(replayed.teacher_features, afresh)

@@ -1,10 +1,12 @@
 """A learner of any method on its own, with a model and a few images."""
 
+from dataclasses import replace
+
 import torch
 
 from can_flower.data.tasks import Task
 from can_flower.imports import import_object
-from can_flower.messages import Payload
+from can_flower.messages import ANSWER, Payload
 from can_flower.models.classifier import Classifier
 from client_app.learners.base import Job
 from server_app.methods import find_method
@@ -31,6 +33,23 @@ def images_of(labels, seed=0):
     colours = list(support.COLOURS)
     pixels = [support.pictures(colours[label], 1, seed + row)[0].tolist() for row, label in enumerate(labels)]
     return support.image_set(torch.tensor(pixels, dtype=torch.uint8), labels)
+
+
+def strategy_of(settings, model, compute=support.CPU):
+    """In its first task, with no sites."""
+    strategy = find_method(settings.method["name"]).strategy_class(settings, model, compute)
+    strategy.task = Task(FIRST)
+    return strategy
+
+
+def answer_of(reply):
+    return reply.bundles[ANSWER].tensors()
+
+
+def ask(learner, question):
+    """The learner's answer, as the server reads it."""
+    learner.job = replace(learner.job, request=learner.job.request | question.request())
+    return question.read(learner.answer(question.terms.name))
 
 
 def learner_of(method, history=SECOND, *, bundles=None, values=None, state=None, data=None, round=1, **options):

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from can_flower.errors import InputError
 from can_flower.messages import Bundle, Payload
 from can_flower.methods import glfc
 from can_flower.methods.sr_fdil import discriminator
@@ -9,8 +10,8 @@ from client_app.learners.methods.glfc import compensation_weights, herd
 from client_app.learners.methods.re_fed import importance, pull_strength
 from client_app.learners.methods.sr_fdil import fused_scores, local_scores
 from server_app.methods import METHODS
-from strategies.replies import Update
-from tests.methods.bench import FIRST, SECOND, images_of, learner_of
+from strategies.aggregation.totals import Update
+from tests.methods.bench import FIRST, SECOND, images_of, learner_of, settings_of
 from tests.strategies.made_up import strategy_among
 
 CACHED = ["cache", "re-fed", "sr-fdil", "glfc"]
@@ -29,6 +30,12 @@ def test_a_site_keeps_its_own_images_within_the_budget_and_trains_on_them(method
         assert len(state["memory/labels"]) == kept
         assert all(image in seen for image in state["memory/pixels"].tolist())
     assert "STORES REAL IMAGES" in METHODS[method].needs
+
+
+@pytest.mark.parametrize("method", [*CACHED, "fedcil"])
+def test_cross_entropy_over_the_new_classes_alone_is_refused_where_old_ones_are_in_the_batch(method):
+    with pytest.raises(InputError, match=r"method\.cross_entropy: Input should be 'all', not 'new'"):
+        settings_of(method, cross_entropy="new")
 
 
 def test_the_cache_is_uniform_over_all_that_the_site_has_seen():
@@ -79,7 +86,10 @@ def test_sr_fdil_fuses_the_stretched_scores(share, expected):
 def test_sr_fdil_chooses_sites_in_proportion_to_their_scores():
     settings = {"method.name": "sr-fdil", "federation.participation": 0.5}
     strategy = strategy_among(
-        ["north", "south"], SECOND, lambda site, *_: {"score": 0.6 if site == "north" else 0.2}, **settings
+        ["north", "south"],
+        SECOND,
+        lambda site, *_: {"score": torch.tensor(0.6 if site == "north" else 0.2)},
+        **settings,
     )
     strategy.state.bundles["discriminator"] = Bundle.of(discriminator().state_dict())
     strategy.before_task()

@@ -83,7 +83,7 @@ def test_it_gives_a_model_that_predicts_as_it_was_scored(whole):
     answers = [name for name, _ in model.predict(content["x_test"][known])]
 
     assert model.classes == ["red", "green", "blue", "pink"] and is_finite(out)
-    if not any("predictor" in decode(message.content)[0].bundles for message in whole[1]):  # Or else it is a mean.
+    if not any(moment(message)[2] == "predictor" for message in whole[1][::2]):  # Or else it is a mean.
         assert 100 * np.mean(names[known] == answers) == pytest.approx(support.results(out)["final_accuracy"])
 
 

@@ -2,17 +2,21 @@ import pytest
 import torch
 
 from can_flower.messages import MODEL, Bundle, prefixed, under
-from can_flower.methods.fedweit import body_weights
-from can_flower.models.committee import Committee, gate_shares
+from can_flower.methods.fedweit import Adaptives, body_shapes, body_weights
+from can_flower.models.committee import gate_shares
+from can_flower.protocol.exchanges import OwnPredictor
 from client_app.learners.methods.fedweit import own_weight, sparse, transfer
 from client_app.learners.methods.pfeddil import migration_loss
 from strategies.methods.fedweit import masked_mean
-from tests.methods.bench import FIRST, SECOND, images_of, learner_of, model_of
+from tests.methods.bench import FIRST, SECOND, answer_of, ask, images_of, learner_of, model_of, settings_of
 
 
 def committee_of(learner):
-    reply = learner.answer("predictor")
-    return Committee(learner.job.settings, **reply.values).load(reply.bundles["predictor"].tensors()).eval()
+    settings, task = learner.settings, learner.task
+    gated = settings.method["name"] == "pfeddil"
+    question = OwnPredictor(settings=settings, tasks=len(task.history), classes=len(task.names), gated=gated)
+    weights = ask(learner, question)
+    return question.committee(weights).load(weights).eval()
 
 
 def test_a_fedweit_layer_is_the_plain_one_without_task_weights():
@@ -29,9 +33,9 @@ def test_a_fedweit_layer_adds_its_three_parts():
 
 
 def test_a_channel_is_the_mean_of_the_sites_that_sent_it():
-    layers = [torch.tensor([[2.0], [4.0], [6.0]]), torch.tensor([[10.0], [20.0], [30.0]])]
+    total, senders = torch.tensor([[12.0], [4.0], [0.0]]), torch.tensor([2, 1, 0])
 
-    assert masked_mean(layers, [torch.tensor([1, 1, 0]), torch.tensor([1, 0, 0])]).tolist() == [[6], [4], [0]]
+    assert masked_mean(total, senders).tolist() == [[6], [4], [0]]
 
 
 def test_a_fedweit_site_withholds_three_tenths_of_the_channels_and_its_head():
@@ -40,7 +44,7 @@ def test_a_fedweit_site_withholds_three_tenths_of_the_channels_and_its_head():
 
     reply = learner.train()
 
-    weights, mask = reply.bundles[MODEL].tensors(), reply.bundles["masks"].tensors()[name].bool()
+    weights, mask = reply.bundles[MODEL].tensors(), answer_of(reply)[name].bool()
     assert mask.sum() == 128 - 39  # The 0.3 quantile of 128 values lies at the position 38.1.
     assert not weights[name][~mask].any() and weights[name][mask].equal(learner.state[f"base/{name}"][mask])
     assert weights["head.weight"].equal(sent["head.weight"]) and not learner.state["0/rest/head.weight"].equal(
@@ -52,7 +56,7 @@ def test_fedweit_learns_its_masks_and_attention_and_predicts_each_task_under_its
     first = learner_of("fedweit", FIRST)
     first.train()
     adaptives = Bundle.of(
-        {name: each[None] for name, each in first.answer("end").bundles["adaptive"].tensors().items()}
+        {name: each[None] for name, each in ask(first, Adaptives(shapes=body_shapes(first.model))).items()}
     )
     states = [first.state]
     for number in (1, 2):
@@ -109,6 +113,18 @@ def test_pfeddil_starts_from_and_replaces_the_best_match_that_reaches_the_thresh
     assert started.equal([*models, sent.model.state_dict()][slot][name])
     rows = [len(learner.state.get(f"model/{index}/head.bias", [])) for index in range(3)]
     assert rows == {0: [4, 2, 0], 1: [2, 4, 0], 2: [2, 2, 4]}[slot]  # Only this task's model has four classes.
+
+
+def test_a_pfeddil_site_that_missed_the_first_round_matches_in_its_own_first():
+    old, name = model_of(settings_of("pfeddil"), 2, seed=1).state_dict(), "backbone.stages.0.0.weight"
+    state, started = prefixed("model/0/", old) | {"gate/0": torch.eye(129)[-1]}, []
+    for number in (3, 4):
+        learner = learner_of("pfeddil", state=state, round=number)
+        learner.batches = list
+        started.append(learner.train().bundles[MODEL].tensors()[name].equal(old[name]))
+        state = learner.state
+
+    assert started == [True, False]  # Later rounds start from the global model.
 
 
 def test_pfeddil_matches_new_images_to_the_model_that_learnt_their_like():

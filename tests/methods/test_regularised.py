@@ -9,15 +9,15 @@ from can_flower.data.public import public_images
 from can_flower.errors import InputError
 from can_flower.messages import MODEL, Bundle, Payload, under
 from can_flower.methods.cfed import ReviewOptions, review_loss
-from can_flower.methods.fot import extend_basis, input_rows, input_rows, project_out
+from can_flower.methods.fot import Sketch, extend_basis, input_rows, project_out
 from can_flower.replay.losses import soft_cross_entropy
 from client_app.learners.methods.ewc import merge_fisher, penalty
+from strategies.aggregation.totals import Update
 from strategies.methods.cfed import reviewer_count
 from strategies.methods.fot import pieces
-from strategies.replies import Update
 from tests import support
-from tests.methods.bench import FIRST, SECOND, images_of, learner_of
-from tests.strategies.made_up import filled, strategy_among
+from tests.methods.bench import FIRST, SECOND, ask, images_of, learner_of
+from tests.strategies.made_up import doubles, filled, strategy_among
 
 
 def test_lwf_has_no_gradient_where_the_old_logits_are_the_teachers():
@@ -112,34 +112,32 @@ def test_a_sketch_of_fot_has_the_energy_of_each_layers_inputs_outside_its_basis(
     pixels = torch.tensor([[2, 1, 2], [4, 0, 3]]).repeat_interleave(1024, dim=0)[:, None, None]
     data = ImageSet.of(pixels.byte(), torch.zeros(2048).long(), torch.ones(3), torch.zeros(3), support.CPU)
     bases = {"backbone.0.weight": torch.eye(3, 1), "backbone.2.weight": torch.empty(1, 0)}
-    columns = {"columns": dict.fromkeys(bases, 4000)}
-    learner = learner_of("fot", data=data, values=columns, bundles={"bases": Bundle.of(bases)})
+    learner = learner_of("fot", data=data)
     learner.model.backbone = nn.Sequential(nn.Conv2d(3, 1, 1, bias=False), nn.BatchNorm2d(1), nn.Conv2d(1, 1, 1))
     nn.init.ones_(learner.model.backbone[0].weight)
     learner.model.backbone[1].running_var.fill_(4)
 
-    reply = learner.answer("sketch")
+    answer = ask(learner, Sketch(shapes={name: (len(bases[name]), 4000) for name in bases}, bases=Bundle.of(bases)))
 
     # S·Sᵀ is X*·X*ᵀ times the number of columns, with a deviation of at most 3%.
-    first, second = (each @ each.T / 4000 / 1024 for each in reply.bundles["sketches"].tensors().values())
+    first, second = (each @ each.T / 4000 / 1024 for each in map(answer.get, bases))
     # Outside the first axis, the inputs are (0, 1, 2) and (0, 0, 3): 14 of their energy of 34.
     torch.testing.assert_close(first, torch.tensor([[0.0, 0, 0], [0, 1, 2], [0, 2, 13]]), rtol=0.1, atol=0)
     # The next layer gets the sums 5 and 7, halved by the statistics that BatchNorm remembers.
     assert second.item() == pytest.approx(2.5**2 + 3.5**2, rel=0.1)
-    assert reply.values["examples"] == 2048
-    assert list(reply.values["outside"].values()) == pytest.approx([math.sqrt(14 / 34), 1])
+    assert answer["examples"] == 2048
+    assert [answer[f"outside/{name}"].item() / 2048 for name in bases] == pytest.approx([math.sqrt(14 / 34), 1])
 
 
 def test_fot_sums_the_sketches_and_weighs_the_ratios_by_the_sites_images():
     name = "backbone.stages.0.0.weight"
 
     def answer(site, exchange, request):
-        bases, columns = request.bundles["bases"].tensors(), request.values["columns"]
-        sketches = {layer: torch.zeros(len(bases[layer]), count) for layer, count in columns.items()}
+        sketches = {layer: torch.zeros(shape) for layer, shape in Sketch.of(request).shapes.items()}
         diagonal, examples, ratio = {"north": ([9.0, 1, 2, 0], 6, 0.3), "south": ([-8.0, 2, 2, 2], 1, 1)}[site]
         sketches[name][:4, :4] = torch.diag(torch.tensor(diagonal))
-        outside = dict.fromkeys(columns, 0) | {name: ratio}
-        return Payload({"examples": examples, "outside": outside}, {"sketches": Bundle.of(sketches)})
+        outside = {f"outside/{layer}": ratio * examples if layer == name else 0 for layer in sketches}
+        return sketches | doubles(**outside) | {"examples": torch.tensor(examples)}
 
     options = {"method.name": "fot", "method.threshold": 0.8, "method.threshold_step": 0.1}
     strategy = strategy_among(["north", "south"], SECOND, answer, **options)

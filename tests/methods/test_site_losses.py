@@ -1,17 +1,16 @@
 """The whole loss of a site's step, on networks whose outputs the test dictates."""
 
 from math import log, sqrt
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from can_flower.methods.fedweit import body_weights
 from can_flower.data.images import Batch
 from can_flower.messages import COMPANION, Bundle
-from can_flower.replay.stream import Replayed
+from can_flower.methods.fedweit import body_weights
+from client_app.learners.parts.replay import Replayed
 from tests.methods.bench import FIRST, SECOND, images_of, learner_of, model_of
 
 WIDTH = 128
@@ -55,7 +54,7 @@ def loss_of(method, history, *, real=None, replayed=None, teacher=None, bundles=
         old.backbone = lambda _: features(TEACHER_ON_REAL)
         old.head.assign(torch.eye(2, WIDTH), torch.zeros(2))
         drawn = features(REPLAYED, replayed), torch.tensor(REPLAYED_LABELS), features(TEACHER_ON_REPLAYED, teacher)
-        learner.replay.stream = SimpleNamespace(take=lambda _: Replayed(*drawn))
+        learner.replay.take = lambda _: Replayed(*drawn)
     return learner.loss(Batch(features(REAL, real), torch.tensor(REAL_LABELS))).item()
 
 

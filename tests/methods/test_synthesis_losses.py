@@ -1,6 +1,5 @@
 """The losses of TARGET's and LANDER's generators and students, on two images of one pixel."""
 
-import inspect
 from math import log, sqrt
 
 import pytest
@@ -8,10 +7,9 @@ import torch
 from torch import nn
 
 from can_flower.data.images import Batch
-from strategies.methods.lander import LanderOptions, LanderSynthesis
-from strategies.methods.target import TargetOptions, TargetSynthesis
-from tests import support
-from tests.methods.bench import model_of, settings_of
+from strategies.methods.lander import LanderStrategy, LanderSynthesis
+from strategies.methods.target import TargetSynthesis
+from tests.methods.bench import model_of, settings_of, strategy_of
 
 # The teacher's features are the pixels. It gives the two images the odds 3 : 1 and 1 : 4.
 BATCH = Batch(torch.tensor([[2.0, 0.0, 1.0], [0.0, 2.0, 5.0]])[:, :, None, None], torch.tensor([1, 0]))
@@ -25,6 +23,11 @@ BOUND = (1**2 + 3**2) / 2 - 0.015
 # This student chooses the teacher's class only for the first image.
 STUDENT = torch.tensor([[0.9, 0.1], [0.6, 0.4]]).log()
 ADVERSARIAL = -(0.75 * log(0.75 / 0.9) + 0.25 * log(0.25 / 0.1)) / 2
+
+
+@pytest.fixture(autouse=True)
+def without_a_text_encoder(monkeypatch):
+    monkeypatch.setattr(LanderStrategy, "open_resources", lambda _: None)
 
 
 def reader_of(channel):
@@ -42,11 +45,10 @@ def teacher_with(settings, head):
 
 def synthesis_of(method, **options):
     settings = settings_of(method, **{"method.synthesis.width": 2}, **options)
-    teacher, rest = teacher_with(settings, HEAD), (settings, support.CPU, 0)
+    strategy = strategy_of(settings, teacher_with(settings, HEAD))
     if method == "target":
-        return TargetSynthesis(teacher, TargetOptions.pick(settings.method), *rest)
-    anchors = torch.tensor([[2.0], [0.0]])
-    return LanderSynthesis(teacher, reader_of(2), anchors, LanderOptions.pick(settings.method), *rest)
+        return TargetSynthesis(strategy)
+    return LanderSynthesis(strategy, reader_of(2), anchors=torch.tensor([[2.0], [0.0]]))
 
 
 @pytest.mark.parametrize(
@@ -72,13 +74,13 @@ GAP = (1**2 + 5**2) / 2
 
 
 @pytest.mark.parametrize(("method", "expected"), [("target", 0.5**2 * KL), ("lander", 0.5**2 * KL + 5 * GAP)])
-def test_the_students_loss_is_distillation_with_t_squared(method, expected, monkeypatch):
+def test_the_students_loss_is_distillation_with_t_squared(method, expected):
     schedule = {"warmup_rounds": 0, "rounds": 2, "reference_steps": 1}
     options = {f"method.synthesis.{key}": value for key, value in schedule.items()}
     synthesis, losses = synthesis_of(method, student_temperature=0.5, **options), []
     synthesis.student, synthesis.student_projector = teacher_with(synthesis.settings, 0 * HEAD), reader_of(0)
     synthesis.generate = lambda _: Batch(BATCH.images.movedim(1, 3), BATCH.labels)
-    monkeypatch.setattr(inspect.getmodule(synthesis), "train", lambda _, loss, *rest: losses.append(loss(BATCH).item()))
+    synthesis.teach = lambda _, loss, *rest: losses.append(loss(BATCH).item())
 
     synthesis.run()
 

@@ -7,25 +7,26 @@ import torch
 from torch import nn
 
 from can_flower.errors import InputError
-from can_flower.messages import COMPANION, Bundle, Payload
+from can_flower.messages import ANSWER, COMPANION, Bundle, Payload
 from can_flower.methods import mfcl
 from can_flower.methods.af_fcl import Flow
-from can_flower.methods.dddr import Diffusion, DiffusionOptions
+from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings
 from can_flower.methods.fedcil import ConditionalGenerator, GanOptions, GanParts, consistency_loss
 from can_flower.methods.lander import TextEncoder, bounding_loss, class_words
-from can_flower.models.generator import Generator
+from can_flower.models.generator import Generator, GeneratorSettings
 from can_flower.replay.losses import adversarial_loss, loss_weights
 from client_app.learners.methods.af_fcl import replay_weights
 from client_app.learners.methods.dddr import contrastive_loss
+from strategies.aggregation.seam import aggregate
+from strategies.aggregation.totals import Update
 from strategies.methods.dddr import mean_of_holders
 from strategies.methods.fedcil import balanced_batch
 from strategies.methods.lander import LanderOptions, NoisyLayer
 from strategies.methods.mfcl import diversity_loss, smoothness_loss, statistics_divergence
-from strategies.methods.target import TargetOptions, TargetSynthesis
-from strategies.replies import Update
+from strategies.methods.target import TargetSynthesis
 from tests import stand_ins, support
-from tests.methods.bench import FIRST, SECOND, images_of, learner_of, model_of, settings_of
-from tests.strategies.made_up import filled, reply, strategy_among
+from tests.methods.bench import FIRST, SECOND, answer_of, ask, images_of, learner_of, model_of, settings_of, strategy_of
+from tests.strategies.made_up import doubles, filled, reply, strategy_among
 
 TINY = {"width": 4, "warmup_rounds": 1, "rounds": 3, "steps": 2, "batch_size": 6, "reference_steps": 1}
 SYNTHESIS = {f"method.synthesis.{key}": value for key, value in TINY.items()}
@@ -46,7 +47,7 @@ def test_targets_buffer_is_the_pool_up_to_the_cap_and_synthesis_leaves_the_teach
 @pytest.mark.parametrize("update", ["gradients", "reptile"])
 def test_a_round_of_target_moves_the_generator_by_one_adam_step(update):
     settings = settings_of("target", **SYNTHESIS | {"method.synthesis.meta_update": update})
-    synthesis = TargetSynthesis(model_of(settings, 2), TargetOptions.pick(settings.method), settings, support.CPU, 0)
+    synthesis = TargetSynthesis(strategy_of(settings, model_of(settings, 2)))
     before = synthesis.generator.project.weight.clone()
 
     synthesis.generate(None)
@@ -72,7 +73,7 @@ def test_short_epochs_of_target_end_with_the_buffer():
 
 
 def test_the_generator_of_table_5_starts_at_a_sixteenth():
-    generator = Generator(224, 128, doublings=4)
+    generator = Generator(224, GeneratorSettings(width=128, doublings=4))
 
     assert generator.start == (14, 14, 128)
     assert [each.out_channels for each in generator.modules() if isinstance(each, nn.Conv2d)] == [128, 128, 64, 64, 3]
@@ -109,9 +110,9 @@ def test_lander_restores_the_model_that_was_sent_out_in_the_best_round(config, p
     strategy = strategy_among(["north"], FIRST, **SYNTHESIS | chosen)
     strategy.before_task()
     for number, loss in enumerate([3.0, 1.0, 2.0], start=1):
-        payload = Payload({"first_epoch_loss": loss}, {COMPANION: strategy.state.bundles[COMPANION]})
+        parts = {ANSWER: doubles(loss=loss), COMPANION: strategy.state.bundles[COMPANION].tensors()}
         weights = strategy.model.state_dict() | {"head.bias": torch.full((2,), float(number))}
-        strategy.model.load(strategy.combine({"north": Update(weights, 1, 0, payload)}))
+        strategy.model.load(strategy.combine({"north": Update(weights, 1, 0, Payload(), parts)}))
 
     strategy.after_task()
 
@@ -192,25 +193,26 @@ def test_a_class_that_is_absent_from_the_batch_gets_no_gradient(diffusion_model)
 
 
 def test_inversion_changes_only_the_embeddings(diffusion_model):
-    table = {"embeddings": Bundle.of({"table": torch.ones(2, 8) * torch.arange(8)})}
-    learner = learner_of("dddr", FIRST, bundles=table, data=images_of([1, 1]), inversion_steps=2, **diffusion_model)
+    question = Embeddings(embeddings=Bundle.of({"table": torch.ones(2, 8) * torch.arange(8)}))
+    learner = learner_of("dddr", FIRST, data=images_of([1, 1]), inversion_steps=2, **diffusion_model)
     pipeline = learner.diffusion.pipeline
     networks = nn.ModuleList([pipeline.text_encoder, pipeline.unet, pipeline.vae, learner.model])
     before = Bundle.of(networks.state_dict())
 
-    answer = learner.answer("inversion").bundles["embeddings"].tensors()
+    answer = ask(learner, question)
 
     assert Bundle.of(networks.state_dict()) == before
     assert answer["held"].tolist() == [0, 1] and (answer["table"][1] - torch.arange(8)).abs().max() > 0.01
+    assert not answer["table"][0].any()  # So it adds nothing to the sum for a class that it lacks.
 
 
 def test_an_embedding_is_the_mean_over_the_sites_that_have_the_class():
     answers = [
-        {"table": torch.tensor([[2.0], [4.0], [6.0]]), "held": torch.tensor([1, 1, 0])},
-        {"table": torch.tensor([[8.0], [9.0], [9.0]]), "held": torch.tensor([1, 0, 0])},
+        {"table": torch.tensor([[2.0], [4.0], [0.0]]), "held": torch.tensor([1, 1, 0])},
+        {"table": torch.tensor([[8.0], [0.0], [0.0]]), "held": torch.tensor([1, 0, 0])},
     ]
 
-    assert mean_of_holders(torch.ones(3, 1), answers).tolist() == [[5], [4], [1]]
+    assert mean_of_holders(torch.ones(3, 1), aggregate(zip("ab", answers, strict=True))).tolist() == [[5], [4], [1]]
 
 
 def test_the_contrastive_loss_skips_an_image_without_a_partner():
@@ -305,12 +307,12 @@ def test_a_fedcil_site_replays_only_its_own_past_classes():
         return learner_of("fedcil", history, bundles={COMPANION: Bundle.of(parts.state_dict())}, gan_width=8, **given)
 
     first = learner(FIRST, 2, data=images_of([1] * 4))
-    assert first.train().values["past_classes"] == []
+    assert answer_of(first.train())["past_classes"].tolist() == []
     second = learner(SECOND, 4, state=first.state, round=2)
 
-    values = second.train().values
+    answer = answer_of(second.train())
 
-    assert (values["past_classes"], values["classes"]) == ([1], [1, 2, 3])
+    assert (answer["past_classes"].tolist(), answer["classes"].tolist()) == ([1], [1, 2, 3])
     assert set(second.replayed().labels.tolist()) == {1}
     assert second.past_generator.project.weight.equal(first.companion.generator.project.weight)
 

@@ -16,7 +16,7 @@ from safetensors.torch import load, save_file
 from can_flower import load_model
 from can_flower.errors import FederationError, InputError
 from can_flower.export import export_onnx
-from can_flower.messages import decode
+from can_flower.messages import ANSWER, decode
 from tests import support
 from tests.server_app.test_deployed_sites import Hosts
 from tests.server_app.test_runs import Recording
@@ -76,7 +76,7 @@ def test_a_class_below_the_minimum_count_leaves_no_trace(config, tmp_path, capsy
         overrides = [f"data.path={tmp_path / name}", "federation.sites=1", "tasks.count=1"]
         support.train(config, tmp_path / f"run-{name}", *CLOSED, *overrides, grid=grid)
 
-    plain, more = (decode(grid.traffic[-1].content)[0].bundles["moments"].tensors() for grid in grids.values())
+    plain, more = (decode(grid.traffic[-1].content)[0].bundles[ANSWER].tensors() for grid in grids.values())
     assert more["counts"].tolist() == [0, 5, 5] and not more["sums"][0].any()
     torch.testing.assert_close(more["second"], plain["second"])
     assert "['blue'], so the model never predicts them" in capsys.readouterr().err

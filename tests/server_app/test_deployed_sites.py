@@ -8,7 +8,7 @@ from safetensors.torch import load
 from can_flower import load_model
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import decode, encode
-from strategies import roster
+from strategies.federation import delivery
 from tests import support
 from tests.grids import Hosts, Killed
 
@@ -150,6 +150,22 @@ def test_without_a_quorum_the_run_stops_and_names_who_is_missing(deploy, hosts, 
     assert attendance(tmp_path) == ["nsw"] * 8
 
 
+def test_a_resume_counts_the_quorum_over_all_who_hold_the_task(deploy, hosts, tmp_path):
+    def event(*moment):
+        if moment == ("west", 1, 3):
+            raise Killed
+
+    hosts.event = event
+    with pytest.raises(Killed):
+        deploy("method.name=finetune", "federation.sites=1", "federation.quorum=0.6")
+
+    # Two of the three make the quorum, although one site is enough to start.
+    with pytest.raises(FederationError, match="quorum is 2 sites, and these did not come back: south, west"):
+        support.resume(tmp_path / "run", grid=Hosts(tmp_path, ["north"]))
+    assert support.resume(tmp_path / "run", grid=Hosts(tmp_path, ["north", "west"]))["status"] == "finished"
+    assert attendance(tmp_path) == ["nsw"] * 2 + ["nw"] * 6
+
+
 def test_two_sites_with_one_name_are_refused(deploy, hosts, tmp_path, capsys):
     hosts.start("north", node=9)
     with pytest.raises(InputError, match="Two sites are named 'north': the nodes 2 and 9"):
@@ -162,17 +178,17 @@ def test_two_sites_with_one_name_are_refused(deploy, hosts, tmp_path, capsys):
 
 
 def test_another_protocol_is_refused_by_either_side(deploy, hosts, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 2, and the server 3"):
-        patch.setattr(roster, "PROTOCOL", 3)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 3, and the server 4"):
+        patch.setattr(delivery, "PROTOCOL", 4)
         deploy()
 
     def newer(message):
         payload, envelope = decode(message.content)
-        message.content = encode(payload, envelope | {"protocol": 3})
+        message.content = encode(payload, envelope | {"protocol": 4})
         return Hosts.deliver(hosts, message)
 
     hosts.deliver = newer
-    with pytest.raises(InputError, match="north: it speaks protocol 2, and the server 3"):
+    with pytest.raises(InputError, match="north: it speaks protocol 3, and the server 4"):
         deploy()
 
 

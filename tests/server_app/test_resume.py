@@ -6,8 +6,8 @@ import pytest
 
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import decode
-from can_flower.replay.synthesis import Synthesis
 from server_app.cli.in_process import InProcessGrid
+from strategies.methods.can import Synthesis
 from tests import support
 from tests.grids import Killed
 

@@ -1,7 +1,7 @@
 import torch
 
 from can_flower.messages import MODEL
-from tests.strategies.made_up import filled, reply, strategy_among
+from tests.strategies.made_up import doubles, filled, reply, strategy_among
 from tests.support import image_set
 
 HISTORY = [["a", "b"], ["c"], ["d"]]
@@ -22,7 +22,7 @@ def buffer_counts(strategy, site):
 def test_each_site_gets_a_buffer_fitted_to_what_it_forgets():
     def answer(site, exchange, request):
         assert request.bundles["buffer"].tensors()["labels"].bincount().tolist() == [5, 5, 10]
-        return {"weights": {"north": [3, 1], "south": [1, 4]}[site]}
+        return doubles(weights={"north": [3, 1], "south": [1, 4]}[site])
 
     strategy = can(answer)
     strategy.before_task()
@@ -35,17 +35,18 @@ def test_each_site_gets_a_buffer_fitted_to_what_it_forgets():
 
 
 def test_a_site_with_nonsense_weights_gets_the_even_buffer(capsys):
-    strategy = can(lambda site, *_: {"weights": {"north": [1, 2, 3], "south": [-1, 1]}[site]})
+    strategy = can(lambda site, *_: doubles(weights={"north": [1, 2, 3], "south": [-1, 1]}[site]))
     strategy.before_task()
 
     assert strategy.state.values["records"]["budgets"][2] == {"north": [10, 10], "south": [10, 10]}
-    assert "north: 3 forgetting weights for 2 old tasks" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "north: weights has the shape (3,), not (2,)" in said and "south: weights holds -1" in said
 
 
 def test_the_expert_is_the_best_sites_own_model_before_averaging():
     def answer(site, exchange, request):
         assert request.bundles[MODEL].tensors()["head.bias"][0] == {"north": 1, "south": 3}[site]
-        return {"scores": {"north": [0.9, 0.2, 0.5, None], "south": [0.6, 0.7, 0.5, None]}[site]}
+        return doubles(scores={"north": [0.9, 0.2, 0.5, 0], "south": [0.6, 0.7, 0.5, 0]}[site])
 
     strategy = can(answer, adaptive_budgets=False)
     strategy.before_task()

@@ -7,7 +7,8 @@ from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import Strategy
 
 from can_flower.messages import MODEL, decode, from_arrays, to_arrays
-from strategies.replies import QuorumError, quorum_size
+from strategies.federation.roster import quorum_size
+from strategies.federation.round import QuorumError
 from tests.strategies.made_up import failure, filled, reply, strategy_among
 
 
@@ -24,7 +25,9 @@ def test_each_site_is_sent_the_model():
     strategy = finetune()
     model = strategy.model.pack()
 
-    messages = strategy.configure_train(7, to_arrays({MODEL: model}), ConfigRecord(), strategy.sites.post.grid)
+    messages = strategy.configure_train(
+        7, to_arrays({MODEL: model}), ConfigRecord(), strategy.sites.roster.delivery.grid
+    )
 
     assert isinstance(strategy, Strategy)
     sent = [(message.metadata.dst_node_id, *decode(message.content)) for message in messages]
@@ -69,6 +72,10 @@ def test_the_order_of_arrival_changes_no_bit():
         ({"head.bias": torch.zeros(3)}, {}, "head.bias has the shape (3,), not (2,)"),
         ({"extra": torch.zeros(1)}, {}, "extra is missing or not expected"),
         ({}, {"examples": 0}, "examples: Input should be greater than 0"),
+        ({"head.bias": torch.zeros(2, dtype=torch.int8)}, {}, "head.bias has the type torch.int8, not a floating one"),
+        ({"head.bias": torch.full((2,), 1e300, dtype=torch.float64)}, {}, "head.bias holds 1e+300, which is not"),
+        ({}, {"examples": 10**400}, "examples: Input should be less than or equal to"),
+        ({}, {"loss": 10**400}, "loss: Input should be"),
         ({}, {"loss": math.nan}, "loss: Input should be a finite number"),
     ],
 )
