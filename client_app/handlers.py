@@ -18,15 +18,10 @@ from client_app.site import Site
 
 
 def describe(site: Site, request: Payload) -> Payload:
-    description = Description(
-        name=site.node.name,
-        device=str(site.compute),
-        gpu=site.compute.device.type == "cuda",
-        counts=site.images.counts(),
-        notes=site.images.summarised_notes(),
-        fingerprints={} if site.name else site.images.collection.fingerprints(),
-        domains=site.images.domain_counts(),
-    )
+    images, compute = site.images, site.compute
+    held: dict[str, Any] = {"counts": images.counts(), "domains": images.domain_counts()}
+    held |= {"notes": images.summarised_notes(), "fingerprints": {} if site.name else images.collection.fingerprints()}
+    description = Description(name=site.node.name, device=str(compute), gpu=compute.device.type == "cuda", **held)
     return Payload(description.model_dump())
 
 

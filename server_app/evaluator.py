@@ -1,7 +1,6 @@
 """The only code that opens test images."""
 
 from itertools import chain
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -23,22 +22,14 @@ from strategies.sites import Sites
 DEPLOYED_HOLDOUT = 0.1
 
 
-class Scores(NamedTuple):
-    """In percent. A figure over all tasks is absent if any task has no images."""
-
-    by_task: list[float | None]
-    overall: float | None = None
-    top_k: float | None = None
-    with_task_id: float | None = None
-
-
-def scores_of(totals: Tensor) -> Scores:
+def scores_of(totals: Tensor) -> tuple[list[float | None], float | None, float | None, float | None]:
+    """Accuracy by task, overall, in the top k, and given the task. The last three need images of every task."""
     (counts, correct, in_top_k, in_task), tasks = totals.tolist(), totals.shape[1] - 1
     by_task = [metrics.accuracy(correct, counts, [index]) for index in range(tasks)]
     if None in by_task:
-        return Scores(by_task)
+        return by_task, None, None, None
     overall, top_k = (metrics.accuracy(hits, counts, [tasks]) for hits in (correct, in_top_k))
-    return Scores(by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks)))
+    return by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks))
 
 
 class Evaluator:

@@ -71,10 +71,7 @@ _ROWS = {
         leaves_a_site="class counts, feature sums by class, second moments of features",
     ),
     "finetune": Method(summary="Federated averaging on the current task alone; the lower bound"),
-    "joint": Method(
-        summary="Every class in one task; the upper bound",
-        needs="all images at once",
-    ),
+    "joint": Method(summary="Every class in one task; the upper bound", needs="all images at once"),
     "ewc": Method(
         strategy="strategies.parts.ending:EndingStrategy",
         summary="Elastic Weight Consolidation: a penalty on moving the weights that mattered to the site",

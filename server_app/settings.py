@@ -91,9 +91,8 @@ def absolute(text: str, directory: Path | None, what: str) -> Path:
 
 def anchor(layer: Layer, directory: Path | None) -> Layer:
     """Make a layer's paths absolute, and let a path without a source choose one."""
-    layer = layer | {
-        key: str(absolute(layer[key], directory, key)) for key in PATH_KEYS if isinstance(layer.get(key), str)
-    }
+    paths = [key for key in PATH_KEYS if isinstance(layer.get(key), str)]
+    layer = layer | {key: str(absolute(layer[key], directory, key)) for key in paths}
     place, _, name = str(layer.get("method.name")).rpartition(":")
     if place.endswith(".py"):
         layer["method.name"] = f"{absolute(place, directory, 'method.name')}:{name}"

@@ -147,8 +147,8 @@ class ContinualStrategy(Strategy):
 
     def run_round(self, number: int, model: Bundle) -> tuple[Bundle, dict[str, Any]]:
         """From the global model as it travels to the next one, and the round's figures."""
-        requests = Payload(bundles={MODEL: model})
-        return self._conclude_round(self._training(number, model).run(lambda: self._invite(requests), dict))
+        updates = self._training(number, model).run(lambda: self._invite(Payload(bundles={MODEL: model})), dict)
+        return self._conclude_round(updates)
 
     def update_reader(self, sent: Bundle) -> Callable[[Payload], Update]:
         """Decodes and checks the reply of a site that has trained this model. A frozen backbone is put back."""

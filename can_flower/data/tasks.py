@@ -85,10 +85,9 @@ def merge_names(offers: Mapping[str, Sequence[str]], known: Sequence[str] = ()) 
         for name in names:
             first, first_holder = spellings.setdefault(name.strip().casefold(), (name, holder))
             if first != name:
-                raise InputError(
-                    f"The classes {first!r} ({first_holder}) and {name!r} ({holder}) differ only in case or "
-                    "spaces. Rename one: to the same name if they are one class, or else to another."
-                )
+                pair = f"The classes {first!r} ({first_holder}) and {name!r} ({holder})"
+                advice = "Rename one: to the same name if they are one class, or else to another."
+                raise InputError(f"{pair} differ only in case or spaces. {advice}")
     lists = [list(names) for names in offers.values()]
     return lists[0] if all(names == lists[0] for names in lists) else sorted(set(chain(*lists)))
 

@@ -27,9 +27,8 @@ class Coupling(nn.Module):
         self.halves = [len(order) // 2, len(order) - len(order) // 2]
         self.first, self.last = nn.Linear(self.halves[0], width), nn.Linear(width, 2 * self.halves[1])
         self.by_class = nn.Parameter(torch.randn(classes, width) / math.sqrt(self.halves[0]))
-        self.residuals = nn.ModuleList(
-            nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)) for _ in range(2)
-        )
+        blocks = ((nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)) for _ in range(2))
+        self.residuals = nn.ModuleList(nn.Sequential(*layers) for layers in blocks)
 
     def forward(self, values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The new values, and the log of the Jacobian's determinant."""

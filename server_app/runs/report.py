@@ -41,7 +41,7 @@ def write_report(run: RunDirectory) -> Path:
         raise InputError(f"The run in {run.path} has not finished a task yet.")
     classes = registry(results["tasks"][:finished])
     shown = list(enumerate(classes))[-CLASSES_SHOWN:]
-    rounds, weights = _rounds(run), results.get("forgetting_weights")
+    rounds, weights, budgets = _rounds(run), results.get("forgetting_weights"), enumerate(results.get("budgets", []))
     page = render(
         TEMPLATE,
         name=run.path.name,
@@ -55,11 +55,7 @@ def write_report(run: RunDirectory) -> Path:
         expertise=results.get("expertise", [None])[-1],
         experts=results.get("experts", [None])[-1],
         gallery=_gallery(run, shown),
-        budgets=[
-            (task, sites, weights[task] if weights else {})
-            for task, sites in enumerate(results.get("budgets", []))
-            if task and sites
-        ],
+        budgets=[(task, sites, weights[task] if weights else {}) for task, sites in budgets if task and sites],
     )
     write_atomically(run.path / "report.html", page, durable=False)
     return run.path / "report.html"

@@ -34,6 +34,7 @@ HEADINGS = {
 }
 Figure: Any = Literal[*HEADINGS]
 Groups = dict[str, dict[str, Any]]
+ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
 def _by_name(methods: object) -> object:
@@ -43,10 +44,6 @@ def _by_name(methods: object) -> object:
     return methods
 
 
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list) else [value]
-
-
 class SweepFile(Section):
     title: str = "Sweep"
     note: str = ""
@@ -54,8 +51,8 @@ class SweepFile(Section):
     common: dict[str, Any] = Field(default_factory=dict)
     methods: Annotated[Groups, BeforeValidator(_by_name), Field(min_length=1)]
     settings: Annotated[Groups, Field(min_length=1)] = Field(default={"": {}})
-    seeds: Annotated[list[Whole], BeforeValidator(_as_list), Field(min_length=1)] = Field(default=[0])
-    figures: Annotated[list[Figure], BeforeValidator(_as_list), Field(min_length=1)] = Field(default=["final_accuracy"])
+    seeds: Annotated[list[Whole], ONE_OR_MORE, Field(min_length=1)] = Field(default=[0])
+    figures: Annotated[list[Figure], ONE_OR_MORE, Field(min_length=1)] = Field(default=["final_accuracy"])
     published: dict[Figure, dict[str, list[float | list[float | None] | None]]] = Field(default_factory=dict)
     """By figure and method, an entry for each setting."""
 

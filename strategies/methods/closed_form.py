@@ -12,9 +12,7 @@ class ClosedFormStrategy(ContinualStrategy):
         head: Literal["gaussian"] = "gaussian"
         descriptor: Literal["features", "stages"] = "stages"
 
-    @property
-    def rounds(self) -> int:
-        return 0
+    rounds = 0
 
     def before_task(self) -> None:
         if not self.task.index and not self.settings.model.name.startswith(TIMM):

@@ -13,7 +13,7 @@ from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.protocol.exchanges import tally
 from client_app.check import check_folder
-from server_app.evaluator import Scores, scores_of
+from server_app.evaluator import scores_of
 from tests import support
 from tests.grids import Hosts
 
@@ -35,8 +35,8 @@ def test_the_figures_by_task_given_the_task_and_within_the_top_two():
         ("night", "b"): torch.tensor([[3.0, 1, 2], [1, 3, 2], [1, 3, 2]]),  # Last; and twice right.
     }
 
-    assert scores_of(tally(logits, task, 2)) == Scores([50, pytest.approx(200 / 3)], 60, 80, 80)
-    assert scores_of(tally({("day", "a"): logits["day", "a"]}, task, 9)) == Scores([50, None], None, None, None)
+    assert scores_of(tally(logits, task, 2)) == ([50, pytest.approx(200 / 3)], 60, 80, 80)
+    assert scores_of(tally({("day", "a"): logits["day", "a"]}, task, 9)) == ([50, None], None, None, None)
 
 
 def test_the_seeded_split_is_a_partition_that_outlasts_new_files(tmp_path):

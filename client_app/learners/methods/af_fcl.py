@@ -51,11 +51,10 @@ class AfFclLearner(Learner):
 
     def train(self) -> Payload:
         options, backbone, flow = self.options, cast(Deepened, self.model.train().backbone), self.companion
-        optimisers = flowing, replaying, learning = (
-            KeptAdam(self, "flow", flow.parameters(), options.flow_lr),
-            KeptAdam(self, "upper", [*backbone.upper.parameters(), *self.model.head.parameters()], options.adam_lr),
-            KeptAdam(self, "all", self.model.parameters(), options.adam_lr),
-        )
+        upper = [*backbone.upper.parameters(), *self.model.head.parameters()]
+        flowing = KeptAdam(self, "flow", flow.parameters(), options.flow_lr)
+        replaying = KeptAdam(self, "upper", upper, options.adam_lr)
+        learning = KeptAdam(self, "all", self.model.parameters(), options.adam_lr)
         losses = []
         for batch in self.batches():
             with self.job.compute.autocast():
@@ -65,7 +64,7 @@ class AfFclLearner(Learner):
             if self.task.old_count:
                 descend(replaying, self.replay_loss(latents.detach(), batch.labels, likelihoods.detach()))
             losses.append(descend(learning, self.real_loss(batch, features)))
-        for optimiser in optimisers:
+        for optimiser in (flowing, replaying, learning):
             optimiser.keep()
         return self.round_reply(torch.stack(losses).mean().item())
 
