@@ -18,5 +18,4 @@ class TeacherStrategy(ContinualStrategy):
     def payload(self, site: str) -> Payload:
         return teacher_and(self)
 
-    def after_task(self) -> None:
-        keep_teacher(self)
+    after_task = keep_teacher

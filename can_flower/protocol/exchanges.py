@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from can_flower import gaussian
@@ -74,7 +75,7 @@ def tally(logits: dict[Cell, Tensor], task: Task, top_k: int) -> Tensor:
 class OwnPredictor(Question, name="predictor", required=False, with_model=False):
     """The weights of a site's own committee, or nothing from a site that has never had images of any task."""
 
-    settings: Settings
+    settings: Settings = Field(exclude=True)  # The envelope has them.
     tasks: int
     classes: int
     gated: bool

@@ -81,8 +81,8 @@ class Question(BaseModel):
         return Payload(self.model_dump(mode="json", exclude=set(bundles)), bundles)
 
     @classmethod
-    def of(cls, request: Payload) -> Self:
-        return cls.model_validate(request.values | request.bundles)
+    def of(cls, request: Payload, **known: Any) -> Self:
+        return cls.model_validate(request.values | request.bundles | known)
 
     def answer(self, tensors: Tensors) -> Payload:
         return Payload(bundles={ANSWER: Bundle.of(self.check(tensors))})

@@ -68,8 +68,7 @@ class CfedStrategy(ContinualStrategy):
         mean, models = super().combine(updates), [update.weights for update in updates.values()]
         return self._distil(mean, models) if self.options.server_epochs else mean
 
-    def after_task(self) -> None:
-        keep_teacher(self)
+    after_task = keep_teacher
 
     def _distil(self, mean: Tensors, models: list[Tensors]) -> Tensors:
         """The teacher changes from image to image: each of this round's models, and the last global one."""

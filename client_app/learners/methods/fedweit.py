@@ -112,7 +112,7 @@ class FedweitLearner(Learner):
             bias[rows] += model["head.bias"][rows]
             votes[rows] += 1
         weight, bias = weight.flatten(1) / votes.clamp(min=1)[:, None], torch.where(votes > 0, bias / votes, UNKNOWN)
-        return OwnPredictor.of(self.job.request).answer(committee_weights(models, weight, bias))
+        return OwnPredictor.of(self.job.request, settings=self.settings).answer(committee_weights(models, weight, bias))
 
     @cached_property
     def old_tasks(self) -> list[int]:

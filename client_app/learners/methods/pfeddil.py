@@ -90,7 +90,7 @@ class PfeddilLearner(Learner):
             rows += [functional.pad(model["head.weight"], (0, 0, 0, unknown)), gate[None, :-1]]
             biases += [functional.pad(model["head.bias"], (0, unknown), value=UNKNOWN), gate[-1:]]
         weights = committee_weights(self.stored, torch.cat(rows), torch.cat(biases))
-        return OwnPredictor.of(self.job.request).answer(weights)
+        return OwnPredictor.of(self.job.request, settings=self.settings).answer(weights)
 
     @property
     def current(self) -> str:
