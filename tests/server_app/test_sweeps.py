@@ -70,7 +70,7 @@ def test_published_figures_show_only_beside_the_papers_settings(read, given, sho
 
 def test_a_figure_by_task_has_a_column_for_each(read):
     sweep = read("methods: [can]\nfigures: first_task_accuracy\npublished: {first_task_accuracy: {can: [[null, 7]]}}")
-    results = {sweep.trials[0].folder: {"accuracy": [[90], [60, 80]]}}
+    results = {sweep.trials[0].folder: {"accuracy": [[90], [60, 80]], "seconds": {"total": 1}, "bytes": {}}}
 
     assert "| can | 90.0 | 60.0 [7.00] |" in tables.as_markdown(tables.tabulate(sweep, results))
 
