@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from operator import attrgetter
 from random import Random
-from typing import Any
+from typing import Any, cast
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -51,7 +51,7 @@ class ContinualStrategy(Strategy):
 
     @cached_property
     def options(self: Half[Declared]) -> Declared:
-        return self.Options.pick(self.settings.method)
+        return cast(Declared, self.Options.pick(self.settings.method))
 
     # The hooks, in the order in which they are called.
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ class Learner:
 
     @cached_property
     def options(self: Half[Declared]) -> Declared:
-        return self.Options.pick(self.settings.method)
+        return cast(Declared, self.Options.pick(self.settings.method))
 
     def training_images(self) -> ImageSet:
         return self.job.data
