@@ -17,8 +17,11 @@ __all__ = ["load_model"]
 offline.switch_off()
 
 
-def load_model(directory: str | PathLike[str], device: str = "cpu") -> Predictor:
-    """Open a run's model, as it stood after the last finished task."""
+def load_model(directory: str | PathLike[str], device: str = "cpu", backbone: str | None = None) -> Predictor:
+    """Open a run's model, as it stood after the last finished task.
+
+    A model on a user's own backbone needs ``backbone="FILE.py:FUNCTION"``.
+    """
     from can_flower.predictor import Predictor  # Sites import this package without paying for torch.
 
-    return Predictor.load(directory, device)
+    return Predictor.load(directory, device, backbone)

@@ -13,6 +13,7 @@ from can_flower.errors import InputError, suggestion
 
 MAXIMUM_CLASSES = 10_000
 TIMM = "timm/"
+HUGGING_FACE = "hf/"
 OUR_NETWORKS = ("cnn", "resnet18", "resnet18-imagenet", "acgan")
 
 
@@ -34,6 +35,7 @@ Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 LegacySeed = Annotated[int, Field(ge=0, lt=2**32)]
+Interpolation = Literal["bilinear", "bicubic"]
 ClassNames = Annotated[list[Annotated[str, AfterValidator(normal_name)]], Field(min_length=1)]
 
 
@@ -154,22 +156,40 @@ class FederationSettings(Section):
     transport: Literal["float32", "float16"] = "float32"
 
 
+class Published(Section):
+    """What a pretrained network's authors say of it. A run looks it up once, and keeps it with its settings."""
+
+    size: Count
+    mean: tuple[float, float, float]
+    std: tuple[Positive, Positive, Positive]
+    interpolation: Interpolation = "bilinear"
+    configuration: str = ""
+    """For transformers, the architecture as JSON."""
+
+
+def is_own_backbone(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r".+\.py:\w+", name))
+
+
 class ModelSettings(Section):
     name: str = "resnet18"
     weights: Path | None = None
     input_size: Annotated[int, Field(ge=16, le=1024)] | None = None
+    interpolation: Interpolation | None = None
     frozen: bool = False
     hidden_layers: Annotated[int, Field(ge=0, le=8)] = 0
+    published: Published | None = None
 
     @model_validator(mode="after")
     def _known(self) -> Self:
         if self.name in OUR_NETWORKS:
-            if self.weights or self.input_size:
-                raise ValueError(f"weights and input_size are for timm's networks, and {self.name!r} is not one.")
-        elif not re.fullmatch(rf"{TIMM}[\w.]+", self.name):
-            raise ValueError(f"name must be {', '.join(OUR_NETWORKS)} or {TIMM}NAME, not {self.name!r}.")
-        if self.weights and self.weights.suffix != ".safetensors":
-            raise ValueError(f"weights must be a .safetensors file, since others are pickles: {self.weights}")
+            if self.weights or self.input_size or self.interpolation:
+                raise ValueError(f"weights, input_size and interpolation are not for the built-in {self.name!r}.")
+        elif not (
+            is_own_backbone(self.name) or re.fullmatch(rf"{TIMM}[\w.]+|{HUGGING_FACE}[\w.-]+/[\w.-]+", self.name)
+        ):
+            forms = f"{', '.join(OUR_NETWORKS)}, FILE.py:FUNCTION, {HUGGING_FACE}ORG/NAME or {TIMM}NAME"
+            raise ValueError(f"name must be {forms}, not {self.name!r}.")
         return self
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from can_flower.errors import InputError
 from can_flower.imports import require_extra
 from can_flower.predictor import Predictor
 from can_flower.storage import write_atomically
@@ -30,18 +31,23 @@ def export_onnx(predictor: Predictor, path: Path) -> None:
     """Input ``images``: uint8, images × height × width × 3, of any size. Output ``probabilities``."""
     require_extra("onnxscript", "onnx")
     example = torch.zeros(2, predictor.image_size + 3, predictor.image_size + 5, 3, dtype=torch.uint8)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        program = torch.onnx.export(
-            Exported(predictor).eval(),
-            (example,),
-            input_names=["images"],
-            output_names=["probabilities"],
-            dynamic_shapes=[{0: "images", 1: "height", 2: "width"}],
-            opset_version=18,
-            dynamo=True,
-            verbose=False,
-        )
+    for logger in ("torch.onnx", "onnxscript"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = torch.onnx.export(
+                Exported(predictor).eval(),
+                (example,),
+                input_names=["images"],
+                output_names=["probabilities"],
+                dynamic_shapes=[{0: "images", 1: "height", 2: "width"}],
+                opset_version=18,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(f"torch cannot write this backbone (model.name) as ONNX: {cause[:300]}") from None
     assert program
     model = program.model_proto
     for node in model.graph.node:

@@ -1,6 +1,7 @@
 """A trained model as one file, with all that is needed to classify pictures."""
 
 import json
+import os
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Self
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from can_flower.compute import choose_device
-from can_flower.config import Preprocessing, Settings
+from can_flower.config import Preprocessing, Settings, is_own_backbone
 from can_flower.data.augment import resize
 from can_flower.data.images import normalisation
 from can_flower.data.pictures import read_picture, to_pixels
@@ -28,14 +30,34 @@ BATCH_SIZE = 64
 
 
 def serialise(model: Classifier, classes: list[str], settings: Settings) -> bytes:
+    network = settings.model.model_dump(mode="json", exclude={"weights"})
+    if is_own_backbone(settings.model.name):  # The file is for handing on, so it tells none of this host's folders.
+        network["name"] = Path(settings.model.name).name
     description = {
         "format": FORMAT,
         "classes": classes,
         **model.blueprint,
-        "model": settings.model.model_dump(mode="json", exclude={"weights"}),
+        "model": {key: value for key, value in network.items() if value or key not in ("interpolation", "published")},
         "data": Preprocessing.pick(dict(settings.data)).model_dump(),
     }
     return save(model.pack().tensors(), metadata={"can_flower": json.dumps(description)})
+
+
+def _with_named_backbone(stored: Settings, backbone: str | None, path: Path) -> Settings:
+    """Only the caller may name code to run. The name in the file serves as a hint, and is never imported."""
+    name = stored.model.name
+    if not is_own_backbone(name):
+        if backbone is not None:
+            raise InputError(f"{path} needs no backbone to be named: its own is {name}.")
+        return stored
+    if not (backbone and is_own_backbone(backbone)):
+        raise InputError(
+            f"The backbone of {path} is code, {name}, which runs only if you name it. "
+            "Add --backbone FILE.py:FUNCTION, or in Python backbone='FILE.py:FUNCTION'."
+        )
+    file, _, function = backbone.rpartition(":")
+    name = f"{Path(os.path.expanduser(file)).absolute()}:{function}"  # noqa: PTH111
+    return stored.model_copy(update={"model": stored.model.model_copy(update={"name": name})})
 
 
 class Predictor(nn.Module):
@@ -53,7 +75,7 @@ class Predictor(nn.Module):
             self.register_buffer(name, value)
 
     @classmethod
-    def load(cls, directory: str | PathLike[str], device: str = "cpu") -> Self:
+    def load(cls, directory: str | PathLike[str], device: str = "cpu", backbone: str | None = None) -> Self:
         path = Path(directory).expanduser() / MODEL_FILE
         if not path.is_file():
             raise InputError(f"There is no {path}. A run writes it when its first task is finished.")
@@ -65,7 +87,10 @@ class Predictor(nn.Module):
             raise InputError(f"{path} is damaged, or is not a can-flower model: {error}") from None
         if description["format"] > FORMAT:
             raise InputError(f"{path} has format {description['format']}. Upgrade can-flower to open it.")
-        settings = Settings.pick(description)
+        try:
+            settings = _with_named_backbone(Settings.pick(description), backbone, path)
+        except ValidationError as error:
+            raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}") from None
         model = assemble(settings, description, weights)
         return cls(model, description["classes"], settings.data).to(choose_device(device)).eval()
 

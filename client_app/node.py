@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field
 
-from can_flower.config import Count, Section
+from can_flower.config import Count, ModelSettings, Section, is_own_backbone
 from can_flower.errors import InputError
 
 
@@ -13,6 +13,15 @@ def _absolute(path: Path) -> Path:
     if not path.expanduser().is_absolute():
         raise ValueError(f"{path} must be an absolute path.")
     return path.expanduser()
+
+
+def _backbone(address: str) -> str:
+    if not is_own_backbone(address):
+        raise ValueError(f"it must be FILE.py:FUNCTION, not {address!r}.")
+    file, _, function = address.rpartition(":")
+    if not (path := _absolute(Path(file))).is_file():
+        raise ValueError(f"there is no file {path}.")
+    return f"{path}:{function}"
 
 
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
@@ -29,6 +38,7 @@ class Node(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     threads: Count | None = None
     worker: AbsolutePath | None = None
+    backbone: Annotated[str, AfterValidator(_backbone)] | None = None
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> Self:
@@ -38,3 +48,14 @@ class Node(Section):
         if not (node.name and node.data and node.state):
             raise InputError("a SuperNode needs name, data and state in its --node-config.")
         return node
+
+    def own_model(self, asked: ModelSettings) -> ModelSettings:
+        """Where a message names a backbone's file, a deployed site runs the one that its operator named."""
+        if not is_own_backbone(asked.name):
+            return asked
+        if not self.backbone:
+            raise InputError(
+                f"the run's backbone is code, {Path(asked.name).name}, which runs at a site only if its "
+                "--node-config names a copy: backbone='/FOLDER/FILE.py:FUNCTION'."
+            )
+        return asked.model_copy(update={"name": self.backbone})

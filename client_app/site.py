@@ -32,7 +32,7 @@ class Site:
         if self.node.state:
             data = {"source": "folders", "path": self.node.data, "holdout": envelope.holdout, "test_share": 0}
             device = {"device": self.node.device, "threads": self.node.threads or settings.training.threads}
-            own = {"data": settings.data.model_copy(update=data)}
+            own = {"data": settings.data.model_copy(update=data), "model": self.node.own_model(settings.model)}
             self.settings = settings.model_copy(update=own | {"training": settings.training.model_copy(update=device)})
             home = self.node.state / envelope.run
             decoded, received, sharers = home / "images", home / "received", 1

@@ -9,10 +9,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from can_flower.config import Settings
+from can_flower.config import Published, Settings, is_own_backbone
 from can_flower.console import say
 from can_flower.errors import FederationError, InputError
 from can_flower.imports import require_extra
+from can_flower.models.classifier import with_published
 from server_app.methods import find_method
 from server_app.runner import Runner
 from server_app.runs.directory import RunDirectory, Stage, locked, require_unused
@@ -25,7 +26,8 @@ Launch = Callable[[Runner], None]
 
 FROZEN = (
     *("method.name", "method.head", "method.descriptor", "method.mirror", "method.random_features"),
-    *("model.name", "model.input_size", "model.weights", "model.hidden_layers"),
+    *("model.name", "model.input_size", "model.interpolation", "model.weights", "model.hidden_layers"),
+    *("model.published", *Published.dotted_keys("model.published.")),
     *("data.image_size", "data.mean", "data.std", "report.top_k"),
 )
 
@@ -37,6 +39,7 @@ def fresh_directory(parent: Path, settings: Settings) -> Path:
 
 def run(settings: Settings, path: Path, launch: Launch) -> dict[str, Any]:
     require_unused(path)
+    settings = with_published(settings)
     with locked(path):
         directory = RunDirectory.create(path, settings)
         try:
@@ -55,13 +58,14 @@ def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
         directory = RunDirectory.open(path)
         stage = directory.manifest.stages[-1]
         settings = build([as_layer(stage.settings), overrides])
-        if changed := [key for key in changes(stage.settings, settings) if key not in OPERATIONAL]:
+        if changed := [key for key in _changes(stage.settings, settings) if key not in OPERATIONAL]:
             raise InputError(f"resume cannot change {changed[0]}. It can change: {', '.join(OPERATIONAL)}.")
         if directory.finished:
             say("The run has no task left to learn.")
             if settings.report.html:
                 write_report(directory)
             return _conclude(directory)
+        _require_named(settings, overrides)
         stage.settings = settings
         return _carry_out(directory, launch)
 
@@ -77,10 +81,23 @@ def extend(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
         carried = as_layer(before) | dict.fromkeys(("tasks.count", "tasks.classes", "tasks.domains", "data.classes"))
         settings = build([carried, overrides])
         frozen = (*FROZEN, *(f"method.{key}" for key in find_method(before.method["name"]).strategy_class.FROZEN))
-        if changed := [key for key in changes(before, settings) if key in frozen]:
+        if changed := [key for key in _changes(before, settings) if key in frozen]:
             raise InputError(f"extend cannot change {changed[0]}: the stored model depends on it.")
+        _require_named(settings, overrides)
         directory.manifest.stages.append(Stage(settings=settings))
         return _carry_out(directory, launch)
+
+
+def _changes(before: Settings, after: Settings) -> list[str]:
+    """A user's own backbone may have moved. If it is another network, the run's weights will not fit it."""
+    own = is_own_backbone(before.model.name) and is_own_backbone(after.model.name)
+    return [key for key in changes(before, after) if not (own and key == "model.name")]
+
+
+def _require_named(settings: Settings, overrides: Layer) -> None:
+    if is_own_backbone(settings.model.name) and "model.name" not in overrides:
+        naming = shlex.quote(f"model.name={settings.model.name}")
+        raise InputError(f"This run's backbone is code, which runs only if you name it. If you trust it, add: {naming}")
 
 
 def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:

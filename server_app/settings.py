@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import configs
-from can_flower.config import Settings
+from can_flower.config import HUGGING_FACE, Settings, is_own_backbone
 from can_flower.errors import InputError, suggestion
 from server_app import yaml_text
 from server_app.methods import METHODS, check_options, find_method
@@ -61,6 +61,7 @@ def parse_overrides(overrides: Sequence[str], directory: Path | None) -> Layer:
         if not text.strip():
             raise InputError(f"{key} has no value. For none, write {key}=null.")
         verbatim = key in (*PATH_KEYS, "method.name") and text != "null"
+        verbatim |= key == "model.name" and is_own_backbone(text)
         added = flatten({key: text if verbatim else yaml_text.parse(text, key)}, key)
         if twice := layer.keys() & added.keys():
             raise InputError(f"{min(twice)} is given twice.")
@@ -93,9 +94,10 @@ def anchor(layer: Layer, directory: Path | None) -> Layer:
     """Make a layer's paths absolute, and let a path without a source choose one."""
     paths = [key for key in PATH_KEYS if isinstance(layer.get(key), str)]
     layer = layer | {key: str(absolute(layer[key], directory, key)) for key in paths}
-    place, _, name = str(layer.get("method.name")).rpartition(":")
-    if place.endswith(".py"):
-        layer["method.name"] = f"{absolute(place, directory, 'method.name')}:{name}"
+    for key in ("method.name", "model.name"):
+        place, _, name = str(layer.get(key)).rpartition(":")
+        if place.endswith(".py"):
+            layer[key] = f"{absolute(place, directory, key)}:{name}"
     if isinstance(path := layer.get("data.path"), str):
         layer.setdefault("data.source", _source_of(Path(path)))
     return layer
@@ -120,7 +122,7 @@ def build(layers: Sequence[Layer]) -> Settings:
         if isinstance(merged.get(BY_METHOD), dict):
             merged |= merged.pop(BY_METHOD).get(str(names[-1]), {})
     nested: dict[str, Any] = {}
-    for key, value in sorted(merged.items()):
+    for key, value in sorted((_backbone_defaults(merged) | merged).items()):
         *groups, last = key.split(".")
         place = nested
         for group in groups:
@@ -131,6 +133,15 @@ def build(layers: Sequence[Layer]) -> Settings:
     settings = Settings.parse(nested)
     settings = settings.model_copy(update={"method": check_options(settings.method)})
     return find_method(settings.method["name"]).strategy_class.adapt_settings(settings)
+
+
+def _backbone_defaults(layer: Layer) -> Layer:
+    """Few networks of these kinds have stages, and a ``view`` in a user's network fails on channels-last maps."""
+    name = str(layer.get("model.name"))
+    defaults: Layer = {"training.channels_last": False} if is_own_backbone(name) else {}
+    if (defaults or name.startswith(HUGGING_FACE)) and "method.descriptor" in _option_keys(layer["method.name"]):
+        defaults["method.descriptor"] = "features"
+    return defaults
 
 
 def _option_keys(name: object) -> set[str]:
@@ -150,6 +161,8 @@ def as_layer(settings: Settings) -> Layer:
 
 
 def changes(before: Settings, after: Settings) -> list[str]:
-    """The keys whose values differ, with the method's name first."""
+    """The keys whose values differ, with the method's name first. ``after`` need not have ``model.published`` yet."""
+    if not after.model.published:
+        before = before.model_copy(update={"model": before.model.model_copy(update={"published": None})})
     old, new = as_layer(build([as_layer(before)])), as_layer(after)
     return sorted((key for key in old | new if old.get(key) != new.get(key)), key=lambda key: key != "method.name")

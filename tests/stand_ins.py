@@ -1,5 +1,6 @@
 """Tiny networks with random weights, saved as the real pretrained ones are, so that no test needs a download."""
 
+import hashlib
 import json
 import string
 
@@ -17,6 +18,29 @@ def text_encoder(folder):
     torch.manual_seed(0)
     shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     BertModel(BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder)
+
+
+def image_model(cache, kind):
+    """A download cache that holds ``tiny/KIND``, whose files are links to blobs. Returns the snapshot's folder."""
+    import transformers
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 4, "image_size": 16}
+    shape |= {"intermediate_size": 16, "initializer_range": 0.2}
+    stages = {"embedding_size": 4, "hidden_sizes": [4, 8, 12, 16], "depths": [1] * 4}
+    configuration = transformers.AutoConfig.for_model(kind, **(stages if kind == "resnet" else shape))
+    repository = cache / f"models--tiny--{kind}"
+    snapshot = repository / "snapshots" / ("0" * 40)
+    transformers.AutoModelForImageClassification.from_config(configuration).save_pretrained(snapshot)
+    transformers.BitImageProcessor(
+        size={"shortest_edge": 16}, crop_size=16, image_mean=[0.2, 0.5, 0.7], image_std=[0.5, 0.3, 0.1], resample=3
+    ).save_pretrained(snapshot)
+    for folder in ("blobs", "refs"):
+        (repository / folder).mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    for file in list(snapshot.iterdir()):
+        file.symlink_to(file.rename(repository / "blobs" / hashlib.sha256(file.read_bytes()).hexdigest()))
+    return snapshot
 
 
 def diffusion_model(folder):

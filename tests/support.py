@@ -15,6 +15,7 @@ from can_flower.config import Preprocessing, TrainingSettings
 from can_flower.data.images import ImageSet, normalisation
 from server_app import actions
 from server_app.cli import in_process
+from server_app.runner import Runner
 from server_app.settings import load_settings, parse_overrides
 
 ROOT = Path(__file__).parent.parent
@@ -109,6 +110,19 @@ def resume(out, *overrides, grid=None):
 
 def extend(out, *overrides, grid=None):
     return actions.extend(out, parse_overrides(overrides, Path.cwd()), launcher(grid))
+
+
+def interrupt(monkeypatch):
+    """Make the next run stop as its second task begins."""
+
+    def learn(runner, task, title, proceed=Runner._learn):
+        if task.index:
+            monkeypatch.setattr(Runner, "_learn", proceed)
+            raise KeyboardInterrupt
+        proceed(runner, task, title)
+
+    monkeypatch.setattr(Runner, "_learn", learn)
+    return pytest.raises(KeyboardInterrupt)
 
 
 def weights(out):

@@ -12,11 +12,43 @@ from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
 from can_flower.compute import Compute
-from can_flower.config import Settings
+from can_flower.config import HUGGING_FACE, TIMM, Settings, is_own_backbone
+from can_flower.errors import InputError
 from can_flower.messages import Bundle
-from can_flower.models.backbones import FROM_SCRATCH, Deepened
+from can_flower.models.backbones import FROM_SCRATCH, Backbone, Deepened
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
-from can_flower.models.pretrained import TimmBackbone, pretrained_backbone
+from can_flower.models.external import ExternalBackbone
+from can_flower.models.huggingface import TransformersBackbone
+from can_flower.models.own import OwnBackbone
+from can_flower.models.pretrained import TimmBackbone
+
+LIBRARIES: dict[str, type[TimmBackbone | TransformersBackbone]] = {
+    TIMM: TimmBackbone,
+    HUGGING_FACE: TransformersBackbone,
+}
+"""By how ``model.name`` starts."""
+
+
+def build_backbone(settings: Settings) -> Backbone:
+    model = settings.model
+    if is_own_backbone(model.name):
+        return OwnBackbone(model, settings.data)
+    if library := _library(model.name):
+        return library(model, settings.data)
+    return FROM_SCRATCH[model.name](settings.data.image_size)
+
+
+def with_published(settings: Settings) -> Settings:
+    """A new run's settings, with all that is needed to build a pretrained network again."""
+    library = _library(settings.model.name)
+    published = library.look_up(settings.model) if library else None
+    if settings.model.published not in (None, published):
+        raise InputError("model.published is the run's own record of a pretrained network. Leave it out.")
+    return settings.model_copy(update={"model": settings.model.model_copy(update={"published": published})})
+
+
+def _library(name: str) -> type[TimmBackbone | TransformersBackbone] | None:
+    return LIBRARIES.get(f"{name.partition('/')[0]}/")
 
 
 class Head(nn.Module):
@@ -46,22 +78,24 @@ class Classifier(nn.Module):
 
     def __init__(self, settings: Settings, descriptor: DescriptorOptions | None = None) -> None:
         super().__init__()
-        build = FROM_SCRATCH.get(settings.model.name)
-        backbone = build(settings.data.image_size) if build else TimmBackbone(settings.model, settings.data)
+        backbone = build_backbone(settings)
         if settings.model.hidden_layers:
             backbone = Deepened(backbone, settings.model.hidden_layers)
         self.backbone = Descriptor(backbone, descriptor) if descriptor else backbone
         self.width: int = self.backbone.width
         self.descriptor, self.frozen = descriptor, settings.model.frozen
-        self.backbone.requires_grad_(not self.frozen)
+        if self.frozen:
+            self.backbone.requires_grad_(False)
         self.head = Head(self.width)
 
     @classmethod
     def initial(cls, settings: Settings) -> Self:
         """The model that a run starts from."""
         model = cls(settings)
-        for part in [module for module in model.modules() if isinstance(module, TimmBackbone)]:
-            part.load_state_dict(pretrained_backbone(settings.model, settings.data).state_dict())
+        for part in [module for module in model.modules() if isinstance(module, ExternalBackbone)]:
+            part.load_initial_weights()
+            if (settings.method.get("head"), settings.method.get("descriptor")) == ("gaussian", "stages"):
+                part.stage_widths()  # Refuse a network without stages now, and not after a task's training.
         return model
 
     @property
@@ -113,4 +147,6 @@ def freeze(model: Classifier, compute: Compute, *, fold: bool = True) -> Classif
             for position, (layer, norm) in enumerate(list(pairwise(block))):
                 if type(layer) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
                     block[position], block[position + 1] = fuse_conv_bn_eval(layer, norm), nn.Identity()
+    for part in [module for module in frozen.modules() if isinstance(module, TransformersBackbone)]:
+        part.bfloat16 = compute.bfloat16
     return compute.place(frozen).requires_grad_(False)

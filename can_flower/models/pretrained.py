@@ -1,68 +1,68 @@
-"""Backbones from timm. Only a run's first server reads their weights; sites get them in messages."""
+"""Backbones from timm: ``model.name=timm/NAME``."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import torch
-from safetensors import SafetensorError
 from torch import Tensor
-from torch.nn import functional
 
-from can_flower.config import TIMM, ModelSettings, Preprocessing
-from can_flower.console import say
+from can_flower.config import TIMM, ModelSettings, Preprocessing, Published
 from can_flower.errors import InputError, suggestion
 from can_flower.imports import require_extra
-from can_flower.models.backbones import Backbone
+from can_flower.models.external import STAGES, ExternalBackbone
+from can_flower.models.weight_files import WEIGHTS, download
 
-STAGES = 4
 
+class TimmBackbone(ExternalBackbone):
+    remedy = "Install the release of timm that the run began with."
 
-class TimmBackbone(Backbone):
-    """Takes the run's model input, and converts it to the size and normalisation that the network was trained on."""
+    def __init__(self, model: ModelSettings, preprocessing: Preprocessing) -> None:
+        super().__init__(model, preprocessing, model.published or self.look_up(model))
+        if not model.published:  # Runs that were stored without this record were all scaled in one way.
+            self.interpolation, self.antialias = "bilinear", False
+        self.network = self._create().requires_grad_()
+        self.width = self.network.head_hidden_size
 
-    scale: Tensor
-    offset: Tensor
-
-    def __init__(self, model: ModelSettings, preprocessing: Preprocessing, weights: Path | None = None) -> None:
-        super().__init__()
-        require_extra("timm", "pretrained")
-        import timm
-
-        name = model.name.removeprefix(TIMM)
-        published = _configuration(model)
-        self.size = model.input_size or published.input_size[-1]
-        extras: dict[str, Any] = {"img_size": self.size} if published.fixed_input_size else {}
-        if weights:
-            extras |= {"pretrained": True, "pretrained_cfg_overlay": {"file": str(weights)}}
-        self.network: Any = timm.create_model(name, num_classes=0, **extras)
-        self.width = cast(int, self.network.head_hidden_size)
-        mean, deviation, theirs = (
-            torch.tensor(each) for each in (preprocessing.mean, preprocessing.std, published.std)
+    @staticmethod
+    def look_up(model: ModelSettings) -> Published:
+        theirs = _configuration(model)
+        return Published(
+            size=theirs.input_size[-1],
+            mean=theirs.mean,
+            std=theirs.std,
+            interpolation="bilinear" if theirs.interpolation == "bilinear" else "bicubic",
         )
-        self.register_buffer("scale", deviation / theirs)
-        self.register_buffer("offset", (mean - torch.tensor(published.mean)) / theirs)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(self._convert(images))
+        return self.network(self.convert(images))
 
     def stage_maps(self, images: Tensor) -> list[Tensor]:
-        return self.network.forward_intermediates(self._convert(images), indices=STAGES, intermediates_only=True)
+        return self.network.forward_intermediates(self.convert(images), indices=STAGES, intermediates_only=True)
 
-    @torch.no_grad()
-    def stage_widths(self) -> list[int]:
-        try:
-            return [maps.shape[1] for maps in self.eval().stage_maps(torch.zeros(1, 3, self.size, self.size))]
-        except (AttributeError, AssertionError):
-            raise InputError(f"This network shows no {STAGES} stages. Set method.descriptor=features.") from None
+    def download_weights(self) -> Path:
+        if repository := _configuration(self.settings).hf_hub_id:
+            return download(repository, WEIGHTS)
+        raise InputError(f"timm names no place for the weights of {self.settings.name}. Give model.weights=FILE.")
 
-    def _convert(self, images: Tensor) -> Tensor:
-        images = images * self.scale.view(3, 1, 1) + self.offset.view(3, 1, 1)
-        if images.shape[-1] != self.size:
-            images = functional.interpolate(images, (self.size, self.size), mode="bilinear")
-        return images
+    def adopt(self, weights: dict[str, Tensor]) -> None:
+        """timm leaves at random, without a word, what the file lacks. That is what differs between two builds."""
+        first, second = (
+            self._create(pretrained=True, pretrained_cfg_overlay={"state_dict": dict(weights)}).state_dict()
+            for _ in range(2)
+        )
+        if lacking := [name for name in first if not first[name].equal(second[name])]:
+            raise ValueError(f"it lacks {lacking[0]}.")
+        super().adopt(first)
+
+    def _create(self, **options: Any) -> Any:
+        import timm
+
+        if _configuration(self.settings).fixed_input_size:
+            options["img_size"] = self.size
+        return timm.create_model(self.settings.name.removeprefix(TIMM), num_classes=0, **options)
 
 
 def _configuration(model: ModelSettings) -> Any:
+    require_extra("timm", "pretrained")
     import timm
 
     name = model.name.removeprefix(TIMM)
@@ -72,29 +72,3 @@ def _configuration(model: ModelSettings) -> Any:
     except RuntimeError:  # A known network with an unknown tag.
         pass
     raise InputError(f"model.name: timm has no {name!r}.{suggestion(name, timm.list_pretrained())}")
-
-
-def pretrained_backbone(model: ModelSettings, preprocessing: Preprocessing) -> TimmBackbone:
-    """With the weights in ``model.weights``, or else those on the Hugging Face Hub."""
-    path = model.weights or _download(model)
-    try:
-        return TimmBackbone(model, preprocessing, path)
-    except (OSError, RuntimeError, KeyError, SafetensorError) as error:
-        raise InputError(f"{path} does not hold weights for {model.name}: {str(error)[:200]}") from None
-
-
-def _download(model: ModelSettings) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    repository = _configuration(model).hf_hub_id
-    try:
-        if not repository:
-            raise LookupError("timm names no place for them")
-        try:
-            return Path(hf_hub_download(repository, "model.safetensors", local_files_only=True))
-        except FileNotFoundError:
-            say(f"Downloading {repository} from huggingface.co.")
-            return Path(hf_hub_download(repository, "model.safetensors"))
-    except Exception as error:  # The hub's client raises many kinds, from several libraries.
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"Cannot fetch the weights of {model.name} ({cause}). Give model.weights=FILE.") from None

@@ -35,6 +35,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     predict, export = command(commands.predict), command(commands.export)
     for subparser in (predict, export):
         subparser.add_argument("directory", metavar="DIR")
+        subparser.add_argument("--backbone", metavar="FILE.py:FUNCTION", help="for a model on your own backbone")
     predict.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     predict.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     export.add_argument("--onnx", required=True, metavar="FILE")

@@ -95,6 +95,7 @@ def _launch(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str 
     if (directory / "manifest.json").exists():
         now = {key: values[key.split(".")[0]][key.split(".")[1]] for key in OPERATIONAL}
         arguments = ["resume", str(directory), *(f"{key}={each}" for key, each in now.items() if each is not None)]
+        arguments.append(f"model.name={trial.settings.model.name}")
     slot = slots.get()
     try:
         with log.open("ab") as file:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from can_flower.config import TIMM
+from can_flower.config import OUR_NETWORKS
 from can_flower.console import warn
 from strategies.continual import ContinualStrategy
 
@@ -15,5 +15,5 @@ class ClosedFormStrategy(ContinualStrategy):
     rounds = 0
 
     def before_task(self) -> None:
-        if not self.task.index and not self.settings.model.name.startswith(TIMM):
-            warn(f"{self.settings.model.name} keeps its random weights. The preset `pretrained` has a trained network.")
+        if not self.task.index and self.settings.model.name in OUR_NETWORKS:
+            warn(f"{self.settings.model.name} keeps its random weights. The preset `dinov2` has a trained network.")

@@ -142,7 +142,10 @@ def test_deployed_sites_get_the_weights_and_the_model_extends_predicts_and_expor
         (["model.name=timm/resnet18.a1_in1"], "nearest is 'resnet18.a1_in1k'"),
         (["model.name=timm/resnet18", "model.weights=weights.pth"], "must be a .safetensors"),
         (["model.name=timm/resnet18", "model.weights=/no/such.safetensors"], "/no/such.safetensors does not hold"),
-        (["model.name=resnet50"], "be cnn, resnet18, resnet18-imagenet, acgan or timm/NAME, not 'resnet50'"),
+        (
+            ["model.name=resnet50"],
+            "be cnn, resnet18, resnet18-imagenet, acgan, FILE.py:FUNCTION, hf/ORG/NAME or timm/NAME, not 'resnet50'",
+        ),
     ],
 )
 def test_a_wrong_backbone_is_named(config, tmp_path, overrides, message):

@@ -1,0 +1,152 @@
+"""Backbones from transformers: ``model.name=hf/ORG/NAME``."""
+
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Resampling
+from torch import Tensor
+
+from can_flower.config import HUGGING_FACE, ModelSettings, Preprocessing, Published
+from can_flower.errors import InputError
+from can_flower.imports import require_extra
+from can_flower.models.external import STAGES, ExternalBackbone
+from can_flower.models.weight_files import WEIGHTS, download, given_file
+
+NETWORKS = {
+    "bit": "BitModel",
+    "clip_vision_model": "CLIPVisionModel",
+    "convnext": "ConvNextModel",
+    "convnextv2": "ConvNextV2Model",
+    "deit": "DeiTModel",
+    "dinov2": "Dinov2Model",
+    "dinov2_with_registers": "Dinov2WithRegistersModel",
+    "dinov3_vit": "DINOv3ViTModel",
+    "mobilenet_v2": "MobileNetV2Model",
+    "regnet": "RegNetModel",
+    "resnet": "ResNetModel",
+    "siglip_vision_model": "SiglipVisionModel",
+    "swin": "SwinModel",
+    "vit": "ViTModel",
+}
+"""By ``model_type``. The list is closed, because some other types load whatever their configuration names."""
+CLASS_TOKEN = ("deit", "vit")
+"""Their classifiers read the class token, and their files have no weights for the pooling layer."""
+FIXED_POSITIONS = (*CLASS_TOKEN, "clip_vision_model", "siglip_vision_model")
+"""They take another size than their own only when asked to."""
+DESCRIPTIONS = ("config.json", "preprocessor_config.json")
+ADVICE = f"Check the name, or give model.weights=FILE with {' and '.join(DESCRIPTIONS)} beside it."
+
+
+class TransformersBackbone(ExternalBackbone):
+    """It is built from ``model.published`` alone, so that neither a site nor a predictor asks the hub."""
+
+    bfloat16 = False
+    """``freeze`` sets it: with ``closed-form``, nearly all of a run's time goes into this network."""
+
+    def __init__(self, model: ModelSettings, preprocessing: Preprocessing) -> None:
+        published = model.published or self.look_up(model)
+        super().__init__(model, preprocessing, published)
+        _import_transformers()
+        try:
+            values = json.loads(published.configuration)
+            kind, self.configuration = _architecture(values)
+            self.building = {"add_pooling_layer": False} if values["model_type"] in CLASS_TOKEN else {}
+            self.calling = {"interpolate_pos_encoding": True} if values["model_type"] in FIXED_POSITIONS else {}
+            self.network = kind(self.configuration, **self.building).eval()
+            with torch.no_grad():
+                self.width = self(torch.zeros(1, 3, self.size, self.size)).shape[1]
+        except Exception as error:  # A configuration can fail in any way that the network's code can.
+            raise InputError(f"model.name: {model.name} fails at input size {self.size}: {error}") from None
+        self.network.train()
+        self.remedy = f"Install transformers {values.get('transformers_version')}, which the run began with."
+
+    @staticmethod
+    def look_up(model: ModelSettings) -> Published:
+        transformers, folder = _import_transformers(), _folder(model)
+        try:
+            values = json.loads((folder / "config.json").read_bytes())
+            if values["model_type"] in ("clip", "siglip"):
+                values = values["vision_config"] | {"model_type": f"{values['model_type']}_vision_model"}
+            _, configuration = _architecture(values)
+            processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+            size = processor.crop_size if processor.do_center_crop else processor.size
+            mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+            white = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+            return Published(
+                size=size.get("height") or size["shortest_edge"],
+                mean=(np.full(3, mean) / white).tolist(),
+                std=(np.full(3, deviation) / white).tolist(),
+                interpolation="bilinear" if processor.resample == Resampling.BILINEAR else "bicubic",
+                configuration=json.dumps(configuration.to_dict()),
+            )
+        except Exception as error:  # transformers raises many kinds, from several libraries.
+            cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+            raise InputError(f"model.name: cannot use {model.name} as {folder} describes it. {cause}") from None
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self._call(images)
+        features = output.last_hidden_state[:, 0] if output.pooler_output is None else output.pooler_output
+        return features.flatten(1).float()
+
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
+        return [maps.float() for maps in self._call(images, output_hidden_states=True).hidden_states[-STAGES:]]
+
+    def _call(self, images: Tensor, **options: bool) -> Any:
+        images = self.convert(images)
+        with torch.autocast(images.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+            return self.network(images, **self.calling, **options)
+
+    def download_weights(self) -> Path:
+        return download(self.settings.name.removeprefix(HUGGING_FACE), WEIGHTS)
+
+    def adopt(self, weights: dict[str, Tensor]) -> None:
+        loaded, report = type(self.network).from_pretrained(
+            None,
+            config=self.configuration,
+            state_dict=weights,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **self.building,
+        )
+        if lacking := {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}:
+            raise ValueError(f"{min(lacking)} is missing or has another shape.")
+        super().adopt(loaded.state_dict())
+
+
+def _import_transformers() -> Any:
+    require_extra("transformers", "pretrained")
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # Or it reports the authors' head, which we leave out.
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _architecture(values: dict[str, Any]) -> tuple[Any, Any]:
+    """The network's class and configuration. The keys that all models share can name code, so they are left out."""
+    import transformers
+
+    if values["model_type"] not in NETWORKS:
+        raise ValueError(f"its model_type is {values['model_type']!r}, not one of {', '.join(NETWORKS)}.")
+    kind = getattr(transformers, NETWORKS[values["model_type"]])
+    keys = kind.config_class().to_dict().keys() - transformers.PreTrainedConfig().to_dict().keys()
+    return kind, kind.config_class(**{key: values[key] for key in keys & values.keys()})
+
+
+def _folder(model: ModelSettings) -> Path:
+    """Where the network's descriptions are: beside ``model.weights``, beside a cache's link to it, or on the hub."""
+    repository = model.name.removeprefix(HUGGING_FACE)
+    if weights := given_file(model):
+        cache = weights.parent.parent.parent  # A blob is models--ORG--NAME/blobs/HASH, or blobs/HA/HASH if shared.
+        snapshots = cache.glob(f"models--{repository.replace('/', '--')}/snapshots/*/*")
+        links = [each for each in snapshots if each.resolve() == weights]
+        for file in (weights, *sorted(links)):
+            if all(file.with_name(name).is_file() for name in DESCRIPTIONS):
+                return file.parent
+    files = [download(repository, name, ADVICE) for name in DESCRIPTIONS]
+    return files[0].parent
