@@ -14,7 +14,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from can_flower.compute import Compute
 from can_flower.config import HUGGING_FACE, TIMM, Settings, is_own_backbone
 from can_flower.errors import InputError
-from can_flower.messages import Bundle
+from can_flower.messages import Bundle, under
 from can_flower.models.backbones import FROM_SCRATCH, Backbone, Deepened
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
 from can_flower.models.external import ExternalBackbone
@@ -120,6 +120,9 @@ class Classifier(nn.Module):
 
     def load(self, weights: Mapping[str, Tensor]) -> Self:
         """Take these weights, with however many classes they have."""
+        for name, part in self.named_modules():
+            if isinstance(part, ExternalBackbone):
+                part.require_fit(under(f"{name}.", weights))
         if self.head.weight.shape != weights["head.weight"].shape:
             self.head.assign(weights["head.weight"], weights["head.bias"])
         self.load_state_dict(weights)

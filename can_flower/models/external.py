@@ -1,6 +1,5 @@
 """What the backbones that others wrote have in common. Only a run's first server reads their weights."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -78,13 +77,9 @@ class ExternalBackbone(Backbone):
             return images
         return functional.interpolate(images, (self.size, self.size), mode=self.interpolation, antialias=self.antialias)
 
-    def _load_from_state_dict(self, weights: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
+    def require_fit(self, weights: Tensors) -> None:
         """The code that builds the network is not ours, and may have changed since the weights were stored."""
-        built, stored = (
-            {(name, tensor.shape) for name, tensor in each.items()}
-            for each in (self.state_dict(), under(prefix, weights))
-        )
+        built, stored = ({(name, each[name].shape) for name in each} for each in (self.state_dict(), weights))
         if misfits := built ^ stored:
             name = min(misfits)[0].removeprefix("network.")
             raise InputError(f"{self.settings.name} does not fit the run's weights, first at {name}. {self.remedy}")
-        super()._load_from_state_dict(weights, prefix, *rest)

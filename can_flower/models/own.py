@@ -41,6 +41,7 @@ class OwnBackbone(ExternalBackbone):
         return list(self.network.stage_maps(self.convert(images)))
 
     @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)  # A site may build its teacher in the middle of a step.
     def _try_out(self) -> int:
         """The number of features."""
         if not isinstance(self.network, nn.Module):

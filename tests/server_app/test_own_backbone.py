@@ -25,7 +25,7 @@ Path(__file__).with_suffix(".imported").touch()
 class Network(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.layer = nn.Conv2d(3, width, 3, stride=2)
+        self.layer, self.unused = nn.Conv2d(3, width, 3, stride=2), nn.PReLU()
 
     def stage_maps(self, images):
         return [self.layer(images)]
@@ -163,6 +163,13 @@ def test_weights_that_do_not_fill_it_are_refused(config, tmp_path, names, messag
 
     with pytest.raises(InputError, match=message):
         support.train(config, tmp_path / "run", "model.name=net.py:build", "model.weights=start.safetensors")
+
+
+@pytest.mark.parametrize("method", ["lwf", "ewc", "fedweit"])
+def test_methods_may_copy_it_differentiate_it_and_load_a_part_of_it(config, tmp_path, method):
+    overrides = [f"method.name={method}", *QUICK[1:], "training.precision=bfloat16", "tasks.count=2"]
+
+    assert support.train(config, tmp_path / "run", "model.name=net.py:build", *overrides)["status"] == "finished"
 
 
 def test_it_may_show_stages(config, tmp_path):

@@ -39,7 +39,8 @@ class EwcLearner(Learner):
         self.model.eval()
         for batch in self.data.epochs(1, self.settings, self.job.random):
             loss = functional.cross_entropy(self.model(batch.images), batch.labels)
-            for total, gradient in zip(fisher.values(), torch.autograd.grad(loss, [*weights.values()]), strict=True):
+            gradients = torch.autograd.grad(loss, [*weights.values()], materialize_grads=True)  # Some may be unused.
+            for total, gradient in zip(fisher.values(), gradients, strict=True):
                 total.addcmul_(gradient, gradient)
             steps += 1
         fisher = {name: (total / steps).clamp(max=self.options.fisher_limit) for name, total in fisher.items()}
