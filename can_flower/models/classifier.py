@@ -151,5 +151,5 @@ def freeze(model: Classifier, compute: Compute, *, fold: bool = True) -> Classif
                 if type(layer) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
                     block[position], block[position + 1] = fuse_conv_bn_eval(layer, norm), nn.Identity()
     for part in [module for module in frozen.modules() if isinstance(module, TransformersBackbone)]:
-        part.bfloat16 = compute.bfloat16
+        part.in_bfloat16 = compute.bfloat16
     return compute.place(frozen).requires_grad_(False)

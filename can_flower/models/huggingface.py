@@ -44,7 +44,7 @@ ADVICE = f"Check the name, or give model.weights=FILE with {' and '.join(DESCRIP
 class TransformersBackbone(ExternalBackbone):
     """It is built from ``model.published`` alone, so that neither a site nor a predictor asks the hub."""
 
-    bfloat16 = False
+    in_bfloat16 = False
     """``freeze`` sets it: with ``closed-form``, nearly all of a run's time goes into this network."""
 
     def __init__(self, model: ModelSettings, preprocessing: Preprocessing) -> None:
@@ -97,7 +97,7 @@ class TransformersBackbone(ExternalBackbone):
 
     def _call(self, images: Tensor, **options: bool) -> Any:
         images = self.convert(images)
-        with torch.autocast(images.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+        with torch.autocast(images.device.type, torch.bfloat16) if self.in_bfloat16 else nullcontext():
             return self.network(images, **self.calling, **options)
 
     def download_weights(self) -> Path:
