@@ -14,7 +14,7 @@ from can_flower.errors import InputError, suggestion
 MAXIMUM_CLASSES = 10_000
 TIMM = "timm/"
 HUGGING_FACE = "hf/"
-OUR_NETWORKS = ("cnn", "resnet18", "resnet18-imagenet", "acgan")
+OUR_NETWORKS = ("cnn", "cnn6", "resnet18", "resnet18-imagenet", "acgan")
 
 
 def normal_name(name: str) -> str:

@@ -65,6 +65,15 @@ def small_cnn() -> Staged:
     return Staged(stages, [16, 32, 64, 128])
 
 
+def six_layer_cnn() -> Staged:
+    """For 32×32 on a CPU. Its first layer halves the side, since large maps cost more than wide ones there."""
+    shapes = [[(3, 32, 2), (32, 32, 1)], [(32, 64, 2), (64, 64, 1)], [(64, 128, 2)], [(128, 256, 1)]]
+    stages: list[nn.Module] = [
+        nn.Sequential(*(convolution(*shape).append(nn.ReLU(inplace=True)) for shape in stage)) for stage in shapes
+    ]
+    return Staged(stages, [32, 64, 128, 256])
+
+
 def resnet18(*, large_stem: bool = False) -> Staged:
     """ResNet-18: for small images with a 3×3 stem, or with a 7×7 stem and a max-pool that quarter the side."""
     stem = (convolution(3, 64, 2, kernel=7) if large_stem else convolution(3, 64)).append(nn.ReLU(inplace=True))
@@ -118,6 +127,7 @@ class Deepened(Backbone):
 
 FROM_SCRATCH: dict[str, Callable[[int], Backbone]] = {
     "cnn": lambda _: small_cnn(),
+    "cnn6": lambda _: six_layer_cnn(),
     "resnet18": lambda _: resnet18(),
     "resnet18-imagenet": lambda _: resnet18(large_stem=True),
     "acgan": AcganBody,
