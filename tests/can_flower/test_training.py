@@ -81,7 +81,7 @@ def test_resnet18_has_the_size_of_the_cifar_variant():
     assert sum(each.numel() for each in Classifier(Settings()).parameters()) == expected
 
 
-@pytest.mark.parametrize("name", ["cnn", "resnet18"])
+@pytest.mark.parametrize("name", ["cnn", "cnn6", "resnet18"])
 def test_folding_batch_norm_changes_no_output(name):
     model, images = classifier(3, Settings(model={"name": name})), torch.randn(4, 3, 8, 8)
     model(3 * images + 1)
