@@ -7,4 +7,5 @@ federation: {sites: 5, dirichlet: 0.5, weighting: uniform}
 model: {name: resnet18}
 training: {rounds: 100, epochs: 2, batch_size: 128}
 by_method:
+  joint: {training: {rounds: 500}}
   ewc: {training: {weight_decay: 0}}

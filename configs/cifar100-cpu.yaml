@@ -12,4 +12,5 @@ tasks: {count: 5}
 model: {name: cnn6}
 training: {rounds: 16, epochs: 1}
 by_method:
+  joint: {training: {rounds: 80}}
   lwf: {method: {distillation_weight: 6}}

@@ -23,6 +23,7 @@ federation: {sites: 5, dirichlet: 0.5}
 model: {name: cnn}
 training: {rounds: 10, epochs: 2, batch_size: 64, logit_adjustment: true}
 by_method:  # Scaled to this size, and tuned on a validation split: see docs/results.md.
+  joint: {training: {rounds: 40}}
   ewc: {method: {penalty_weight: 5000}}
   fot: {method: {cross_entropy: all, threshold: 0.96}}
   cfed: {method: {distillation_weight: 0.3}}

@@ -15,3 +15,5 @@ tasks: {count: 5}
 federation: {sites: 3, dirichlet: 1}
 # Work this small gains nothing from more threads, and on a busy machine they wait for each other.
 training: {rounds: 8, batch_size: 32, threads: 1}
+by_method:
+  joint: {training: {rounds: 40}}

@@ -16,6 +16,7 @@ tasks: {domains: [amazon, caltech, webcam, dslr]}
 federation: {sites: 4, dirichlet: 1}
 training: {rounds: 10, epochs: 2, batch_size: 32}
 by_method:
+  joint: {training: {rounds: 40}}
   cfed: {method: {public_size: 120}}
   mfcl: {method: {synthesis: {steps: 100}}}
   ewc: {method: {penalty_weight: 50000}}

@@ -7,4 +7,5 @@ federation: {sites: 20, participation: 0.5, dirichlet: 1}
 model: {name: resnet18}
 training: {rounds: 100, epochs: 20, batch_size: 64, lr: 0.01, schedule: constant}
 by_method:
+  joint: {training: {rounds: 1000}}
   fedcil: {model: {name: acgan}}

@@ -4,3 +4,5 @@ data: {source: folders, path: data/office-caltech-10}
 tasks: {domains: [amazon, caltech, webcam, dslr]}
 federation: {sites: 8, participation: 0.5}
 training: {rounds: 40, epochs: 15}
+by_method:
+  joint: {training: {rounds: 160}}

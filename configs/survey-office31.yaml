@@ -6,3 +6,5 @@ tasks: {domains: [amazon, webcam, dslr]}
 federation: {sites: 10, participation: 0.4}
 model: {name: resnet18-imagenet}
 training: {rounds: 60, batch_size: 32}
+by_method:
+  joint: {training: {rounds: 180}}

@@ -135,6 +135,13 @@ def test_a_name_alone_switches_any_preset_to_any_method(preset):
         assert build([as_layer(settings)]) == settings
 
 
+@pytest.mark.parametrize("preset", PRESETS)
+def test_joint_has_as_many_rounds_as_a_presets_whole_sequence(preset):
+    sequence, joint = (load_settings(preset, [f"method.name={name}"]) for name in ("finetune", "joint"))
+
+    assert joint.training.rounds == sequence.training.rounds * (sequence.tasks.count or len(sequence.tasks.domains))
+
+
 def test_settings_by_method_count_for_that_method_alone_and_yield_to_later_ones(load):
     text = "training: {epochs: 3}\nby_method:\n  lwf: {training: {epochs: 5}, method.temperature: 7}"
 
