@@ -144,7 +144,7 @@ def test_deployed_sites_get_the_weights_and_the_model_extends_predicts_and_expor
         (["model.name=timm/resnet18", "model.weights=/no/such.safetensors"], "/no/such.safetensors does not hold"),
         (
             ["model.name=resnet50"],
-            "be cnn, cnn6, resnet18, resnet18-imagenet, acgan, FILE.py:FUNCTION, hf/ORG/NAME or timm/NAME, not 'resnet50'",
+            "cnn, cnn6, resnet18, resnet18-imagenet, acgan, FILE.py:FUNCTION, hf/ORG/NAME or timm/NAME, not 'resnet50'",
         ),
     ],
 )
