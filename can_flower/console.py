@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from operator import length_hint
 from typing import TypeVar
 
 from rich.console import Console
@@ -14,6 +15,13 @@ SECONDS_BETWEEN_LINES = 20
 
 # Without markup or emoji codes, a class named "[red]" or ":cat:" is printed as it is.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+_bars = Progress(
+    *(TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
+    console=console,
+    transient=True,
+    redirect_stdout=False,
+    speed_estimate_period=3600,
+)
 
 
 def printable(text: str) -> str:
@@ -29,16 +37,28 @@ def warn(text: str) -> None:
     say(f"Warning: {text}", "yellow")
 
 
-def track(items: Sequence[Item], description: str) -> Iterator[Item]:
-    """Show progress and the time left: a bar on a terminal, an occasional line in a log."""
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """Show progress and the time left: a bar on a terminal, an occasional line in a log. Loops may be nested."""
+    total = length_hint(items) if total is None else total
     if console.is_terminal:
-        columns = TextColumn(description), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
-            yield from progress.track(items)
+        yield from _with_bar(items, description, total)
         return
     started = last_line = time.monotonic()
     for done, item in enumerate(items, start=1):
         yield item
-        if (now := time.monotonic()) - last_line > SECONDS_BETWEEN_LINES and done < len(items):
+        if (now := time.monotonic()) - last_line > SECONDS_BETWEEN_LINES and done < total:
             last_line = now
-            say(f"{description}: {done}/{len(items)}, {(now - started) / done * (len(items) - done):.0f} s left")
+            say(f"{description}: {done}/{total}, {(now - started) / done * (total - done):.0f} s left")
+
+
+def _with_bar(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    bar = _bars.add_task(description, total=total)
+    _bars.start()
+    try:
+        for item in items:
+            yield item
+            _bars.advance(bar)
+    finally:
+        _bars.remove_task(bar)
+        if not _bars.tasks:
+            _bars.stop()

@@ -1,35 +1,48 @@
-"""The Gaussian head: a linear discriminant, solved in float64 from sums that sites can add up."""
+"""The Gaussian head: a linear discriminant, solved from sums that sites can add up."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from can_flower.triangles import add_product, as_square, as_triangle, lower_square, triangle_size
+
+WIDEST_IN_FLOAT64 = 1024
+"""Up to this width a triangle in float64 is about 4 MB at most."""
+
 NEVER = -1e30
 """The bias of a class for which there are no statistics."""
 
 Moments = dict[str, Tensor]
 """``counts`` and ``sums`` by class, and ``second`` = Σ ffᵀ. To follow drift, also ``old_sum`` = Σ g,
-``old_second`` = Σ ggᵀ and ``cross`` = Σ gfᵀ, where g is the previous model's feature of the same image."""
+``old_second`` = Σ ggᵀ and ``cross`` = Σ gfᵀ, where g is the previous model's feature of the same image.
+``second`` and ``old_second`` are triangles."""
 
 
 def moment_shapes(classes: int, width: int, *, drift: bool) -> dict[str, tuple[int, ...]]:
-    shapes = {"counts": (classes,), "sums": (classes, width), "second": (width, width)}
-    return shapes | {"old_sum": (width,), "old_second": (width, width), "cross": (width, width)} if drift else shapes
+    triangle = (triangle_size(width),)
+    shapes = {"counts": (classes,), "sums": (classes, width), "second": triangle}
+    return shapes | {"old_sum": (width,), "old_second": triangle, "cross": (width, width)} if drift else shapes
+
+
+def moment_type(name: str, width: int) -> torch.dtype:
+    """Wide second moments are float32. docs/gaussian-head.md says why nothing narrower will do."""
+    return torch.float32 if name in ("second", "old_second", "cross") and width > WIDEST_IN_FLOAT64 else torch.float64
 
 
 def measure(batches: Iterable[tuple[Tensor, Tensor, Tensor | None]], moments: Moments) -> Moments:
     """Add batches of (labels, features, the previous model's features) to ``moments``, in place."""
     for labels, features, old_features in batches:
-        new = features.double()
-        moments["counts"].index_add_(0, labels, torch.ones_like(new[:, 0]))
-        moments["sums"].index_add_(0, labels, new)
-        moments["second"].addmm_(new.T, new)
+        new = features.to(moments["second"].dtype)
+        moments["counts"] += labels.bincount(minlength=len(moments["counts"]))
+        moments["sums"].index_add_(0, labels, new.double())
+        add_product(moments["second"], new, new)
         if old_features is not None:
-            old = old_features.double()
-            moments["old_sum"] += old.sum(0)
-            moments["old_second"].addmm_(old.T, old)
+            old = old_features.to(new.dtype)
+            moments["old_sum"] += old.sum(0, dtype=torch.float64)
+            add_product(moments["old_second"], old, old)
             moments["cross"].addmm_(old.T, new)
     return moments
 
@@ -40,6 +53,7 @@ class Gaussians(NamedTuple):
     counts: Tensor
     means: Tensor
     scatter: Tensor
+    """A triangle, or the whole square as earlier releases stored it."""
 
 
 class Drift(NamedTuple):
@@ -52,23 +66,24 @@ class Drift(NamedTuple):
 
 def gaussians_of(moments: Moments) -> Gaussians:
     means = moments["sums"] / moments["counts"].clamp(min=1)[:, None]
-    return Gaussians(moments["counts"], means, moments["second"] - means.T @ moments["sums"])
+    seen = moments["counts"] > 0
+    scatter = add_product(moments["second"].clone(), -means[seen], moments["sums"][seen])
+    return Gaussians(moments["counts"], means, scatter)
 
 
 def _ridge(matrix: Tensor, share: float) -> Tensor:
-    """share·trace/d on the diagonal, and never quite nothing, so that constant features can be solved for."""
-    size = share * matrix.diagonal().mean().clamp(min=1e-9)
-    return size * torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    """share·trace/d, and never quite nothing, so that constant features can be solved for."""
+    return share * matrix.diagonal().mean().clamp(min=1e-9)
 
 
 def fit_drift(moments: Moments, *, ridge: float) -> Drift:
     """The affine map from old features to new, by ridge regression towards the identity."""
     count = moments["counts"].sum()
     old_mean, new_mean = moments["old_sum"] / count, moments["sums"].sum(0) / count
-    old = moments["old_second"] / count - old_mean.outer(old_mean)
-    cross = moments["cross"] / count - old_mean.outer(new_mean)
-    new = moments["second"] / count - new_mean.outer(new_mean)
-    pull = _ridge(old, ridge)
+    old = as_square(moments["old_second"]) / count - old_mean.outer(old_mean)
+    cross = moments["cross"].double() / count - old_mean.outer(new_mean)
+    new = as_square(moments["second"]) / count - new_mean.outer(new_mean)
+    pull = _ridge(old, ridge) * torch.eye(len(old), dtype=old.dtype, device=old.device)
     matrix = torch.linalg.solve(old + pull, cross + pull)
     explained = matrix.T @ cross
     return Drift(matrix, new_mean - old_mean @ matrix, new - explained - explained.T + matrix.T @ old @ matrix)
@@ -76,7 +91,7 @@ def fit_drift(moments: Moments, *, ridge: float) -> Drift:
 
 def move(gaussians: Gaussians, drift: Drift) -> Gaussians:
     """The old classes as the new model would see them: Σ becomes WᵀΣW plus the residual."""
-    scatter = drift.matrix.T @ gaussians.scatter @ drift.matrix + gaussians.counts.sum() * drift.residual
+    scatter = drift.matrix.T @ as_square(gaussians.scatter) @ drift.matrix + gaussians.counts.sum() * drift.residual
     return Gaussians(gaussians.counts, gaussians.means @ drift.matrix + drift.shift, scatter)
 
 
@@ -87,8 +102,27 @@ def merge(old: Gaussians, new: Gaussians) -> Gaussians:
     old_means[: len(old.means)] = old.means
     counts, gap = old_counts + new.counts, new.means - old_means
     new_share = (new.counts / counts.clamp(min=1))[:, None]
-    between = (old_counts[:, None] * new_share * gap).T @ gap
-    return Gaussians(counts, old_means + new_share * gap, old.scatter + new.scatter + between)
+    scatter = as_triangle(new.scatter).clone().add_(as_triangle(old.scatter))
+    if (both := old_counts * new.counts > 0).any():
+        add_product(scatter, (old_counts[:, None] * new_share * gap)[both], gap[both])
+    return Gaussians(counts, old_means + new_share * gap, scatter)
+
+
+def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float) -> Tensor:
+    """targets·Σ⁻¹, in the scatter's type and with one square in memory. The ridge stays well above rounding."""
+    count, matrix = gaussians.counts.sum().clamp(min=1), lower_square(gaussians.scatter)
+    matrix /= count
+    mean_square = matrix.diagonal().mean() + gaussians.counts @ gaussians.means.square().mean(1) / count
+    rounding = 10 * torch.finfo(matrix.dtype).eps * math.sqrt(len(matrix)) * mean_square
+    diagonal = matrix.diagonal().add_(_ridge(matrix, shrinkage).maximum(rounding)).clone()
+    # LAPACK works by columns, so it takes the transposed view in place.
+    upper, failed = matrix.T, matrix.new_zeros((), dtype=torch.int)
+    torch.linalg.cholesky_ex(upper, upper=True, out=(upper, failed))
+    if failed:  # Features that hardly vary, or sums that no images could give.
+        matrix = as_square(gaussians.scatter) / count
+        return torch.linalg.solve(matrix.diagonal_scatter(diagonal.double()), targets.T).T
+    halfway = torch.linalg.solve_triangular(upper, targets.to(upper), upper=True, left=False)
+    return torch.linalg.solve_triangular(upper.T, halfway, upper=False, left=False).double()
 
 
 def discriminant(gaussians: Gaussians, *, shrinkage: float, cosine: bool = False) -> tuple[Tensor, Tensor]:
@@ -100,8 +134,7 @@ def discriminant(gaussians: Gaussians, *, shrinkage: float, cosine: bool = False
     seen = gaussians.counts > 0
     centre = gaussians.means[seen].mean(0) if cosine else torch.zeros_like(gaussians.means[0])
     means = (gaussians.means - centre) * seen[:, None]
-    covariance = gaussians.scatter / gaussians.counts.sum().clamp(min=1)
-    weight = torch.linalg.solve(covariance + _ridge(covariance, shrinkage), means.T).T
+    weight = _solve(gaussians, means, shrinkage)
     squares = (weight * means).sum(1)
     if not cosine:
         return weight, torch.where(seen, -squares / 2, NEVER)

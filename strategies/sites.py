@@ -1,10 +1,11 @@
 """The sites as a strategy sees them: names that can be asked things."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic
 
+from can_flower.console import track
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError
 from can_flower.messages import MODEL, Payload, Tensors
@@ -63,8 +64,11 @@ class Sites:
     def total(self, question: Question, to: Requests | None = None, repeat: int | None = None) -> Tensors:
         """The sum or the mean of the answers, as the question declares. It is empty if there are none."""
         assert question.terms.combined, "These answers are not declared to be added up."
-        gather = partial(aggregate, weight=(lambda site: 1) if question.terms.combined == "mean" else None)
-        return self._asking(question, repeat).run(partial(self._requests, question, to), gather)
+        weight = (lambda site: 1) if question.terms.combined == "mean" else None
+        title, asked = f"Sites' {question.terms.name or 'scores'}", len(self.roster.holders if to is None else to)
+        asking = replace(self._asking(question, repeat), in_turn=True)
+        requests = partial(self._requests, question, to)
+        return asking.run(requests, lambda parts: aggregate(track(parts, title, asked), weight))
 
     def _asking(self, question: Question, repeat: int | None = None) -> Round[Tensors]:
         terms = question.terms

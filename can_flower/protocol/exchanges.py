@@ -32,7 +32,8 @@ class Moments(Question, name="moments", combined="sum", with_model=False):
     def layout(self) -> Layout:
         shapes = gaussian.moment_shapes(self.classes, self.width, drift=self.old_describer is not None)
         counts = Expected(shapes["counts"], torch.float64, 0, MOST_IMAGES)
-        return {name: Expected(shape, torch.float64) for name, shape in shapes.items()} | {"counts": counts}
+        sums = {name: Expected(shape, gaussian.moment_type(name, self.width)) for name, shape in shapes.items()}
+        return sums | {"counts": counts}
 
 
 class Hits(Question, kind="evaluate", combined="sum", required=False, with_model=False):

@@ -25,7 +25,7 @@ class InProcessGrid(Grid):
         internals.allow_messages()
         simulated: dict[str, Any] = {"partition-id": 0, "num-partitions": 1}
         self.nodes, self.client = {2: simulated} if nodes is None else nodes, client
-        self.replies: dict[str, Message] = {}
+        self.unread: dict[str, Message] = {}
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self.nodes)
@@ -35,8 +35,7 @@ class InProcessGrid(Grid):
         for message in messages:
             identifiers.append(uuid.uuid4().hex)
             internals.set_identifier(message, identifiers[-1])
-            if reply := self.deliver(copy.deepcopy(message)):
-                self.replies[identifiers[-1]] = copy.deepcopy(reply)
+            self.unread[identifiers[-1]] = copy.deepcopy(message)
         return identifiers
 
     def deliver(self, message: Message) -> Message | None:
@@ -49,7 +48,9 @@ class InProcessGrid(Grid):
             torch.set_num_threads(threads)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return [self.replies.pop(identifier) for identifier in message_ids if identifier in self.replies]
+        """A site works only when its reply is wanted, so that no replies pile up."""
+        replies = [self.deliver(self.unread.pop(each)) for each in message_ids if each in self.unread]
+        return [copy.deepcopy(reply) for reply in replies if reply]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         return self.pull_messages(self.push_messages(messages))

@@ -1,7 +1,7 @@
 """The one owner of a round, whether of training or of an exchange."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -32,7 +32,8 @@ class Round(Generic[Answer]):
     """Invites, collects until the deadline, checks each reply, applies the quorum, and says whose state counts.
 
     ``read`` turns a reply into an answer, or raises ``ValueError`` to drop it. ``model`` gives the global model,
-    for a site that turns out to need it. ``fields`` go into the envelope.
+    for a site that turns out to need it. ``fields`` go into the envelope. With ``in_turn``, a reply is
+    fetched only when those before it have been gathered, so that a sum holds one at a time.
     """
 
     roster: Roster
@@ -41,6 +42,7 @@ class Round(Generic[Answer]):
     read: Callable[[Payload], Answer]
     required: bool
     fields: dict[str, Any]
+    in_turn: bool = False
 
     def __post_init__(self) -> None:
         self.delivery = self.roster.delivery
@@ -56,9 +58,8 @@ class Round(Generic[Answer]):
             if self.required:
                 self.roster.require_quorum()
             requests, self.faults = dict(invite()), []
-            self._collect(requests)
             try:
-                return gather(self.answers(len(requests)))
+                return gather(self.answers(len(requests), self._collect(requests)))
             except QuorumError as error:
                 if not (attempts := attempts - 1):
                     raise
@@ -81,10 +82,10 @@ class Round(Generic[Answer]):
                 raise FederationError(f"The Ray process that played {site} died, perhaps for lack of memory.") from None
             self._fail(site, str(error).removeprefix(f"{site}: "))
 
-    def answers(self, invited: int) -> Iterator[tuple[str, Answer]]:
+    def answers(self, invited: int, sites: Iterable[str] | None = None) -> Iterator[tuple[str, Answer]]:
         """The usable answers, in order of site name. After the last, the quorum decides whether any of them counts."""
         states = {}
-        for site in sorted(self.replies):
+        for site in sorted(self.replies) if sites is None else sites:
             payload, receipt = self.replies.pop(site)
             if receipt.note:
                 warn(f"{site}: {receipt.note}.")
@@ -95,6 +96,7 @@ class Round(Generic[Answer]):
                 continue
             states[site] = receipt.state
             yield site, answer
+            del payload, answer
         if len(states) < (needed := self._needed(invited)):
             lines = [f"{len(states)} sites gave a usable reply, and the quorum is {needed}.", *sorted(self.faults)]
             raise QuorumError("\n  ".join(lines))
@@ -109,9 +111,13 @@ class Round(Generic[Answer]):
             return invited
         return min(self.roster.quorum, invited) if self.required else 0
 
-    def _collect(self, requests: dict[str, Payload]) -> None:
+    def _collect(self, requests: dict[str, Payload]) -> Iterator[str]:
+        """The sites that reply, in order of name, each as soon as none before it is awaited."""
         for _ in range(SENDINGS):
-            self._send(requests)
+            for awaited in self._send(requests):
+                awaited += [site for site, (_, receipt) in self.replies.items() if receipt.missing]
+                first = min(awaited, default=None)
+                yield from sorted(site for site in self.replies if first is None or site < first)
             missing = {site: receipt.missing for site, (_, receipt) in self.replies.items() if receipt.missing}
             requests = {site: requests[site] for site in missing}
             for site, lack in missing.items():
@@ -122,19 +128,28 @@ class Round(Generic[Answer]):
                     self.delivery.held.pop(site)
         for site in requests:
             self._fail(site, "it keeps asking for what it was sent")
+        yield from sorted(self.replies)
 
-    def _send(self, requests: Mapping[str, Payload]) -> None:
+    def _send(self, requests: Mapping[str, Payload]) -> Iterator[list[str]]:
+        """After each look for replies, the sites that are still awaited."""
         present, deadline = [site for site in requests if site in self.roster.nodes], self.roster.federation.deadline
         identifiers = self.delivery.push([self.message(site, requests[site]) for site in present])
         waiting = {identifier: site for identifier, site in zip(identifiers, present, strict=True) if identifier}
-        silent, end = set(requests), time.monotonic() + deadline
-        while True:
-            for identifier, reply in self.delivery.pull(waiting).items():
+        silent, started = set(requests), time.monotonic()
+        while waiting:
+            waited = time.monotonic() - started
+            # Replies expire soon after the deadline, so from half-way a slow site no longer holds up the others.
+            in_turn = self.in_turn and waited < deadline / 2
+            replies = self.delivery.pull([min(waiting, key=waiting.__getitem__)] if in_turn else waiting)
+            arrived = list(replies)
+            for identifier in arrived:
                 silent.remove(waiting[identifier])
-                self.receive(reply, waiting.pop(identifier))
-            if not waiting or time.monotonic() > end:
+                self.receive(replies.pop(identifier), waiting.pop(identifier))
+            yield list(waiting.values())
+            if waited > deadline:
                 break
-            self.delivery.pause()
+            if not arrived:
+                self.delivery.pause()
         for site in silent:
             self._fail(site, f"no reply within {deadline:g} s (federation.deadline)" if site in present else "absent")
 

@@ -39,17 +39,7 @@ def solve_head(model: Classifier, options: HeadOptions, settings: Settings, stat
         describer=describer,
         old_describer=old_describer if drift else None,
     )
-    moments = sites.total(question)
-    for name in ("counts", "sums"):  # From a row for each of the task's classes to one for every class so far.
-        rows = moments[name].new_zeros(len(sites.task.names), *moments[name].shape[1:])
-        moments[name] = rows.index_copy_(0, torch.tensor(sites.task.classes), moments[name])
-
-    gaussians = gaussian.gaussians_of(moments)
-    if "gaussians" in state.bundles:
-        old = gaussian.Gaussians(**state.bundles["gaussians"].tensors())
-        if drift and moments["counts"].any():
-            old = gaussian.move(old, gaussian.fit_drift(moments, ridge=options.drift_ridge))
-        gaussians = gaussian.merge(old, gaussians)
+    gaussians = _updated_gaussians(question, sites, state.bundles.get("gaussians"), options.drift_ridge)
     if lacking := [name for name, count in zip(sites.task.names, gaussians.counts, strict=True) if not count]:
         cause = f"No site sent {options.minimum_count} images' worth (method.minimum_count) of {lacking}"
         if len(lacking) == len(sites.task.names):
@@ -58,3 +48,16 @@ def solve_head(model: Classifier, options: HeadOptions, settings: Settings, stat
     state.bundles |= {"describer": describer, "gaussians": Bundle.of(gaussians._asdict())}
     solved.head.assign(*gaussian.discriminant(gaussians, shrinkage=options.shrinkage, cosine=options.cosine))
     return solved
+
+
+def _updated_gaussians(question: Moments, sites: Sites, stored: Bundle | None, ridge: float) -> gaussian.Gaussians:
+    moments = sites.total(question)
+    for name in ("counts", "sums"):  # From a row for each of the task's classes to one for every class so far.
+        rows = moments[name].new_zeros(len(sites.task.names), *moments[name].shape[1:])
+        moments[name] = rows.index_copy_(0, torch.tensor(sites.task.classes), moments[name])
+    if stored is None:
+        return gaussian.gaussians_of(moments)
+    old = gaussian.Gaussians(**stored.tensors())
+    if question.old_describer and moments["counts"].any():
+        old = gaussian.move(old, gaussian.fit_drift(moments, ridge=ridge))
+    return gaussian.merge(old, gaussian.gaussians_of(moments))

@@ -1,28 +1,48 @@
 """A site's part of the Gaussian head."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import nn
 
 from can_flower import gaussian
+from can_flower.console import track
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Task
+from can_flower.training import outputs
+
+IMAGES_AT_ONCE = 1024
+"""Enough that a wide second moment takes its time in arithmetic, and not in passes over memory."""
+PIXELS_AT_ONCE = 2**20
+
+
+def usable(data: ImageSet, minimum_count: int) -> ImageSet:
+    """Without the classes that have fewer images here: the sum of one would be little else than an image's feature."""
+    return data.subset((data.labels.bincount()[data.labels] >= minimum_count).nonzero()[:, 0])
 
 
 @torch.no_grad()
 def task_moments(
     data: ImageSet, task: Task, describer: nn.Module, old_describer: nn.Module | None, width: int, minimum_count: int
 ) -> gaussian.Moments:
-    """Sums of features, with a row for each of the task's classes.
-
-    A class with fewer than ``minimum_count`` images here is left out of every sum:
-    its own would be little else than one image's feature.
-    """
+    """Sums of the usable images' features, with a row for each of the task's classes."""
     device = data.compute.device
-    data = data.subset((data.class_counts(len(task.names))[data.labels] >= minimum_count).nonzero()[:, 0])
     rows = torch.zeros(len(task.names), dtype=torch.long, device=device)
     rows[task.classes] = torch.arange(len(task.classes), device=device)
     shapes = gaussian.moment_shapes(len(task.classes), width, drift=old_describer is not None)
-    zeros = {name: torch.zeros(shape, dtype=torch.float64, device=device) for name, shape in shapes.items()}
-    old = old_describer or (lambda images: None)
-    batches = ((rows[labels], describer(images), old(images)) for images, labels in data.in_order())
+    zeros = {
+        name: torch.zeros(shape, dtype=gaussian.moment_type(name, width), device=device)
+        for name, shape in shapes.items()
+    }
+    batches = (
+        (rows[part.labels], outputs(describer, part), None if old_describer is None else outputs(old_describer, part))
+        for part in _parts(usable(data, minimum_count))
+    )
     return gaussian.measure(batches, zeros)
+
+
+def _parts(data: ImageSet) -> Iterator[ImageSet]:
+    """Few images at a time if they are large, so that progress shows."""
+    size = max(32, min(IMAGES_AT_ONCE, PIXELS_AT_ONCE // data.pixels.shape[1] ** 2))
+    for start in track(range(0, len(data), size), f"Features of {len(data)} images"):
+        yield data.subset(torch.arange(start, min(start + size, len(data))))

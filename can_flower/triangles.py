@@ -1,0 +1,47 @@
+"""Symmetric matrices, held as the rows of their lower triangle, end to end."""
+
+import math
+
+import torch
+from torch import Tensor
+
+PANEL_ROWS = 384
+
+
+def triangle_size(width: int) -> int:
+    return width * (width + 1) // 2
+
+
+def _rows(panel: Tensor, first: int = 0) -> list[Tensor]:
+    """Views of a matrix's rows from ``first`` on, each as far as the diagonal."""
+    return [row[: index + 1] for index, row in enumerate(panel, start=first)]
+
+
+def as_triangle(matrix: Tensor) -> Tensor:
+    """A square's lower triangle. One that is a triangle already is not copied."""
+    return matrix if matrix.ndim == 1 else torch.cat(_rows(matrix))
+
+
+def lower_square(matrix: Tensor) -> Tensor:
+    """A new square with zeros above the diagonal."""
+    triangle = as_triangle(matrix)
+    width = math.isqrt(2 * len(triangle))
+    square = triangle.new_zeros(width, width)
+    for row, values in zip(_rows(square), triangle.split(list(range(1, width + 1))), strict=True):
+        row.copy_(values)
+    return square
+
+
+def as_square(matrix: Tensor) -> Tensor:
+    """A new symmetric square in float64."""
+    lower = lower_square(matrix).double()
+    return lower + lower.tril(-1).T
+
+
+def add_product(triangle: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add the symmetric leftᵀ·right in place, with half of the arithmetic and no whole square in memory."""
+    for first in range(0, left.shape[1], PANEL_ROWS):
+        end = min(first + PANEL_ROWS, left.shape[1])
+        panel = left[:, first:end].T @ right[:, :end]
+        triangle[triangle_size(first) : triangle_size(end)] += torch.cat(_rows(panel, first))
+    return triangle
