@@ -15,6 +15,7 @@ MAXIMUM_CLASSES = 10_000
 TIMM = "timm/"
 HUGGING_FACE = "hf/"
 OUR_NETWORKS = ("cnn", "cnn6", "resnet18", "resnet18-imagenet", "acgan")
+PATCH_NETWORKS = ("patches", "patches-small")
 
 
 def normal_name(name: str) -> str:
@@ -182,7 +183,7 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _known(self) -> Self:
-        if self.name in OUR_NETWORKS:
+        if self.name in OUR_NETWORKS + PATCH_NETWORKS:
             if self.weights or self.input_size or self.interpolation:
                 raise ValueError(f"weights, input_size and interpolation are not for the built-in {self.name!r}.")
         elif not (

@@ -13,7 +13,7 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from can_flower.compute import Compute
-from can_flower.config import Declared, Half, Settings
+from can_flower.config import PATCH_NETWORKS, Declared, Half, Settings
 from can_flower.console import say
 from can_flower.data.tasks import Task
 from can_flower.errors import UnsupportedError
@@ -47,6 +47,8 @@ class ContinualStrategy(Strategy):
         self.state, self.round = Payload(), 0
         self.invited: list[str] = []
         self.accepted: list[str] = []
+        if settings.model.name in PATCH_NETWORKS and settings.method["name"] != "closed-form":
+            raise UnsupportedError(f"{settings.model.name} is fitted and never trained. Set method.name=closed-form.")
         self.open_resources()
 
     @cached_property

@@ -20,6 +20,7 @@ from can_flower.models.descriptor import Descriptor, DescriptorOptions
 from can_flower.models.external import ExternalBackbone
 from can_flower.models.huggingface import TransformersBackbone
 from can_flower.models.own import OwnBackbone
+from can_flower.models.patches import FROM_PATCHES, Patches
 from can_flower.models.pretrained import TimmBackbone
 
 LIBRARIES: dict[str, type[TimmBackbone | TransformersBackbone]] = {
@@ -35,7 +36,7 @@ def build_backbone(settings: Settings) -> Backbone:
         return OwnBackbone(model, settings.data)
     if library := _library(model.name):
         return library(model, settings.data)
-    return FROM_SCRATCH[model.name](settings.data.image_size)
+    return (FROM_SCRATCH | FROM_PATCHES)[model.name](settings.data.image_size)
 
 
 def with_published(settings: Settings) -> Settings:
@@ -152,4 +153,6 @@ def freeze(model: Classifier, compute: Compute, *, fold: bool = True) -> Classif
                     block[position], block[position + 1] = fuse_conv_bn_eval(layer, norm), nn.Identity()
     for part in [module for module in frozen.modules() if isinstance(module, TransformersBackbone)]:
         part.in_bfloat16 = compute.bfloat16
+    for network in [module for module in frozen.modules() if isinstance(module, Patches)]:
+        network.work_on(compute)
     return compute.place(frozen).requires_grad_(False)

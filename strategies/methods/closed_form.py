@@ -2,9 +2,12 @@
 
 from typing import Literal
 
-from can_flower.config import OUR_NETWORKS
+from can_flower.config import OUR_NETWORKS, PATCH_NETWORKS, Settings
 from can_flower.console import warn
+from can_flower.errors import UnsupportedError
+from can_flower.models.patches import Patches
 from strategies.continual import ContinualStrategy
+from strategies.parts.patch_filters import FilterFitting
 
 
 class ClosedFormStrategy(ContinualStrategy):
@@ -12,8 +15,21 @@ class ClosedFormStrategy(ContinualStrategy):
         head: Literal["gaussian"] = "gaussian"
         descriptor: Literal["features", "stages"] = "stages"
 
+    @classmethod
+    def adapt_settings(cls, settings: Settings) -> Settings:
+        if settings.model.name not in PATCH_NETWORKS:
+            return settings
+        if settings.model.hidden_layers:
+            raise UnsupportedError(f"{settings.model.name} takes no model.hidden_layers, since none would be trained.")
+        # Their features are the pooled maps of every stage already.
+        return settings.model_copy(update={"method": settings.method | {"descriptor": "features"}})
+
     rounds = 0
 
     def before_task(self) -> None:
-        if not self.task.index and self.settings.model.name in OUR_NETWORKS:
+        if self.task.index:
+            return
+        if isinstance(self.model.backbone, Patches):
+            FilterFitting(self.model.backbone, self.sites, self.options.minimum_count).fit()
+        elif self.settings.model.name in OUR_NETWORKS:
             warn(f"{self.settings.model.name} keeps its random weights. The preset `dinov2` has a trained network.")

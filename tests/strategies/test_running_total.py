@@ -57,7 +57,7 @@ def test_a_log_shows_how_many_sites_are_done_and_the_time_left(monkeypatch, caps
 
     sites_of([1, 2, 4]).total(Number())
 
-    lines = capsys.readouterr().err.splitlines()
+    lines = capsys.readouterr().err.splitlines()[len(SITES) :]
     assert [line.split(",")[0] for line in lines] == ["Sites' number: 1/3", "Sites' number: 2/3"]
     assert all(line.endswith(" s left") for line in lines)
 

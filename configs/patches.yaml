@@ -1,0 +1,4 @@
+# Your own images under patch filters: nothing pretrained, and no training. See docs/patches.md.
+base: folders
+method: {name: closed-form, mirror: true, cosine: true}
+model: {name: patches}
