@@ -53,7 +53,7 @@ def nearest(responses: Tensor, *, signless: bool) -> tuple[Tensor, Tensor]:
 
 
 def next_directions(directions: Tensor, sums: Tensor, white: Tensor) -> Tensor:
-    """A step of spherical k-means (Coates and Ng, 2012), from each filter's Σ response × centred patch.
+    """A step of spherical k-means, from each filter's Σ response × centred patch.
 
     The old direction is added, which damps a step on few patches and keeps a filter that has none.
     """

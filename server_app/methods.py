@@ -67,8 +67,8 @@ _ROWS = {
     ),
     "closed-form": Method(
         summary="A frozen backbone under the Gaussian head; one exchange per task, no training",
-        needs="a pretrained backbone",
-        leaves_a_site="class counts, feature sums by class, second moments of features",
+        needs="a pretrained backbone, or model.name=patches",
+        leaves_a_site="class counts, feature sums by class, second moments of features, with patches their sums",
     ),
     "finetune": Method(summary="Federated averaging on the current task alone; the lower bound"),
     "joint": Method(summary="Every class in one task; the upper bound", needs="all images at once"),
