@@ -82,7 +82,7 @@ class Classifier(nn.Module):
         backbone = build_backbone(settings)
         if settings.model.hidden_layers:
             backbone = Deepened(backbone, settings.model.hidden_layers)
-        self.backbone = Descriptor(backbone, descriptor) if descriptor else backbone
+        self.backbone = Descriptor(backbone, descriptor, settings.data.image_size) if descriptor else backbone
         self.width: int = self.backbone.width
         self.descriptor, self.frozen = descriptor, settings.model.frozen
         if self.frozen:

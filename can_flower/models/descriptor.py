@@ -1,6 +1,7 @@
 """What the Gaussian head sees of an image."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import numpy as np
@@ -10,12 +11,14 @@ from torch import Tensor, nn
 
 from can_flower.config import Section
 from can_flower.models.backbones import Backbone, pool
+from can_flower.models.patches import Patches
 
 
 class DescriptorOptions(Section):
     descriptor: Literal["features", "stages"] = "features"
     mirror: bool = False
     random_features: Annotated[int, Field(ge=0, le=8192)] = 0
+    patches: bool = False
 
 
 def regions(maps: Tensor) -> list[Tensor]:
@@ -30,7 +33,7 @@ class Descriptor(nn.Module):
 
     projection: Tensor | None
 
-    def __init__(self, backbone: Backbone, options: DescriptorOptions) -> None:
+    def __init__(self, backbone: Backbone, options: DescriptorOptions, image_size: int) -> None:
         super().__init__()
         self.backbone, self.options = backbone, options
         width = 3 * sum(backbone.stage_widths()) if options.descriptor == "stages" else backbone.width
@@ -40,13 +43,17 @@ class Descriptor(nn.Module):
             signs = np.random.RandomState(0).randint(2, size=(width, options.random_features), dtype=np.int8)
             projection = (2 * torch.from_numpy(signs).float() - 1) / math.sqrt(width)
         self.register_buffer("projection", projection, persistent=False)
-        self.width = options.random_features or width
+        self.patches = Patches("patches-small", image_size) if options.patches else None
+        self.width = (options.random_features or width) + (self.patches.width if self.patches else 0)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self._features(images)
-        if self.options.mirror:
-            features = (features + self._features(images.flip(3))) / 2
-        return features if self.projection is None else (features @ self.projection).relu()
+        features = self._mirrored(self._features, images)
+        if self.projection is not None:
+            features = (features @ self.projection).relu()
+        return torch.cat([features, self._mirrored(self.patches, images)], dim=1) if self.patches else features
+
+    def _mirrored(self, describe: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        return (describe(images) + describe(images.flip(3))) / 2 if self.options.mirror else describe(images)
 
     def _features(self, images: Tensor) -> Tensor:
         if self.options.descriptor == "features":

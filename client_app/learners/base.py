@@ -19,8 +19,10 @@ from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.descriptor import DescriptorOptions
 from can_flower.protocol.envelope import MissingError
 from can_flower.protocol.exchanges import Moments
+from can_flower.protocol.patches import PatchClusters, PatchSpread, UsableImages
 from client_app import warm
-from client_app.learners.parts.moments import task_moments
+from client_app.learners.parts.moments import task_moments, usable
+from client_app.learners.parts.patch_sums import cluster_sums, network_of, spread_sums
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,18 @@ class Learner:
         new = self.frozen("describer", asked.descriptor).backbone
         old = self.frozen("old_describer", asked.descriptor).backbone if asked.old_describer else None
         return asked.answer(task_moments(self.data, self.task, new, old, asked.width, asked.minimum_count))
+
+    def answer_usable_images(self) -> Payload:
+        asked = UsableImages.of(self.job.request)
+        return asked.answer({"count": torch.tensor(len(usable(self.data, asked.minimum_count)))})
+
+    def answer_patch_spread(self) -> Payload:
+        asked = PatchSpread.of(self.job.request)
+        return asked.answer(spread_sums(self.data, network_of(asked, self.data), asked))
+
+    def answer_patch_clusters(self) -> Payload:
+        asked = PatchClusters.of(self.job.request)
+        return asked.answer(cluster_sums(self.data, network_of(asked, self.data), asked))
 
     def frozen(self, name: str, descriptor: DescriptorOptions | None = None) -> Classifier:
         """A model that the strategy sent under this name, ready for inference."""

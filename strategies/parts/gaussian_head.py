@@ -1,6 +1,6 @@
 """The server's part of the Gaussian head, which any strategy can use."""
 
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 
@@ -8,10 +8,11 @@ from can_flower import gaussian
 from can_flower.config import Count, Positive, Settings
 from can_flower.console import warn
 from can_flower.errors import FederationError
-from can_flower.messages import Bundle, Payload
+from can_flower.messages import Bundle, Payload, under
 from can_flower.models.classifier import Classifier
-from can_flower.models.descriptor import DescriptorOptions
+from can_flower.models.descriptor import Descriptor, DescriptorOptions
 from can_flower.protocol.exchanges import Moments
+from strategies.parts.patch_filters import FilterFitting
 from strategies.sites import Sites
 
 
@@ -29,7 +30,13 @@ def solve_head(model: Classifier, options: HeadOptions, settings: Settings, stat
     chosen = dict(options) | {"mirror": options.mirror and settings.data.augmentation.flip}
     descriptor = state.values.setdefault("descriptor", DescriptorOptions.pick(chosen).model_dump())
     solved = Classifier(settings, DescriptorOptions.pick(descriptor)).with_backbone_of(model)
-    describer, old_describer = solved.pack(), state.bundles.get("describer")
+    old_describer = state.bundles.get("describer")
+    if patches := cast(Descriptor, solved.backbone).patches:
+        if old_describer:
+            patches.load_state_dict(under("backbone.patches.", old_describer.tensors()))
+        else:
+            FilterFitting(patches, sites, options.minimum_count).fit()
+    describer = solved.pack()
     drift = old_describer not in (None, describer)
     question = Moments(
         descriptor=descriptor,

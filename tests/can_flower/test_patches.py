@@ -58,6 +58,7 @@ def test_a_filter_that_few_images_choose_sends_nothing():
     network, colours = Patches("patches-small", 8), list(support.COLOURS)
     network.layers[0].filters[0, 0::3] = network.layers[0].filters[1, 2::3] = 1
     data = images_of([colours.index("red")] * 5 + [colours.index("blue")] * 4)
+    data.labels.zero_()  # One class, so that the rule for small classes plays no part.
 
     def answered(minimum_count):
         answer = cluster_sums(data, network, PatchClusters(minimum_count=minimum_count, filters=128, **ABOUT))

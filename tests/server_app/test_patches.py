@@ -8,7 +8,7 @@ from safetensors.torch import load
 from can_flower import load_model
 from can_flower.errors import FederationError, InputError
 from can_flower.export import export_onnx
-from can_flower.messages import decode
+from can_flower.messages import decode, under
 from strategies.parts import patch_filters
 from tests import support
 from tests.grids import Hosts, Killed, Recording
@@ -105,3 +105,15 @@ def test_deployed_sites_with_large_images_extend_predict_and_export(config, tmp_
 def test_what_patches_cannot_do_is_named(config, tmp_path, override, error, message):
     with pytest.raises(error, match=message):
         support.train(config, tmp_path, *(PATCHES[1:] if "method.name" in override else PATCHES), override)
+
+
+def test_patches_beside_a_trained_network_stay_fixed_while_it_drifts(config, whole, tmp_path):
+    beside = ("method.name=finetune", "method.head=gaussian", "method.patches=true", "training.rounds=1")
+    support.train(config, tmp_path, *beside, "tasks.classes=[[red,green]]")
+    with pytest.raises(InputError, match=r"cannot change method\.patches"):
+        support.extend(tmp_path, "tasks.classes=[[blue,pink]]", "method.patches=false")
+    results = support.extend(tmp_path, "tasks.classes=[[blue,pink]]")
+
+    patches, alone = under("backbone.patches.", filters_of(tmp_path)), under("backbone.backbone.", filters_of(whole[0]))
+    assert len(patches) == 6 and all(each.equal(alone[name]) for name, each in patches.items())
+    assert load_model(tmp_path).model.width == 128 + 2048 and results["final_accuracy"] == 100

@@ -11,10 +11,19 @@ from can_flower.data.images import ImageSet
 from can_flower.messages import Tensors
 from can_flower.models.patches import Patches
 from can_flower.protocol.patches import AboutLayer, PatchClusters, PatchSpread
+from client_app.learners.parts.moments import usable
+
+
+def network_of(asked: AboutLayer, data: ImageSet) -> Patches:
+    """As far as it has been fitted."""
+    network = Patches(asked.network, data.pixels.shape[1])
+    network.load_state_dict(asked.fitted.tensors(), strict=False)
+    return network.work_on(data.compute)
 
 
 def fold_of(data: ImageSet, asked: AboutLayer) -> ImageSet:
     """An image's own pixels choose its fold, whichever site has it. A fold below the minimum count is left out."""
+    data = usable(data, asked.minimum_count)
     checksums = (zlib.crc32(data.pixels[row].cpu().numpy().tobytes()) for row in data.rows.tolist())
     chosen = [index for index, checksum in enumerate(checksums) if checksum % asked.folds == asked.fold]
     return data.subset(chosen if len(chosen) >= asked.minimum_count else [])
