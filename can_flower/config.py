@@ -102,6 +102,8 @@ class Preprocessing(Section):
     image_size: Annotated[int, Field(ge=8, le=1024)] = 32
     mean: tuple[float, float, float] = (0.5071, 0.4867, 0.4408)
     std: tuple[Positive, Positive, Positive] = (0.2675, 0.2565, 0.2761)
+    bits: Annotated[int, Field(ge=8, le=16)] | None = None
+    """How many bits of a 16-bit picture are in use."""
 
 
 class DataSettings(Preprocessing):

@@ -38,7 +38,7 @@ def serialise(model: Classifier, classes: list[str], settings: Settings) -> byte
         "classes": classes,
         **model.blueprint,
         "model": {key: value for key, value in network.items() if value or key not in ("interpolation", "published")},
-        "data": Preprocessing.pick(dict(settings.data)).model_dump(),
+        "data": Preprocessing.pick(dict(settings.data)).model_dump(exclude_none=True),
     }
     return save(model.pack().tensors(), metadata={"can_flower": json.dumps(description)})
 
@@ -70,7 +70,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.model = model
         self.classes = classes
-        self.image_size = preprocessing.image_size
+        self.image_size, self.bits = preprocessing.image_size, preprocessing.bits
         for name, value in zip(("scale", "offset"), normalisation(preprocessing), strict=True):
             self.register_buffer(name, value)
 
@@ -119,5 +119,5 @@ class Predictor(nn.Module):
         if isinstance(image, np.ndarray):
             image = Image.fromarray(image)
         if isinstance(image, Image.Image):
-            return to_pixels(image, self.image_size)
-        return read_picture(Path(image).expanduser(), self.image_size)
+            return to_pixels(image, self.image_size, self.bits)
+        return read_picture(Path(image).expanduser(), self.image_size, self.bits)

@@ -28,7 +28,7 @@ FROZEN = (
     *("method.name", "method.head", "method.descriptor", "method.mirror", "method.random_features"),
     *("model.name", "model.input_size", "model.interpolation", "model.weights", "model.hidden_layers"),
     *("model.published", *Published.dotted_keys("model.published.")),
-    *("data.image_size", "data.mean", "data.std", "report.top_k", "method.patches"),
+    *("data.image_size", "data.mean", "data.std", "data.bits", "report.top_k", "method.patches"),
 )
 
 

@@ -15,17 +15,17 @@ from can_flower.data.pictures import UnreadableError, read_picture
 from can_flower.storage import write_atomically
 
 
-def load(listing: Listing, size: int, cache: Path) -> Collection:
+def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> Collection:
     """Decode a split, unless ``cache`` already has these very files. It holds one split at a time."""
     stamps = [(cell, str(path), _stamp(path)) for cell, paths in listing.files.items() for path in paths]
-    key = hashlib.sha256(json.dumps([size, stamps]).encode()).hexdigest()
+    key = hashlib.sha256(json.dumps([size, bits, stamps]).encode()).hexdigest()
     pixels_path, index_path = cache / f"{key}.pixels", cache / f"{key}.json"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "lock"):
         if not (index_path.exists() and pixels_path.exists()):
             for stale in [*cache.glob("*.json"), *cache.glob("*.pixels")]:
                 stale.unlink()
-            write_atomically(index_path, json.dumps(_decode(listing, size, pixels_path)).encode())
+            write_atomically(index_path, json.dumps(_decode(listing, size, bits, pixels_path)).encode())
         index = json.loads(index_path.read_bytes())
     cells = list(listing.files)
     names = {name: label for label, name in enumerate(sorted({name for _, name in cells}))}
@@ -45,13 +45,13 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _decode(listing: Listing, size: int, target: Path) -> dict[str, list[int] | list[str]]:
+def _decode(listing: Listing, size: int, bits: int | None, target: Path) -> dict[str, list[int] | list[str]]:
     cells, skipped = [], []
     with target.open("wb") as output:
         for cell, paths in enumerate(listing.files.values()):
             for path in paths:
                 try:
-                    output.write(read_picture(path, size).tobytes())
+                    output.write(read_picture(path, size, bits).tobytes())
                     cells.append(cell)
                 except UnreadableError as error:
                     skipped.append(str(error))

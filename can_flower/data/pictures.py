@@ -44,13 +44,13 @@ def find_pictures(folder: Path, above: frozenset[Path] = frozenset()) -> Iterato
             yield path
 
 
-def read_picture(path: Path, size: int) -> np.ndarray:
+def read_picture(path: Path, size: int, bits: int | None = None) -> np.ndarray:
     too_large = InputError(f"{path} has more than {MAXIMUM_PIXELS:,} pixels, the limit. Shrink or remove it.")
     try:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAXIMUM_PIXELS:
                 raise too_large
-            return to_pixels(image, size)
+            return to_pixels(image, size, bits)
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
@@ -59,11 +59,11 @@ def read_picture(path: Path, size: int) -> np.ndarray:
         raise UnreadableError(f"{path}: {error}") from None
 
 
-def to_pixels(image: Image.Image, size: int) -> np.ndarray:
+def to_pixels(image: Image.Image, size: int, bits: int | None = None) -> np.ndarray:
     """Upright 8-bit RGB at size × size. What is transparent becomes white."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these.
-        levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
+        levels = np.asarray(image) * (255 if image.mode == "F" else 255 / (2 ** (bits or 16) - 1))
         if not (levels.min() >= 0 and levels.max() < 255.5):
             raise ValueError("its values are neither 16-bit nor within 0..1")
         image = Image.fromarray(levels.round().astype(np.uint8))

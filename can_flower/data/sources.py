@@ -24,7 +24,7 @@ def load(data: DataSettings, split: Split, cache: Path) -> Collection | None:
     """One split at ``data.image_size``, or ``None`` if the source has no such split."""
     if data.source == "folders":
         listing = layouts.find_split(data.path, split, data) if data.path else None
-        return folders.load(listing, data.image_size, cache) if listing else None
+        return folders.load(listing, data.image_size, cache, data.bits) if listing else None
     if data.source == "digits":
         arrays: Arrays | None = _digits(split)
     else:

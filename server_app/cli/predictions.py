@@ -30,7 +30,7 @@ def write_predictions(predictor: Predictor, places: Sequence[Path], output: Text
         pictures = []
         for path in paths[start : start + BATCH_SIZE]:
             try:
-                pictures.append((path, read_picture(path, predictor.image_size)))
+                pictures.append((path, read_picture(path, predictor.image_size, predictor.bits)))
             except InputError as error:
                 if path in places:
                     faults.append(str(error))
