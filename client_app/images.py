@@ -14,6 +14,7 @@ from can_flower.data.images import ImageSet
 from can_flower.data.partition import partition
 from can_flower.data.tasks import Cell, Task
 from can_flower.errors import InputError
+from can_flower.protocol.envelope import Envelope
 from client_app import warm
 
 NOTES_SHOWN = 5
@@ -22,11 +23,10 @@ NOTES_SHOWN = 5
 class SiteImages:
     """``share`` is a simulated site's number; a deployed site has all that its folder holds."""
 
-    def __init__(
-        self, settings: Settings, share: int | None, task: Task | None, cache: Path, session: str, compute: Compute
-    ) -> None:
-        self.settings, self.share, self.task, self.cache, self.compute = settings, share, task, cache, compute
-        self.key = (session, settings.data)
+    def __init__(self, settings: Settings, envelope: Envelope, cache: Path, compute: Compute) -> None:
+        self.settings, self.envelope, self.cache, self.compute = settings, envelope, cache, compute
+        self.share, self.task = envelope.share, Task(envelope.history, envelope.domains) if envelope.history else None
+        self.key = (envelope.session, settings.data)
 
     @property
     def collection(self) -> Collection:
@@ -71,7 +71,7 @@ class SiteImages:
         collection = sources.load(self.settings.data, "train", self.cache)
         if collection is None:
             raise InputError(f"{self.settings.data.path} has no train/ folder. Images go in train/<class>/.")
-        return collection
+        return collection.renamed(self.envelope.aliases)
 
     def _held(self) -> np.ndarray:
         return warm.keep("held", self.key, lambda: self.collection.held_out(self.settings.data.holdout or 0))

@@ -44,8 +44,7 @@ class Site:
         self.states = BundleStore(home / "states")
         self.received = BundleStore(received, durable=False)
         self.task = Task(envelope.history, envelope.domains)
-        task = self.task if envelope.history else None
-        self.images = SiteImages(self.settings, envelope.share, task, decoded, envelope.session, self.compute)
+        self.images = SiteImages(self.settings, envelope, decoded, self.compute)
 
     def _model(self, weights: Bundle) -> Classifier:
         return warm.keep("model", (self.envelope.session, self.compute), self._build_model).load(weights.tensors())

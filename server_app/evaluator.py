@@ -58,7 +58,7 @@ class Evaluator:
             warn(f"Earlier tasks are scored only where other test images exist: {error}")
             return
         if collection and len(collection.labels):
-            self.tests.append(collection)
+            self.tests.append(collection.renamed(run.manifest.aliases))
         for note in collection.notes if collection else ():
             warn(f"skipped {note}")
 

@@ -57,6 +57,7 @@ class Runner:
         self.compute.activate()
         manifest, holdout = self.run.manifest, self.evaluator.holdout(simulated=False)
         names: dict[str, Any] = {"run": manifest.run, "session": uuid.uuid4().hex, "directory": str(self.run.path)}
+        names["aliases"] = manifest.aliases
         envelope = Envelope(settings=self.settings, learner=self.method.learner_address, holdout=holdout, **names)
         delivery = Delivery(grid, envelope, lambda: self.run.checkpoint.site_states)
         self.sites = self.strategy.sites = Sites(Roster(delivery, self.progress.holders), self.model)

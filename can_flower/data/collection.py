@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -47,6 +47,13 @@ class Collection:
             for label, part in zip(labels, np.split(rows, starts)[1:], strict=True):
                 cells[domain, self.names[label]] = part
         return cells
+
+    def renamed(self, aliases: Mapping[str, str]) -> "Collection":
+        """Under the names that a run's classes have now. Several old names may be one class."""
+        now = [aliases.get(name, name) for name in self.names]
+        labels = {name: label for label, name in enumerate(dict.fromkeys(now))}
+        relabelled = np.array([labels[name] for name in now], dtype=np.int64)[self.labels]
+        return replace(self, labels=relabelled, names=list(labels))
 
     def rows_of(self, cells: Iterable[Cell]) -> np.ndarray:
         """In ascending order."""

@@ -9,7 +9,7 @@ from can_flower.config import Settings
 from can_flower.data.tasks import Cell
 from can_flower.protocol.question import LARGEST, MOST_IMAGES
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 ImageCount = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
@@ -24,6 +24,8 @@ class Envelope(BaseModel):
     session: str = ""
     learner: str = ""
     directory: str = ""
+    aliases: dict[str, str] = {}
+    """Each name that a class once had, and its name now."""
     holdout: float = 0
     site: str | None = None
     share: int | None = None

@@ -55,6 +55,8 @@ class Stage(BaseModel):
 class Manifest(Versioned):
     run: str = Field(default_factory=lambda: uuid.uuid4().hex)
     stages: list[Stage]
+    aliases: dict[str, str] = {}
+    """Each name that a class once had, and its name now."""
 
     @property
     def tasks(self) -> list[list[str]]:
