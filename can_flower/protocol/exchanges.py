@@ -36,6 +36,10 @@ class Moments(Question, name="moments", combined="sum", with_model=False):
         return sums | {"counts": counts}
 
 
+class OwnMoments(Moments, name="moments", with_model=False):
+    """The same, for a server that keeps each site's share apart."""
+
+
 class Hits(Question, kind="evaluate", combined="sum", required=False, with_model=False):
     """A model's ``tally`` on the held-out images. The backbone is apart, so that an unchanged one travels once."""
 

@@ -14,6 +14,9 @@ class ClosedFormStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options):
         head: Literal["gaussian"] = "gaussian"
         descriptor: Literal["features", "stages"] = "stages"
+        keep_shares: bool = False
+
+    FROZEN = ("keep_shares",)
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:

@@ -1,5 +1,6 @@
 """The server's part of the Gaussian head, which any strategy can use."""
 
+from functools import reduce
 from typing import Literal, cast
 
 import torch
@@ -7,13 +8,18 @@ import torch
 from can_flower import gaussian
 from can_flower.config import Count, Positive, Settings
 from can_flower.console import warn
+from can_flower.data.tasks import Task
 from can_flower.errors import FederationError
 from can_flower.messages import Bundle, Payload, under
 from can_flower.models.classifier import Classifier
+from can_flower.models.committee import assemble
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
-from can_flower.protocol.exchanges import Moments
+from can_flower.protocol.exchanges import Moments, OwnMoments
 from strategies.parts.patch_filters import FilterFitting
 from strategies.sites import Sites
+
+SHARE = "share/"
+"""Starts the name of the bundle with one site's own Gaussians."""
 
 
 class HeadOptions(DescriptorOptions):
@@ -46,25 +52,63 @@ def solve_head(model: Classifier, options: HeadOptions, settings: Settings, stat
         describer=describer,
         old_describer=old_describer if drift else None,
     )
-    gaussians = _updated_gaussians(question, sites, state.bundles.get("gaussians"), options.drift_ridge)
+    if settings.method.get("keep_shares"):
+        gaussians = _updated_shares(OwnMoments(**dict(question)), sites, state)
+    else:
+        moments = _by_label(sites.total(question), sites.task)
+        gaussians = _updated(state.bundles.get("gaussians"), moments, options.drift_ridge)
     if lacking := [name for name, count in zip(sites.task.names, gaussians.counts, strict=True) if not count]:
         cause = f"No site sent {options.minimum_count} images' worth (method.minimum_count) of {lacking}"
         if len(lacking) == len(sites.task.names):
             raise FederationError(f"{cause}.")
         warn(f"{cause}, so the model never predicts them.")
     state.bundles |= {"describer": describer, "gaussians": Bundle.of(gaussians._asdict())}
+    return _under_head(solved, gaussians, options)
+
+
+def stored_head(settings: Settings, state: Payload) -> Classifier:
+    """The model that the Gaussians in ``state`` give, without asking any site."""
+    solved = assemble(settings, {"descriptor": state.values["descriptor"]}, state.bundles["describer"].tensors())
+    gaussians = gaussian.Gaussians(**state.bundles["gaussians"].tensors())
+    return _under_head(solved, gaussians, HeadOptions.pick(settings.method))
+
+
+def pooled_shares(state: Payload) -> gaussian.Gaussians:
+    """The Gaussians of all the sites whose shares are in ``state``. A site that was away lacks the later classes."""
+    shares = (gaussian.Gaussians(**state.bundles[name].tensors()) for name in sorted(state.bundles) if is_share(name))
+    return reduce(
+        lambda total, share: gaussian.merge(*sorted((total, share), key=lambda each: len(each.counts))), shares
+    )
+
+
+def is_share(name: str) -> bool:
+    return name.startswith(SHARE)
+
+
+def _under_head(solved: Classifier, gaussians: gaussian.Gaussians, options: HeadOptions) -> Classifier:
     solved.head.assign(*gaussian.discriminant(gaussians, shrinkage=options.shrinkage, cosine=options.cosine))
     return solved
 
 
-def _updated_gaussians(question: Moments, sites: Sites, stored: Bundle | None, ridge: float) -> gaussian.Gaussians:
-    moments = sites.total(question)
-    for name in ("counts", "sums"):  # From a row for each of the task's classes to one for every class so far.
-        rows = moments[name].new_zeros(len(sites.task.names), *moments[name].shape[1:])
-        moments[name] = rows.index_copy_(0, torch.tensor(sites.task.classes), moments[name])
+def _by_label(moments: gaussian.Moments, task: Task) -> gaussian.Moments:
+    """From a row for each of the task's classes to one for every class so far."""
+    for name in ("counts", "sums"):
+        rows = moments[name].new_zeros(len(task.names), *moments[name].shape[1:])
+        moments[name] = rows.index_copy_(0, torch.tensor(task.classes), moments[name])
+    return moments
+
+
+def _updated(stored: Bundle | None, moments: gaussian.Moments, ridge: float = 0) -> gaussian.Gaussians:
     if stored is None:
         return gaussian.gaussians_of(moments)
     old = gaussian.Gaussians(**stored.tensors())
-    if question.old_describer and moments["counts"].any():
+    if "cross" in moments and moments["counts"].any():
         old = gaussian.move(old, gaussian.fit_drift(moments, ridge=ridge))
     return gaussian.merge(old, gaussian.gaussians_of(moments))
+
+
+def _updated_shares(question: OwnMoments, sites: Sites, state: Payload) -> gaussian.Gaussians:
+    for site, moments in sites.each(question).items():
+        share = _updated(state.bundles.get(SHARE + site), _by_label(moments, sites.task))
+        state.bundles[SHARE + site] = Bundle.of(share._asdict())
+    return pooled_shares(state)
