@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from can_flower import seeds
-from can_flower.config import Positive
 from can_flower.data.images import Batch, ImageSet
 from can_flower.messages import Payload, Tensors
 from can_flower.methods.can import Profile
@@ -52,7 +51,7 @@ class Examined(CanStrategy):
         """A specialist has trained the final global model for one more round, at the full rate."""
         weights: Literal["synthetic", "validation"] = "synthetic"
         """The images on which a site measures its forgetting weights."""
-        power: Positive = 1
+        power: float = 1
         """The weights are raised to it."""
 
     def before_task(self) -> None:
@@ -64,7 +63,7 @@ class Examined(CanStrategy):
     def validation(self) -> ImageSet:
         envelope = self.sites.roster.delivery.envelope
         cache = Path(envelope.directory, "cache", "train")
-        images = SiteImages(self.settings, None, self.task, cache, envelope.session, self.compute)
+        images = SiteImages(self.settings, envelope, cache, self.compute)
         return reduce(ImageSet.joined, images.held_out(self.task).values())
 
     def note(self, name: str, *values: float) -> None:

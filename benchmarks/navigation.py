@@ -22,6 +22,7 @@ VARIANTS = {
     "neither": ["method.experts=false", "method.adaptive_budgets=false"],
     "specialists": ["method.guide=specialists"],
     "sharp": ["method.power=4"],
+    "reversed": ["method.power=-2"],
     "best": ["method.guide=best experts", "method.weights=validation"],
 }
 
