@@ -1,6 +1,5 @@
 """A trained model as one file, with all that is needed to classify pictures."""
 
-import json
 import os
 from collections.abc import Iterable
 from os import PathLike
@@ -11,8 +10,6 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from can_flower.compute import choose_device
@@ -21,11 +18,10 @@ from can_flower.data.augment import resize
 from can_flower.data.images import normalisation
 from can_flower.data.pictures import read_picture, to_pixels
 from can_flower.errors import InputError
+from can_flower.model_file import MODEL_FILE, model_bytes, read_model
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
 
-MODEL_FILE = "model.safetensors"
-FORMAT = 1
 BATCH_SIZE = 64
 
 
@@ -34,13 +30,12 @@ def serialise(model: Classifier, classes: list[str], settings: Settings) -> byte
     if is_own_backbone(settings.model.name):  # The file is for handing on, so it tells none of this host's folders.
         network["name"] = Path(settings.model.name).name
     description = {
-        "format": FORMAT,
         "classes": classes,
         **model.blueprint,
         "model": {key: value for key, value in network.items() if value or key not in ("interpolation", "published")},
         "data": Preprocessing.pick(dict(settings.data)).model_dump(exclude_none=True),
     }
-    return save(model.pack().tensors(), metadata={"can_flower": json.dumps(description)})
+    return model_bytes(description, model.pack().tensors())
 
 
 def _with_named_backbone(stored: Settings, backbone: str | None, path: Path) -> Settings:
@@ -77,16 +72,7 @@ class Predictor(nn.Module):
     @classmethod
     def load(cls, directory: str | PathLike[str], device: str = "cpu", backbone: str | None = None) -> Self:
         path = Path(directory).expanduser() / MODEL_FILE
-        if not path.is_file():
-            raise InputError(f"There is no {path}. A run writes it when its first task is finished.")
-        try:
-            with safe_open(path, "pt") as file:
-                description = json.loads(file.metadata()["can_flower"])
-                weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged, or is not a can-flower model: {error}") from None
-        if description["format"] > FORMAT:
-            raise InputError(f"{path} has format {description['format']}. Upgrade can-flower to open it.")
+        description, weights = read_model(path)
         try:
             settings = _with_named_backbone(Settings.pick(description), backbone, path)
         except ValidationError as error:

@@ -1,13 +1,17 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and that show it if they are damaged later."""
 
+import hashlib
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from can_flower.errors import InputError
 from can_flower.messages import Bundle
+
+BLANK = f"sha256:{'0' * 64}"
 
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
@@ -32,9 +36,30 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
             os.close(folder)
 
 
+def json_bytes(value: Any) -> bytes:
+    return f"{json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)}\n".encode()
+
+
 def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
-    text = json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)
-    write_atomically(path, f"{text}\n".encode(), durable=durable)
+    write_atomically(path, json_bytes(value), durable=durable)
+
+
+def blank_checksum(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The document with a place for its file's checksum, ahead of any text of a user's."""
+    return {"checksum": BLANK} | {key: value for key, value in document.items() if key != "checksum"}
+
+
+def with_checksum(data: bytes) -> bytes:
+    """Fill the blank with the hash of the whole file as it is now."""
+    return data.replace(BLANK.encode(), f"sha256:{hashlib.sha256(data).hexdigest()}".encode(), 1)
+
+
+def require_intact(data: bytes, document: Mapping[str, Any], path: Path) -> None:
+    """Files of earlier releases have no checksum. One is known by its key or by its form, since either may be hit."""
+    for key, value in document.items():
+        claimed = key == "checksum" or re.fullmatch("sha256:[0-9a-f]{64}", value if isinstance(value, str) else "")
+        if claimed and with_checksum(data.replace(ascii(value)[1:-1].encode(), BLANK.encode(), 1)) != data:
+            raise InputError(f"{path} is damaged or was edited: its checksum does not fit. Restore it from a backup.")
 
 
 class BundleStore:

@@ -11,12 +11,12 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from can_flower import load_model
 from can_flower.errors import InputError
 from can_flower.export import export_onnx
+from can_flower.model_file import model_bytes, read_model
 from can_flower.models.classifier import Classifier, freeze, with_published
 from server_app import actions
 from server_app.settings import changes, load_settings
@@ -46,12 +46,10 @@ def features(run):
 
 
 def rewrite_description(run, change):
-    with safe_open(run / "model.safetensors", "pt") as file:
-        description = json.loads(file.metadata()["can_flower"])
-        weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    description, weights = read_model(run / "model.safetensors")
     published = description["model"]["published"]
     published["configuration"] = json.dumps(json.loads(published["configuration"]) | change)
-    save_file(weights, run / "model.safetensors", {"can_flower": json.dumps(description)})
+    (run / "model.safetensors").write_bytes(model_bytes(description, weights))
 
 
 @pytest.fixture
@@ -200,6 +198,7 @@ def test_a_timm_network_has_its_own_interpolation_and_an_older_run_keeps_bilinea
         manifest = json.loads((tmp_path / "run/manifest.json").read_text())
         for key in ("interpolation", "published"):
             del manifest["stages"][0]["settings"]["model"][key]
+        manifest.pop("checksum", None)
         (tmp_path / "run/manifest.json").write_text(json.dumps(manifest))
     support.extend(tmp_path / "run", "tasks.classes=[[blue]]")
 
