@@ -15,7 +15,7 @@ from can_flower.config import Preprocessing, Settings
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.messages import Bundle, Payload
-from can_flower.predictor import MODEL_FILE
+from can_flower.model_file import MODEL_FILE
 from can_flower.storage import BundleStore, write_atomically, write_json
 
 FORMAT = 1
@@ -38,6 +38,8 @@ class Stage(BaseModel):
     """Each task's domains, if the stage's images are sorted by domain."""
     fingerprints: dict[str, int] = {}
     """In simulation, a checksum of the images of each class that the stage learns."""
+    learnt: dict[str, dict[str, int]] = {}
+    """The same for each site, by its name."""
 
     @field_validator("settings")
     @classmethod
@@ -88,6 +90,13 @@ class Checkpoint(Versioned):
     task_id_accuracy: dict[int, float | None] = {}
     """Both by task. A run may have begun before they were measured."""
     evaluated_on: str | None = None
+    evaluation: dict[str, Any] | None = None
+    """The last model's figures, by class name."""
+    sites: dict[str, dict[str, float | None]] = {}
+    """Each site's ``accuracy`` with the last model, and what it reaches ``alone``."""
+    tested: list[list[int | None]] = []
+    """After each task, a checksum of the test images of every task so far."""
+    left_out: dict[str, int] = {}
     seconds: dict[str, float] = {}
     traffic: dict[str, dict[str, int]] = {}
     log_bytes: int = 0
