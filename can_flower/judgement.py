@@ -1,0 +1,98 @@
+"""How well a model answers: accuracy, recall, precision, confusions and calibration. docs/evaluating.md has the keys.
+
+There are two ways to the same summary. ``summary`` takes one verdict for each image, and costs no more than they do.
+``summary_of_sums`` takes tensors of fixed shapes, which sites can add up, and of which one is classes × classes.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from can_flower.messages import Tensors
+
+BINS = 15
+
+
+class Verdicts(NamedTuple):
+    """For each image its class, the likeliest class, and the probability of that one."""
+
+    labels: Tensor
+    predicted: Tensor
+    confidence: Tensor
+
+
+def judge(labels: Tensor, probabilities: Tensor) -> Verdicts:
+    """On the CPU. A model that answers NaN counts as not sure at all."""
+    confidence, predicted = probabilities.detach().nan_to_num(0).max(1)
+    return Verdicts(labels.cpu().long(), predicted.cpu(), confidence.cpu().double())
+
+
+def joined(batches: Iterable[Verdicts]) -> Verdicts:
+    nothing = judge(torch.empty(0), torch.empty(0, 1))
+    return Verdicts(*map(torch.cat, zip(nothing, *batches, strict=True)))
+
+
+def sums(verdicts: Verdicts, classes: int) -> Tensors:
+    """``confusion``, true × predicted, and each bin's ``counts``, ``hits`` and sum of ``confidence``.
+
+    The last is float64, and the others are int64.
+    """
+    confusion = (verdicts.labels * classes + verdicts.predicted).bincount(minlength=classes**2)
+    return {"confusion": confusion.view(classes, classes), **_bin_sums(verdicts)}
+
+
+def summary(verdicts: Verdicts, names: Sequence[str]) -> dict[str, Any]:
+    pairs, counts = (verdicts.labels * len(names) + verdicts.predicted).unique(return_counts=True)
+    return _summary(pairs, counts, _bin_sums(verdicts), names)
+
+
+def summary_of_sums(totals: Tensors, names: Sequence[str]) -> dict[str, Any]:
+    confusion = totals["confusion"].flatten()
+    pairs = confusion.nonzero()[:, 0]
+    return _summary(pairs, confusion[pairs].long(), totals, names)
+
+
+def _bin_sums(verdicts: Verdicts) -> Tensors:
+    """Bin b has the confidences above b/15 and up to (b + 1)/15."""
+    confidence = verdicts.confidence.double()
+    bins = ((confidence * BINS).ceil().long() - 1).clamp(0, BINS - 1)
+    return {
+        "counts": bins.bincount(minlength=BINS),
+        "hits": bins[verdicts.labels == verdicts.predicted].bincount(minlength=BINS),
+        "confidence": confidence.new_zeros(BINS).index_add_(0, bins, confidence),
+    }
+
+
+def _summary(pairs: Tensor, counts: Tensor, bins: Tensors, names: Sequence[str]) -> dict[str, Any]:
+    """A pair is true class × classes + predicted class. A figure with no images behind it is ``None``."""
+    confusion: dict[str, dict[str, int]] = {}
+    images, chosen = dict.fromkeys(names, 0), dict.fromkeys(names, 0)
+    for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
+        true, predicted = (names[label] for label in divmod(pair, len(names)))
+        confusion.setdefault(true, {})[predicted] = count
+        images[true] += count
+        chosen[predicted] += count
+    right = {name: confusion.get(name, {}).get(name, 0) for name in names}
+    rows = list(zip(*(bins[key].tolist() for key in ("counts", "hits", "confidence")), strict=True))
+    total = sum(images.values())
+    return {
+        "images": total,
+        "accuracy": _percent(sum(right.values()), total),
+        "confidence": _percent(sum(sure for _, _, sure in rows), total),
+        "calibration_error": _percent(sum(abs(hits - sure) for _, hits, sure in rows), total),
+        "bins": [
+            {"images": int(count), "accuracy": _percent(hits, count), "confidence": _percent(sure, count)}
+            for count, hits, sure in rows
+        ],
+        "classes": {
+            name: {"images": count, "recall": _percent(hits, count), "precision": _percent(hits, chosen[name])}
+            for (name, count), hits in zip(images.items(), right.values(), strict=True)
+        },
+        "confusion": confusion,
+    }
+
+
+def _percent(part: float, whole: float) -> float | None:
+    return 100 * part / whole if whole else None
