@@ -25,6 +25,8 @@ class Collection:
     """What was skipped, and why."""
     domains: Mapping[str, range] = field(default_factory=dict)
     """Each domain's rows, if the images are sorted by domain."""
+    warnings: tuple[str, ...] = ()
+    """What else the user should know, as a few whole sentences."""
 
     def counts(self) -> dict[str, int]:
         counts = np.bincount(self.labels, minlength=len(self.names)).tolist()

@@ -31,10 +31,18 @@ def find_split(root: Path, split: str, data: DataSettings) -> Listing | None:
             raise InputError(f"{root} has train/ at its top, but data.domains wants <domain>/<class>/ folders.")
         for domain in _named_folders(root, listing):
             _add_domain(listing, domain, split, data)
+    elif not any(_split_folders(root, each) for each in SPLIT_NAMES):
+        if not _named_folders(root, Listing()):
+            return None
+        _add_unsplit(listing, root, "", split, data)
     elif not _add_split(listing, root, split, ""):
         return None
     listing.files = {cell: paths for cell, paths in sorted(listing.files.items()) if paths}
     return listing
+
+
+def has_training_split(root: Path) -> bool:
+    return bool(_split_folders(root, "train"))
 
 
 def is_test_file(name: str, data: DataSettings) -> bool:
@@ -47,13 +55,18 @@ def _add_domain(listing: Listing, folder: Path, split: str, data: DataSettings) 
     domain = normal_name(folder.name)
     if any(_split_folders(folder, each) for each in SPLIT_NAMES):
         _add_split(listing, folder, split, domain)
-        return
+    else:
+        _add_unsplit(listing, folder, domain, split, data)
+
+
+def _add_unsplit(listing: Listing, folder: Path, domain: str, split: str, data: DataSettings) -> None:
+    top = folder.parent if domain else folder
     whole, inner = Listing(notes=listing.notes if split == "train" else []), _named_folders(folder, Listing())
     # Office-31 is distributed as <domain>/images/<class>/.
     nested = [path.name for path in inner] == ["images"] and _named_folders(inner[0], Listing())
     _add_classes(whole, inner[0] if nested else folder, domain)
     for cell, paths in whole.files.items():
-        test = {path for path in paths if is_test_file(path.relative_to(folder.parent).as_posix(), data)}
+        test = {path for path in paths if is_test_file(path.relative_to(top).as_posix(), data)}
         if len(test) == len(paths):  # No class is held out whole.
             test = set()
         listing.files.setdefault(cell, []).extend(path for path in paths if (path in test) == (split == "test"))

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -35,6 +36,20 @@ def load(data: DataSettings, split: Split, cache: Path) -> Collection | None:
     images, labels, names = arrays
     pixels = resize(torch.from_numpy(images), data.image_size).expand(-1, -1, -1, 3).contiguous()
     return Collection(pixels.numpy(), labels.astype(np.int64), names)
+
+
+def labelled(data: DataSettings, cache: Path) -> Collection:
+    """The images to judge a model on: the test split if the source has one of its own, and else all of them."""
+    whole = data.model_copy(update={"test_share": 0})
+    if (test := load(whole, "test", cache)) and len(test.labels):
+        return test
+    rest = load(whole, "train", cache)
+    if not (rest and len(rest.labels)):
+        raise InputError(f"{data.path} has no labelled images. They go in a folder for each class.")
+    if data.path and data.source == "folders" and not layouts.has_training_split(data.path):
+        return rest
+    warning = f"{data.path} has no test images, so its training images are scored."
+    return replace(rest, warnings=(*rest.warnings, warning))
 
 
 def _digits(split: Split) -> Arrays:
