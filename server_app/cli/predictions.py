@@ -1,6 +1,7 @@
 """Pictures to lines of CSV."""
 
 import csv
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
@@ -16,6 +17,13 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
+def csv_line(cells: Sequence[str]) -> str:
+    """The writer quotes the characters of its own line ending, so it is given both, and the row ends in one."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\r\n").writerow(cells)
+    return line.getvalue().removesuffix("\r\n") + "\n"
+
+
 def write_predictions(predictor: Predictor, places: Sequence[Path], output: TextIO) -> None:
     """An unreadable file in a folder is skipped and named. One that was asked for by name is an error."""
     for place in places:
@@ -24,8 +32,8 @@ def write_predictions(predictor: Predictor, places: Sequence[Path], output: Text
     paths = [path for place in places for path in (find_pictures(place) if place.is_dir() else [place])]
     if not paths:
         raise InputError(f"There are no images in {', '.join(map(str, places))}.")
-    writer, faults, written = csv.writer(output, lineterminator="\n"), [], 0
-    writer.writerow(["path", "class", "probability"])
+    faults, written = [], 0
+    output.write(csv_line(["path", "class", "probability"]))
     for start in range(0, len(paths), BATCH_SIZE):
         pictures = []
         for path in paths[start : start + BATCH_SIZE]:
@@ -38,7 +46,7 @@ def write_predictions(predictor: Predictor, places: Sequence[Path], output: Text
                     warn(f"skipped {error}")
         answers = predictor.predict([pixels for _, pixels in pictures])
         for (path, _), (name, probability) in zip(pictures, answers, strict=True):
-            writer.writerow([as_text(str(path)), as_text(name), f"{probability:.4f}"])
+            output.write(csv_line([as_text(str(path)), as_text(name), f"{probability:.4f}"]))
         written += len(pictures)
     if faults or not written:
         raise InputError("\n".join(faults) or "None of the images could be read.")
