@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from can_flower.data.augment import resize_by_products
 from can_flower.errors import InputError
 from can_flower.imports import require_extra
 from can_flower.predictor import Predictor
@@ -15,16 +16,14 @@ from can_flower.storage import write_atomically
 
 
 class Exported(nn.Module):
-    """The predictor with its resize in floating point, which is how ONNX has it."""
+    """The predictor, with a resize that ONNX can express."""
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
         self.predictor = predictor
 
     def forward(self, images: Tensor) -> Tensor:
-        size = (self.predictor.image_size, self.predictor.image_size)
-        resized = nn.functional.interpolate(images.permute(0, 3, 1, 2).float(), size, mode="bilinear", antialias=True)
-        return self.predictor.probabilities(resized.round().permute(0, 2, 3, 1))
+        return self.predictor.probabilities(resize_by_products(images, self.predictor.image_size))
 
 
 def export_onnx(predictor: Predictor, path: Path) -> None:
