@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
+from can_flower.calibration import Calibration, softened
 from can_flower.compute import Compute
 from can_flower.config import HUGGING_FACE, TIMM, Settings, is_own_backbone
 from can_flower.errors import InputError
@@ -53,15 +54,23 @@ def _library(name: str) -> type[TimmBackbone | TransformersBackbone] | None:
 
 
 class Head(nn.Module):
-    """A linear layer that starts with no classes."""
+    """A linear layer that starts with no classes. A Gaussian head also has the classes' mean features."""
+
+    centres: Tensor | None
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(0, width))
         self.bias = nn.Parameter(torch.empty(0))
+        self.register_buffer("centres", None)
 
     def forward(self, features: Tensor) -> Tensor:
         return functional.linear(features, self.weight, self.bias)
+
+    def novelty(self, features: Tensor) -> Tensor:
+        """One less the cosine to the nearest class: to its centre, or without centres to its weights."""
+        directions = functional.normalize(self.weight if self.centres is None else self.centres)
+        return 1 - (functional.normalize(features) @ directions.T).amax(1)
 
     def assign(self, weight: Tensor, bias: Tensor) -> None:
         self.weight = nn.Parameter(weight.detach().to(self.weight, copy=True).contiguous())
@@ -76,6 +85,8 @@ class Head(nn.Module):
 
 class Classifier(nn.Module):
     """``model(images)`` is ``model.head(model.backbone(images))``: one logit per class so far."""
+
+    calibration: Calibration | None = None
 
     def __init__(self, settings: Settings, descriptor: DescriptorOptions | None = None) -> None:
         super().__init__()
@@ -102,7 +113,8 @@ class Classifier(nn.Module):
     @property
     def blueprint(self) -> dict[str, Any]:
         """What ``assemble`` needs, besides the settings, to build this model again."""
-        return {"descriptor": self.descriptor and self.descriptor.model_dump()}
+        calibration = {"calibration": self.calibration.model_dump()} if self.calibration else {}
+        return {"descriptor": self.descriptor and self.descriptor.model_dump(), **calibration}
 
     def with_backbone_of(self, model: "Classifier") -> Self:
         """Put another model's backbone weights under this one's descriptor."""
@@ -119,6 +131,11 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(images))
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        if self.calibration is None:
+            return logits.softmax(1)
+        return softened(logits, self.calibration.temperature, self.calibration.tail)
+
     def load(self, weights: Mapping[str, Tensor]) -> Self:
         """Take these weights, with however many classes they have."""
         for name, part in self.named_modules():
@@ -126,6 +143,7 @@ class Classifier(nn.Module):
                 part.require_fit(under(f"{name}.", weights))
         if self.head.weight.shape != weights["head.weight"].shape:
             self.head.assign(weights["head.weight"], weights["head.bias"])
+        self.head.centres = torch.empty_like(self.head.weight) if "head.centres" in weights else None
         self.load_state_dict(weights)
         return self
 

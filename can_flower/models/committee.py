@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from can_flower.calibration import Calibration
 from can_flower.config import Settings
 from can_flower.messages import Tensors, prefixed, under
 from can_flower.models.classifier import Classifier, Head
@@ -36,6 +37,10 @@ class Mixture(Head):
         by_member = torch.einsum("imw,mcw->imc", features, weight) + self.bias.unflatten(0, (members, -1))
         return (gate_shares(by_member[..., -1])[..., None] + by_member[..., :-1].log_softmax(2)).logsumexp(1)
 
+    def novelty(self, features: Tensor) -> Tensor:
+        """No one direction stands for a class here, so it is one less the top probability."""
+        return 1 - self(features).amax(1).exp()
+
 
 class Committee(Classifier):
     """The members' features side by side, under one linear head, or under a mixture if ``gated``."""
@@ -50,16 +55,20 @@ class Committee(Classifier):
 
     @property
     def blueprint(self) -> dict[str, Any]:
-        return {"descriptor": None, "committee": {"members": self.members, "gated": self.gated}}
+        return super().blueprint | {"committee": {"members": self.members, "gated": self.gated}}
 
 
 def assemble(settings: Settings, blueprint: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Classifier:
     """The model that had this blueprint and these weights. It draws nothing from the global generator."""
     with torch.random.fork_rng(devices=[]):
         if committee := blueprint.get("committee"):
-            return Committee(settings, **committee).load(weights)
-        descriptor = blueprint.get("descriptor")
-        return Classifier(settings, DescriptorOptions.pick(descriptor) if descriptor else None).load(weights)
+            model: Classifier = Committee(settings, **committee)
+        else:
+            descriptor = blueprint.get("descriptor")
+            model = Classifier(settings, DescriptorOptions.pick(descriptor) if descriptor else None)
+    if calibration := blueprint.get("calibration"):
+        model.calibration = Calibration(**calibration)
+    return model.load(weights)
 
 
 def committee_weights(models: Sequence[Tensors], weight: Tensor, bias: Tensor) -> Tensors:

@@ -1,0 +1,84 @@
+"""Honest probabilities and the threshold for "unknown", from sums over images that the head was not fitted on.
+
+docs/calibration.md describes both.
+"""
+
+import math
+from collections.abc import Mapping
+from itertools import product
+from typing import Self
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from can_flower.config import Positive, Weight
+from can_flower.messages import Tensors
+
+TEMPERATURES = [2 ** (step / 8) for step in range(-24, 137)]
+TAILS = (0, 0.1, 0.2, 0.3, 0.45)
+CANDIDATES = list(product(TEMPERATURES, TAILS))
+NOVELTY_EDGES = torch.logspace(-5, math.log10(2), 513, dtype=torch.float64)
+KNOWN_FLAGGED = 0.05
+FEWEST_IMAGES = 20
+"""With fewer, not even one lies beyond the threshold."""
+SMALLEST_PROBABILITY = 1e-4
+"""Bounds what one image adds to a loss."""
+LENGTHS = {"loss": len(CANDIDATES), "loss_if_wrong": len(CANDIDATES), "novelty": len(NOVELTY_EDGES) - 1}
+
+
+def softened(logits: Tensor, temperature: float, tail: float) -> Tensor:
+    """Probabilities in proportion to (1 + tail·gap/temperature)^(−1/tail), where a gap is below the top logit.
+
+    A tail of 0 is the limit, a softmax with that temperature. A larger one doubts wide gaps more.
+    """
+    gaps = (logits.amax(1, keepdim=True) - logits) / temperature
+    return (-(tail * gaps).log1p() / tail if tail else -gaps).softmax(1)
+
+
+def sums(logits: Tensor, labels: Tensor, novelty: Tensor) -> Tensors:
+    """For each candidate, the log loss of the top probability as a forecast of being right. Also a histogram.
+
+    ``loss`` has what happened, and ``loss_if_wrong`` what the loss would be if every answer were wrong.
+    """
+    right = logits.argmax(1) == labels
+    confidence = torch.stack([softened(logits, *candidate).amax(1) for candidate in CANDIDATES]).double()
+    if_right, if_wrong = (-each.clamp(min=SMALLEST_PROBABILITY).log() for each in (confidence, 1 - confidence))
+    bins = torch.bucketize(novelty.double().cpu(), NOVELTY_EDGES[1:-1])
+    return {
+        "loss": torch.where(right, if_right, if_wrong).sum(1).cpu(),
+        "loss_if_wrong": if_wrong.sum(1).cpu(),
+        "novelty": bins.bincount(minlength=LENGTHS["novelty"]).double(),
+    }
+
+
+def threshold_of(histogram: Tensor) -> float:
+    """The novelty that one more known image exceeds with a chance of ``KNOWN_FLAGGED``: rank 0.95·(n + 1) of n."""
+    below = histogram.cumsum(0)
+    rank = min((1 - KNOWN_FLAGGED) * (below[-1].item() + 1), below[-1].item())
+    index = int(torch.searchsorted(below, rank))
+    return NOVELTY_EDGES[index + 1].lerp(NOVELTY_EDGES[index], (below[index] - rank) / histogram[index]).item()
+
+
+class Calibration(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    temperature: Positive
+    tail: Weight
+    threshold: Weight
+    images: int
+
+    @classmethod
+    def fit(cls, totals: Mapping[str, Tensor]) -> Self | None:
+        """One imagined mistake joins the real ones, so that a model that made none does not become certain."""
+        images = int(totals["novelty"].sum())
+        if images < FEWEST_IMAGES:
+            return None
+        temperature, tail = CANDIDATES[int((totals["loss"] + totals["loss_if_wrong"] / images).argmin())]
+        return cls(temperature=temperature, tail=tail, threshold=threshold_of(totals["novelty"]), images=images)
+
+
+def set_aside_count(images: int, share: float, minimum_count: int) -> int:
+    """How many of a site's images of a class go into a second sum. Both sums must reach the minimum count."""
+    aside = max(minimum_count, math.floor(share * images))
+    return aside if share and images - aside >= minimum_count else 0
