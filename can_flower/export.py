@@ -18,16 +18,21 @@ from can_flower.storage import write_atomically
 class Exported(nn.Module):
     """The predictor, with a resize that ONNX can express."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, threshold: float | None) -> None:
         super().__init__()
-        self.predictor = predictor
+        self.predictor, self.threshold = predictor, threshold
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.predictor.probabilities(resize_by_products(images, self.predictor.image_size))
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        probabilities, novelty = self.predictor.answers(resize_by_products(images, self.predictor.image_size))
+        return (probabilities,) if self.threshold is None else (probabilities, novelty, novelty > self.threshold)
 
 
-def export_onnx(predictor: Predictor, path: Path) -> None:
-    """Input ``images``: uint8, images × height × width × 3, of any size. Output ``probabilities``."""
+def export_onnx(predictor: Predictor, path: Path, *, unknown: bool = False) -> None:
+    """Input ``images``: uint8, images × height × width × 3, of any size. Output ``probabilities``.
+
+    With ``unknown`` it has the outputs ``novelty`` and ``unknown`` too.
+    """
+    exported = Exported(predictor, predictor.threshold if unknown else None).eval()
     require_extra("onnxscript", "onnx")
     example = torch.zeros(2, predictor.image_size + 3, predictor.image_size + 5, 3, dtype=torch.uint8)
     for logger in ("torch.onnx", "onnxscript"):
@@ -35,10 +40,10 @@ def export_onnx(predictor: Predictor, path: Path) -> None:
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             program = torch.onnx.export(
-                Exported(predictor).eval(),
+                exported,
                 (example,),
                 input_names=["images"],
-                output_names=["probabilities"],
+                output_names=["probabilities", "novelty", "unknown"][: 3 if unknown else 1],
                 dynamic_shapes=[{0: "images", 1: "height", 2: "width"}],
                 opset_version=18,
                 dynamo=True,

@@ -24,6 +24,9 @@ from can_flower.models.committee import assemble
 
 BATCH_SIZE = 64
 
+Pictures = Iterable[str | PathLike[str] | Image.Image | np.ndarray]
+Ranked = list[tuple[str, float]]
+
 
 def serialise(model: Classifier, classes: list[str], settings: Settings) -> bytes:
     network = settings.model.model_dump(mode="json", exclude={"weights"})
@@ -81,25 +84,58 @@ class Predictor(nn.Module):
         return cls(model, description["classes"], settings.data).to(choose_device(device)).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
-            raise ValueError(f"Expected uint8 images × height × width × 3, got {pixels.dtype} {pixels.shape}.")
-        return self.probabilities(resize(pixels.cpu(), self.image_size).to(self.scale))
+        return self.answers(self._resized(pixels))[0]
 
-    def probabilities(self, pixels: Tensor) -> Tensor:
-        """From images that already have the model's size, as floats from 0 to 255."""
-        return self.model((pixels * self.scale + self.offset).permute(0, 3, 1, 2)).softmax(1)
+    def answers(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Probabilities and novelty, from images that already have the model's size, as floats from 0 to 255."""
+        features = self.model.backbone((pixels * self.scale + self.offset).permute(0, 3, 1, 2))
+        return self.model.probabilities(self.model.head(features)), self.model.head.novelty(features)
+
+    @property
+    def threshold(self) -> float:
+        """The novelty above which a picture counts as unknown."""
+        if self.model.calibration is None:
+            raise InputError(
+                "This model has no threshold for unknown pictures, since too few images were kept back to find one. "
+                "Train or extend it with more images, or with data.calibration=0.2."
+            )
+        return self.model.calibration.threshold
+
+    def predict(self, images: Pictures) -> list[tuple[str, float]]:
+        """The likeliest class and its probability for each file, Pillow image or 8-bit array."""
+        return [ranked[0] for ranked in self.top(images, 1)]
+
+    def top(self, images: Pictures, k: int) -> list[Ranked]:
+        """For each, the k likeliest classes with their probabilities, or all classes if there are fewer."""
+        return [ranked for ranked, _ in self.examine(images, k)]
+
+    def novelty(self, images: Pictures) -> list[float]:
+        """For each, a figure from 0 to 2 that is higher for a stranger picture."""
+        return [novelty for _, novelty in self.examine(images, 1)]
+
+    def unknown(self, images: Pictures) -> list[bool]:
+        """For each, whether it is unlike every class. That is said of about 5% of pictures of known classes too."""
+        threshold = self.threshold
+        return [novelty > threshold for novelty in self.novelty(images)]
 
     @torch.no_grad()
-    def predict(self, images: Iterable[str | PathLike[str] | Image.Image | np.ndarray]) -> list[tuple[str, float]]:
-        """The likeliest class and its probability for each file, Pillow image or 8-bit array."""
-        if isinstance(images, str | PathLike):
-            images = [images]
-        pixels = [self._pixels(image) for image in images]
-        answers: list[tuple[str, float]] = []
+    def examine(self, images: Pictures, k: int) -> list[tuple[Ranked, float]]:
+        if k < 1:
+            raise InputError(f"The number of likeliest classes must be at least 1, not {k}.")
+        pixels = [self._pixels(image) for image in ([images] if isinstance(images, str | PathLike) else images)]
+        answers = []
         for start in range(0, len(pixels), BATCH_SIZE):
-            probabilities, labels = self(torch.from_numpy(np.stack(pixels[start : start + BATCH_SIZE]))).max(1)
-            answers += zip([self.classes[label] for label in labels.tolist()], probabilities.tolist(), strict=True)
+            batch = torch.from_numpy(np.stack(pixels[start : start + BATCH_SIZE]))
+            probabilities, novelty = self.answers(self._resized(batch))
+            best, labels = (each[:, :k].tolist() for each in probabilities.sort(descending=True, stable=True))
+            for row, figures, strangeness in zip(labels, best, novelty.tolist(), strict=True):
+                answers.append(([*zip((self.classes[label] for label in row), figures, strict=True)], strangeness))
         return answers
+
+    def _resized(self, pixels: Tensor) -> Tensor:
+        if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
+            raise ValueError(f"Expected uint8 images × height × width × 3, got {pixels.dtype} {pixels.shape}.")
+        return resize(pixels.cpu(), self.image_size).to(self.scale)
 
     def _pixels(self, image: str | PathLike[str] | Image.Image | np.ndarray) -> np.ndarray:
         if isinstance(image, np.ndarray):

@@ -24,8 +24,13 @@ def csv_line(cells: Sequence[str]) -> str:
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 
-def write_predictions(predictor: Predictor, places: Sequence[Path], output: TextIO) -> None:
+def write_predictions(
+    predictor: Predictor, places: Sequence[Path], output: TextIO, top: int = 1, unknown: bool = False
+) -> None:
     """An unreadable file in a folder is skipped and named. One that was asked for by name is an error."""
+    threshold = predictor.threshold if unknown else None
+    if top < 1:
+        raise InputError(f"--top must be at least 1, not {top}.")
     for place in places:
         if not place.exists():
             raise InputError(f"There is no {place}.")
@@ -33,7 +38,7 @@ def write_predictions(predictor: Predictor, places: Sequence[Path], output: Text
     if not paths:
         raise InputError(f"There are no images in {', '.join(map(str, places))}.")
     faults, written = [], 0
-    output.write(csv_line(["path", "class", "probability"]))
+    output.write(csv_line(["path", "class", "probability", *(("novelty", "unknown") if unknown else ())]))
     for start in range(0, len(paths), BATCH_SIZE):
         pictures = []
         for path in paths[start : start + BATCH_SIZE]:
@@ -44,9 +49,11 @@ def write_predictions(predictor: Predictor, places: Sequence[Path], output: Text
                     faults.append(str(error))
                 else:
                     warn(f"skipped {error}")
-        answers = predictor.predict([pixels for _, pixels in pictures])
-        for (path, _), (name, probability) in zip(pictures, answers, strict=True):
-            output.write(csv_line([as_text(str(path)), as_text(name), f"{probability:.4f}"]))
+        answers = predictor.examine([pixels for _, pixels in pictures], top)
+        for (path, _), (ranked, novelty) in zip(pictures, answers, strict=True):
+            strangeness = [] if threshold is None else [f"{novelty:.6f}", str(novelty > threshold).lower()]
+            for name, probability in ranked:
+                output.write(csv_line([as_text(str(path)), as_text(name), f"{probability:.4f}", *strangeness]))
         written += len(pictures)
     if faults or not written:
         raise InputError("\n".join(faults) or "None of the images could be read.")
