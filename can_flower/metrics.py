@@ -1,6 +1,7 @@
 """Accuracy and forgetting, in percent. ``None`` stands for a figure with no images behind it."""
 
 from collections.abc import Sequence
+from itertools import compress
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -25,9 +26,17 @@ def task_forgetting(history: Figures) -> float | None:
     return max(earlier) - history[-1] if earlier and history[-1] is not None else None
 
 
-def forgetting(rows: Sequence[Figures]) -> float | None:
-    """Mean forgetting over all tasks but the last (CAN, Eq. 12). Row t has tasks 0..t after task t."""
-    return mean([task_forgetting([row[task] for row in rows[task:]]) for task in range(len(rows) - 1)])
+def forgetting(rows: Sequence[Figures], tested: Sequence[Sequence[object]] = ()) -> float | None:
+    """Mean forgetting over all tasks but the last (CAN, Eq. 12). Row t has tasks 0..t after task t.
+
+    ``tested`` tells each figure's test images apart. One on other images than the last row's does not count.
+    """
+
+    def history(task: int) -> Figures:
+        same = [not tested or tested[after][task] == tested[-1][task] for after in range(task, len(rows))]
+        return [row[task] for row in compress(rows[task:], same)]
+
+    return mean([task_forgetting(history(task)) for task in range(len(rows) - 1)])
 
 
 class Spread(NamedTuple):

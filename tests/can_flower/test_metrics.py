@@ -26,3 +26,10 @@ def test_a_figure_without_images_is_absent():
     assert metrics.accuracy([0, 3], [0, 4], [0]) is None
     assert metrics.mean([50, None]) is None
     assert metrics.mean([50, 70]) == 60
+
+
+def test_figures_on_other_test_images_do_not_count_as_forgetting():
+    rows = [[90], [70, 80], [60, 50, 99]]
+
+    assert metrics.forgetting(rows, [["a"], ["b", "c"], ["b", "c", "d"]]) == (10 + 30) / 2
+    assert metrics.forgetting(rows, [["a"], ["a", "c"], ["b", "c", "d"]]) is None
