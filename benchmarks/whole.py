@@ -225,7 +225,8 @@ def preset_runs(preset: str, data: Path, device: str, folder: Path) -> Figures:
     """A preset on real CIFAR-100, whole, with start-up."""
     figures: Figures = {}
     for name, threads in [("in-process", [ALL_CORES]), ("ray", [])]:
-        measured, results = run(preset, folder / name, name, f"data.path={data}", f"training.device={device}", *threads)
+        overrides = [f"data.path={data}", "data.calibration=0", f"training.device={device}", *threads]
+        measured, results = run(preset, folder / name, name, *overrides)
         figures |= {f"{name}, s": measured.seconds, f"{name}, peak MB": measured.megabytes}
         figures |= {f"{name}, peak GPU MB": measured.gpu_megabytes, f"{name}, accuracy": results["final_accuracy"]}
         figures |= {f"{name}, {phase}, s": spent for phase, spent in results["seconds"].items()}

@@ -28,6 +28,7 @@ PLAIN = {
     "federation.weighting": "uniform",
     "federation.dirichlet": None,
     "data.classes": None,
+    "data.calibration": 0,
     "tasks.count": 2,
     "report.html": False,
 }

@@ -111,12 +111,14 @@ class DataSettings(Preprocessing):
     path: Path | None = None
     download: bool = False
     domains: bool = False
+    site_folders: bool = False
     test_share: Annotated[float, Field(ge=0, le=0.5)] = 0.2
     split_seed: Whole = 0
     public: Path | None = None
     classes: Count | None = None
     order_seed: LegacySeed = 2023
     holdout: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    calibration: Annotated[float, Field(ge=0, le=0.5)] | None = None
     augmentation: Augmentation = Augmentation()
     resident_megabytes: Whole = 2048
 
@@ -128,6 +130,8 @@ class DataSettings(Preprocessing):
             raise ValueError(f"the source {self.source!r} needs data.path.")
         if self.domains and self.source != "folders":
             raise ValueError(f"domains come from folders, not from the source {self.source!r}.")
+        if self.site_folders and not (self.source == "folders" and self.path):
+            raise ValueError("site_folders needs data.path=FOLDER, with a folder in it for each site.")
         return self
 
 
@@ -222,6 +226,7 @@ class ReportSettings(Section):
     html: bool = True
     tensorboard: bool = False
     top_k: Count = 5
+    alone: bool = False
 
 
 class Settings(Section):
@@ -236,7 +241,9 @@ class Settings(Section):
     report: ReportSettings = ReportSettings()
 
     @model_validator(mode="after")
-    def _domains_are_tasks(self) -> Self:
+    def _sections_agree(self) -> Self:
+        if self.report.alone and self.data.holdout:
+            raise ValueError("report.alone scores on test images, which a run with data.holdout never opens.")
         if self.tasks.domains and not self.data.domains:
             raise ValueError("tasks.domains needs data.domains=true.")
         if self.data.domains and self.tasks.count:

@@ -7,6 +7,7 @@ method:
 data:
   image_size: 32
   classes: null
+  calibration: 0
   augmentation: {padding: 4}
 tasks: {count: 5}
 model: {name: cnn6}

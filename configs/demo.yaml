@@ -8,6 +8,7 @@ data:
   source: digits
   image_size: 8
   classes: null
+  calibration: 0
   mean: [0.3, 0.3, 0.3]
   std: [0.35, 0.35, 0.35]
   augmentation: {padding: 1, flip: false, brightness: 0.1}

@@ -15,6 +15,10 @@ Cell = tuple[str, str]
 """A domain and a class. Images that are not sorted by domain have the domain ``""``."""
 
 
+def path_of(cell: Cell) -> str:
+    return "/".join(filter(None, cell))
+
+
 def registry(tasks: Sequence[Sequence[str]]) -> list[str]:
     """Class names in order of first appearance. A name's position is its label for ever."""
     return list(dict.fromkeys(chain.from_iterable(tasks)))

@@ -1,5 +1,6 @@
 title: Every method on cifar100-mini
 base: cifar100-mini
+common: {data.calibration: 0}  # Every image trains.
 seeds: [0, 1, 2]
 figures: [final_accuracy, average_accuracy, forgetting, final_task_id_accuracy, seconds, megabytes]
 methods:

@@ -1,5 +1,6 @@
 title: Every method on office-caltech-mini
 base: office-caltech-mini
+common: {data.calibration: 0}  # Every image trains.
 seeds: [0, 1]
 figures: [final_accuracy, average_accuracy, forgetting, seconds, megabytes]
 methods:
