@@ -12,6 +12,7 @@ app = ClientApp()
 @app.evaluate()
 @app.query("describe")
 @app.query("exchange")
+@app.query("calibrate")
 @app.query("close")
 def handle(message: Message, context: Context) -> Message:
     result = handover.work(message.metadata.message_type, message.content, dict(context.node_config))

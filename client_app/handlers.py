@@ -8,29 +8,27 @@ from flwr.app import Error, RecordDict
 
 from can_flower.errors import InputError
 from can_flower.messages import Payload, decode
-from can_flower.models.classifier import freeze
-from can_flower.models.committee import assemble
 from can_flower.protocol.envelope import PROTOCOL, Description, Envelope, MissingError
-from can_flower.protocol.exchanges import Hits, tally
-from can_flower.training import outputs
 from client_app import outbound, warm
+from client_app.scoring import calibrate, evaluate
 from client_app.site import Site
 
 
 def describe(site: Site, request: Payload) -> Payload:
+    """With ``data.site_folders``, a simulated node has no images until a message says which site it plays."""
     images, compute = site.images, site.compute
-    held: dict[str, Any] = {"counts": images.counts(), "domains": images.domain_counts()}
-    held |= {"notes": images.summarised_notes(), "fingerprints": {} if site.name else images.collection.fingerprints()}
-    description = Description(name=site.node.name, device=str(compute), gpu=compute.device.type == "cuda", **held)
+    description = Description(
+        name=site.node.name, device=str(compute), gpu=compute.device.type == "cuda", counts={}, notes=[]
+    )
+    if not site.settings.data.site_folders:
+        for (domain, name), count in images.counts().items():
+            description.counts[name] = description.counts.get(name, 0) + count
+            if domain:
+                description.domains.setdefault(domain, {})[name] = count
+        description.notes = images.summarised_notes()
+        if not (site.node.name or images.task):
+            description.fingerprints = images.fingerprints()
     return Payload(description.model_dump())
-
-
-def evaluate(site: Site, request: Payload) -> Payload:
-    question = Hits.of(request)
-    weights = question.scored_backbone.tensors() | question.scored_head.tensors()
-    model = freeze(assemble(site.settings, question.blueprint, weights), site.compute)
-    logits = {cell: outputs(model, images) for cell, images in site.images.held_out(site.task).items() if len(images)}
-    return question.answer({"tally": tally(logits, site.task, site.settings.report.top_k)})
 
 
 def close(site: Site, request: Payload) -> Payload:
@@ -41,7 +39,7 @@ def close(site: Site, request: Payload) -> Payload:
     return Payload()
 
 
-HANDLERS = {"query.describe": describe, "evaluate": evaluate, "query.close": close}
+HANDLERS = {"query.describe": describe, "evaluate": evaluate, "query.calibrate": calibrate, "query.close": close}
 """Training and exchanges go to the method's learner."""
 
 

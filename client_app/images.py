@@ -1,6 +1,7 @@
 """A site's own images: a folder of its own, or its share of a simulated source."""
 
-from functools import partial
+import zlib
+from functools import partial, reduce
 from itertools import chain
 from pathlib import Path
 
@@ -12,60 +13,78 @@ from can_flower.data import sources
 from can_flower.data.collection import Collection
 from can_flower.data.images import ImageSet
 from can_flower.data.partition import partition
-from can_flower.data.tasks import Cell, Task
+from can_flower.data.tasks import Cell, Task, path_of
 from can_flower.errors import InputError
 from can_flower.protocol.envelope import Envelope
 from client_app import warm
+from client_app.learnt import LearntImages, hashes_of
 
 NOTES_SHOWN = 5
 
 
 class SiteImages:
-    """``share`` is a simulated site's number; a deployed site has all that its folder holds."""
+    """``share`` is a site's number if it has a part of a source. Otherwise it has all that its folder holds."""
 
-    def __init__(self, settings: Settings, envelope: Envelope, cache: Path, compute: Compute) -> None:
-        self.settings, self.envelope, self.cache, self.compute = settings, envelope, cache, compute
+    def __init__(
+        self, settings: Settings, envelope: Envelope, cache: Path, compute: Compute, learnt: LearntImages | None = None
+    ) -> None:
+        self.settings, self.envelope, self.cache, self.compute, self.learnt = settings, envelope, cache, compute, learnt
         self.share, self.task = envelope.share, Task(envelope.history, envelope.domains) if envelope.history else None
         self.key = (envelope.session, settings.data)
 
     @property
     def collection(self) -> Collection:
-        return warm.keep("collection", self.key, self._load)
+        return warm.keep(("collection", self.cache), self.key, self._load)
 
-    def counts(self) -> dict[str, int]:
-        """Images by class: all that there are, or a simulated site's share of its task."""
+    def counts(self) -> dict[Cell, int]:
+        """The images that are left to learn: all that there are, or a site's share of its task."""
         if self.share is None or self.task is None:
-            return self.collection.counts()
-        counts = self.training(self.task).class_counts(len(self.task.names)).tolist()
-        return {name: count for name, count in zip(self.task.names, counts, strict=True) if count}
+            order = {name: label for label, name in enumerate(self.collection.names)}
+            return {cell: len(self._fresh()[cell]) for cell in sorted(self._fresh(), key=lambda cell: order[cell[1]])}
+        counts = self.training(self.task).class_counts(len(self.task.names)).tolist()  # Without those held out.
+        return {cell: count for cell in self.task.cells[-1] if (count := counts[self.task.labels[cell[1]]])}
 
-    def domain_counts(self) -> dict[str, dict[str, int]]:
-        """The same by domain, if the images are sorted by domain."""
-        if self.share is None or self.task is None:
-            return self.collection.domain_counts()
-        return dict.fromkeys(self.task.domains, self.counts())
+    def fingerprints(self) -> dict[str, int]:
+        """A checksum of the images of each class, or of each ``domain/class``."""
+        pixels = self.collection.pixels
+        return {
+            path_of(cell): reduce(lambda total, row: zlib.crc32(pixels[row].data, total), rows, 0)
+            for cell, rows in self.collection.cells.items()
+        }
 
     def summarised_notes(self) -> list[str]:
         notes = self.collection.notes
-        if len(notes) <= NOTES_SHOWN:
-            return [f"skipped {note}" for note in notes]
-        return [f"skipped {len(notes)} files or folders, which `can-flower check` lists; first {notes[0]}"]
+        if len(notes) > NOTES_SHOWN:
+            notes = (f"{len(notes)} files or folders, which `can-flower check` lists; first {notes[0]}",)
+        return [*(f"skipped {note}" for note in notes), *self.collection.warnings]
 
     def training(self, task: Task) -> ImageSet:
-        labels, shares = warm.keep("shares", (self.key, task), lambda: self._shares(task))
+        key = (self.key, self.envelope.withheld, task)
+        labels, shares = warm.keep(("shares", self.cache), key, lambda: self._shares(task))
         select = partial(self.collection.select, shares[self.share or 0], labels, self.settings.data, self.compute)
-        return warm.keep(("training", self.share), (self.key, task), select)
+        return warm.keep(("training", self.cache, self.share), key, select)
 
     def held_out(self, task: Task) -> dict[Cell, ImageSet]:
-        """The held-out images of every task so far that are still here."""
+        """The held-out images of every task so far that are still here, for each cell that has some."""
         collection, labels = self.collection, self.collection.relabel(task.labels)
         cells = [cell for cell in dict.fromkeys(chain(*task.cells)) if cell in collection.cells]
-        rows = collection.rows_of(cells)
-        rows = rows[self._held()[rows]]
-        if self.share is not None:
-            rows = rows[self.share :: self.settings.federation.sites]
-        parts = {cell: np.intersect1d(rows, collection.cells[cell]) for cell in cells}
-        return {cell: collection.select(part, labels, self.settings.data, self.compute) for cell, part in parts.items()}
+        mine = np.zeros(len(labels), dtype=bool)
+        mine[self._held_rows(cells)] = True
+        parts = {cell: rows for cell in cells if len(rows := collection.cells[cell][mine[collection.cells[cell]]])}
+        return {cell: collection.select(rows, labels, self.settings.data, self.compute) for cell, rows in parts.items()}
+
+    def held_together(self, task: Task, cells: list[Cell]) -> ImageSet:
+        labels = self.collection.relabel(task.labels)
+        return self.collection.select(self._held_rows(cells), labels, self.settings.data, self.compute)
+
+    def note_learnt(self, task: Task, minimum_count: int = 1) -> None:
+        """A class with fewer training images than the minimum entered no sum, so it is still left to learn."""
+        if not self.learnt or self.learnt.has(self.envelope.stage, task.index):
+            return
+        counts = self.training(task).class_counts(len(task.names)).tolist()
+        cells = [cell for cell in task.cells[-1] if counts[task.labels[cell[1]]] >= minimum_count]
+        images = (self.collection.pixels[row] for row in self.collection.rows_of(cells))
+        self.learnt.note(self.envelope.stage, task.index, hashes_of(images))
 
     def _load(self) -> Collection:
         collection = sources.load(self.settings.data, "train", self.cache)
@@ -74,11 +93,31 @@ class SiteImages:
         return collection.renamed(self.envelope.aliases)
 
     def _held(self) -> np.ndarray:
-        return warm.keep("held", self.key, lambda: self.collection.held_out(self.settings.data.holdout or 0))
+        """Which images are kept out of training: for scoring, or else only for calibration."""
+        share = self.settings.data.holdout or self.envelope.withheld
+        return warm.keep(("held", self.cache), (self.key, share), partial(self.collection.held_out, share))
+
+    def _held_rows(self, cells: list[Cell]) -> np.ndarray:
+        rows = self.collection.rows_of(cells)
+        rows = rows[self._held()[rows]]
+        return rows if self.share is None else rows[self.share :: self.settings.federation.sites]
+
+    def _fresh(self) -> dict[Cell, np.ndarray]:
+        """The rows that no earlier stage has learnt, of each cell in which some of those can be trained on."""
+
+        def find() -> dict[Cell, np.ndarray]:
+            if not (self.learnt and len(learnt := self.learnt.of_stages(self.envelope.earlier_stages))):
+                return self.collection.cells
+            known = np.isin(hashes_of(self.collection.pixels), learnt)
+            cells = {cell: rows[~known[rows]] for cell, rows in self.collection.cells.items()}
+            return {cell: rows for cell, rows in cells.items() if not self._held()[rows].all()}
+
+        return warm.keep(("fresh", self.cache), (self.key, self.envelope.withheld), find)
 
     def _shares(self, task: Task) -> tuple[np.ndarray, list[np.ndarray]]:
         labels = self.collection.relabel({name: task.labels[name] for name in task.history[-1]})
-        rows = self.collection.rows_of(task.cells[-1])
+        fresh = [self._fresh()[cell] for cell in task.cells[-1] if cell in self._fresh()]
+        rows = np.sort(np.concatenate([np.empty(0, dtype=np.int64), *fresh]))
         rows = rows[~self._held()[rows]]
         if self.share is None:
             return labels, [rows]

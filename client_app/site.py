@@ -8,16 +8,19 @@ import torch
 
 from can_flower import seeds
 from can_flower.compute import Compute
+from can_flower.data.site_folders import site_folders
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.imports import import_object
 from can_flower.messages import FROZEN, MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier
 from can_flower.protocol.envelope import Envelope, MissingError, Receipt
+from can_flower.protocol.exchanges import Moments
 from can_flower.storage import BundleStore
 from client_app import warm
 from client_app.images import SiteImages
 from client_app.learners.base import Job, Learner
+from client_app.learnt import LearntImages
 from client_app.node import Node
 
 
@@ -31,6 +34,7 @@ class Site:
         self.settings = settings = envelope.settings
         if self.node.state:
             data = {"source": "folders", "path": self.node.data, "holdout": envelope.holdout, "test_share": 0}
+            data["site_folders"] = False
             device = {"device": self.node.device, "threads": self.node.threads or settings.training.threads}
             own = {"data": settings.data.model_copy(update=data), "model": self.node.own_model(settings.model)}
             self.settings = settings.model_copy(update=own | {"training": settings.training.model_copy(update=device)})
@@ -38,13 +42,17 @@ class Site:
             decoded, received, sharers = home / "images", home / "received", 1
         else:
             run = Path(envelope.directory)
-            home, decoded, received = (run / "sites" / self.name, run / "cache/train", run / "cache" / self.name)
+            home, decoded, received = run / "sites" / self.name, run / "cache/train", run / "cache/sites" / self.name
             sharers = settings.federation.sites
+            if settings.data.site_folders and self.name:
+                self.settings = settings.model_copy(update={"data": site_folders(settings.data)[self.name]})
+                decoded /= self.name
         self.compute = Compute.choose(self.settings.training, sharers).activate()
         self.states = BundleStore(home / "states")
         self.received = BundleStore(received, durable=False)
         self.task = Task(envelope.history, envelope.domains)
-        self.images = SiteImages(self.settings, envelope, decoded, self.compute)
+        learnt = LearntImages(home / "learnt") if self.node.state or settings.data.site_folders else None
+        self.images = SiteImages(self.settings, envelope, decoded, self.compute, learnt)
 
     def _model(self, weights: Bundle) -> Classifier:
         return warm.keep("model", (self.envelope.session, self.compute), self._build_model).load(weights.tensors())
@@ -67,6 +75,8 @@ class Site:
         learner: Learner = import_object(envelope.learner)(job)
         torch.manual_seed(seeds.derive_seed(settings.seed, *purpose, "layers"))
         answer = learner.answer(envelope.exchange) if envelope.exchange else learner.train()
+        if envelope.round or envelope.exchange == Moments.terms.name:
+            self.images.note_learnt(self.task, 1 if envelope.round else request.values["minimum_count"])
         self.receipt.state = self.states.put(Bundle.of(learner.state)) if learner.state else None
         self.states.keep_only([self.receipt.state, envelope.state, envelope.checkpointed_state])
         return answer

@@ -1,25 +1,42 @@
-"""The only code that opens test images."""
+"""The only code of a run that opens test images."""
 
+from collections.abc import Iterable
 from itertools import chain
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from can_flower import metrics
+from can_flower import judgement, metrics, scoring
 from can_flower.compute import Compute
 from can_flower.config import DataSettings
 from can_flower.console import warn
 from can_flower.data import sources
 from can_flower.data.collection import Collection
+from can_flower.data.images import ImageSet
+from can_flower.data.site_folders import site_folders
 from can_flower.data.tasks import Cell, Task
 from can_flower.errors import InputError
-from can_flower.messages import Bundle, Payload, head_and_backbone
+from can_flower.messages import Bundle, Payload
 from can_flower.models.classifier import Classifier, freeze
-from can_flower.protocol.exchanges import Hits, tally
+from can_flower.predictor import Predictor
+from can_flower.protocol.scoring import Hits
 from can_flower.training import outputs
 from server_app.runs.directory import RunDirectory
 from strategies.sites import Sites
 
 DEPLOYED_HOLDOUT = 0.1
+SHARED = ""
+"""Stands for the site of test images that are no one site's."""
+
+
+class Outcome(NamedTuple):
+    tally: Tensor
+    """As ``scoring.Scores`` has it."""
+    checksums: list[int]
+    by_site: dict[str, Tensor]
+    """The tally of each site that has images of its own."""
+    evaluation: dict[str, Any] | None
 
 
 def scores_of(totals: Tensor) -> tuple[list[float | None], float | None, float | None, float | None]:
@@ -32,39 +49,47 @@ def scores_of(totals: Tensor) -> tuple[list[float | None], float | None, float |
     return by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks))
 
 
+def accuracy_of(tally: Tensor) -> float | None:
+    """On whatever images there are."""
+    return metrics.accuracy(tally[1].tolist(), tally[0].tolist(), [-1])
+
+
 class Evaluator:
     """Scores on the server's test images, or has the sites score the share that they hold out."""
 
     def __init__(self, run: RunDirectory, compute: Compute) -> None:
         self.data, self.compute = run.manifest.settings.data, compute
         self.top_k = run.manifest.settings.report.top_k
-        self.tests: list[Collection] = []
+        self.tests: dict[str, dict[Cell, Collection]] = {}
+        """For each site, the newest collection that has images of each cell."""
         self._backbone = ""
-        self._features: dict[Cell, Tensor] = {}
+        self._described: dict[str, dict[Cell, scoring.Described]] = {}
         if self.data.holdout:
             return
         seen = []
         for index, stage in reversed(list(enumerate(run.manifest.stages))):
             if stage.place not in seen:
                 seen.append(stage.place)
-                self._open(stage.settings.data, run, index)
+                try:
+                    self._open(stage.settings.data, run, index)
+                except InputError as error:
+                    if len(seen) == 1:
+                        raise
+                    warn(f"Earlier tasks are scored only where other test images exist: {error}")
 
     def _open(self, data: DataSettings, run: RunDirectory, stage: int) -> None:
-        try:
-            collection = sources.load(data, "test", run.cache / f"test-{stage}")
-        except InputError as error:
-            if stage == len(run.manifest.stages) - 1:
-                raise
-            warn(f"Earlier tasks are scored only where other test images exist: {error}")
-            return
-        if collection and len(collection.labels):
-            self.tests.append(collection.renamed(run.manifest.aliases))
-        for note in collection.notes if collection else ():
-            warn(f"skipped {note}")
+        for site, own in (site_folders(data) if data.site_folders else {SHARED: data}).items():
+            if not (collection := sources.load(own, "test", run.cache / f"test-{stage}" / site)):
+                continue
+            for note in (*(f"skipped {note}" for note in collection.notes), *collection.warnings):
+                warn(note)
+            if len(collection.labels):
+                collection = collection.renamed(run.manifest.aliases)
+                self.tests[site] = dict.fromkeys(collection.cells, collection) | self.tests.get(site, {})
 
     @property
     def classes(self) -> list[str]:
-        return [name for collection in self.tests for name in collection.names]
+        return [name for cells in self.tests.values() for _, name in cells]
 
     def holdout(self, *, simulated: bool) -> float:
         """The share that sites keep back. Unless the settings say, deployed sites do if the server has no tests."""
@@ -75,24 +100,55 @@ class Evaluator:
     def source(self, sites: Sites) -> str | None:
         return "held-out" if self.holdout(simulated=sites.roster.simulated) else "test" if self.tests else None
 
-    def tally(self, model: Classifier, task: Task, sites: Sites) -> Tensor:
+    def outcome(self, model: Classifier, task: Task, sites: Sites) -> Outcome:
         return self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
 
-    def _test(self, model: Classifier, task: Task) -> Tensor:
+    def accuracy_alone(self, predictor: Predictor, task: Task, site: str) -> float | None:
+        """Of a model that may lack some of the task's classes, on the site's test images or else the shared ones."""
+        model, right, images = freeze(predictor.model, self.compute), 0, 0
+        labels = {name: label for label, name in enumerate(predictor.classes)}
+        for (_, name), part in self._images(site if site in self.tests else SHARED, chain(*task.cells)).items():
+            right += int((outputs(model, part).argmax(1) == labels.get(name, -1)).sum())
+            images += len(part)
+        return 100 * right / images if images else None
+
+    def _images(self, site: str, cells: Iterable[Cell]) -> dict[Cell, ImageSet]:
+        newest = {cell: self.tests[site][cell] for cell in cells if cell in self.tests.get(site, ())}
+        return {
+            cell: each.select(each.cells[cell], each.labels, self.data, self.compute) for cell, each in newest.items()
+        }
+
+    def _test(self, model: Classifier, task: Task) -> Outcome:
         """Features are kept for as long as the backbone stays the same, which a frozen one does."""
         if (digest := Bundle.of(model.backbone.state_dict()).digest) != self._backbone:
-            self._backbone, self._features = digest, {}
-        frozen = freeze(model, self.compute)
-        for cell in chain(*task.cells):
-            newest = next((collection for collection in self.tests if cell in collection.cells), None)
-            if newest and cell not in self._features:
-                images = newest.select(newest.cells[cell], newest.labels, self.data, self.compute)
-                self._features[cell] = outputs(frozen.backbone, images)
-        return tally({cell: frozen.head(features) for cell, features in self._features.items()}, task, self.top_k)
+            self._backbone, self._described = digest, {}
+        frozen, scores = freeze(model, self.compute), {}
+        for site in self.tests:
+            described = self._described.setdefault(site, {})
+            for cell, images in self._images(
+                site, (cell for cell in chain(*task.cells) if cell not in described)
+            ).items():
+                described[cell] = scoring.describe(frozen, images)
+            scores[site] = scoring.score(described, frozen.head, frozen.probabilities, task, self.top_k)
+        if not scores:
+            return _nothing(task)
+        tallies, checksums, verdicts = zip(*scores.values(), strict=True)
+        by_site = {site: each.tally for site, each in scores.items() if site != SHARED}
+        evaluation = judgement.summary(judgement.joined(verdicts), task.names)
+        return Outcome(torch.stack(tallies).sum(0), torch.stack(checksums).sum(0).tolist(), by_site, evaluation)
 
-    def _ask(self, model: Classifier, task: Task, sites: Sites) -> Tensor:
+    def _ask(self, model: Classifier, task: Task, sites: Sites) -> Outcome:
         sites.roster.refresh()
-        head, backbone = head_and_backbone(model.pack())
-        question = Hits(tasks=task.index + 1, blueprint=model.blueprint, scored_backbone=backbone, scored_head=head)
-        totals = sites.total(question, dict.fromkeys(sites.roster.nodes, Payload()))
-        return totals["tally"] if totals else tally({}, task, self.top_k)
+        asked = dict.fromkeys(sites.roster.nodes, Payload())
+        totals, by_site = sites.total_and_each(Hits.about(model, task), "tally", asked)
+        if not totals:
+            return _nothing(task)
+        evaluation = judgement.summary_of_sums(totals, task.names) if "confusion" in totals else None
+        # The shares of one source hold out images in common, so none are a site's own.
+        return Outcome(
+            totals["tally"], totals["checksums"].tolist(), {} if sites.roster.shares else by_site, evaluation
+        )
+
+
+def _nothing(task: Task) -> Outcome:
+    return Outcome(torch.zeros(4, task.index + 2, dtype=torch.long), [0] * (task.index + 1), {}, None)

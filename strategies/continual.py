@@ -39,8 +39,12 @@ class ContinualStrategy(Strategy):
     FROZEN: tuple[str, ...] = ()
     """The options that ``extend`` cannot change, because stored state depends on them."""
 
+    SETS_ASIDE = False
+    """Whether nothing but the Gaussian head learns, so that images can calibrate it first and enter it afterwards."""
+
     task: Task
     sites: Sites
+    set_aside = 0.0
 
     def __init__(self, settings: Settings, model: Classifier, compute: Compute) -> None:
         self.settings, self.model, self.compute = settings, model, compute
@@ -116,8 +120,9 @@ class ContinualStrategy(Strategy):
 
         Training goes on from ``model``, whatever these are.
         """
-        gaussian = self.options.head == "gaussian"
-        return [solve_head(self.model, self.options, self.settings, self.state, self.sites) if gaussian else self.model]
+        if self.options.head != "gaussian":
+            return [self.model]
+        return [solve_head(self.model, self.options, self.settings, self.state, self.sites, self.set_aside)]
 
     # What the hooks can use.
 

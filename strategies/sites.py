@@ -1,6 +1,6 @@
 """The sites as a strategy sees them: names that can be asked things."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic
@@ -70,6 +70,16 @@ class Sites:
         requests = partial(self._requests, question, to)
         return asking.run(requests, lambda parts: aggregate(track(parts, title, asked), weight))
 
+    def total_and_each(self, question: Question, name: str, to: Requests) -> tuple[Tensors, Tensors]:
+        """The sum of answers that the server may also see one by one, and each site's tensor of this name."""
+        assert not question.terms.combined, f"The server may have only the {question.terms.combined} of these answers."
+
+        def gather(parts: Iterable[tuple[str, Tensors]]) -> tuple[Tensors, Tensors]:
+            own: Tensors = {}
+            return aggregate((site, part | {name: own.setdefault(site, part[name])}) for site, part in parts), own
+
+        return replace(self._asking(question), in_turn=True).run(partial(self._requests, question, to), gather)
+
     def _asking(self, question: Question, repeat: int | None = None) -> Round[Tensors]:
         terms = question.terms
         return self.round(terms.kind, question.read, terms.required, exchange=terms.name, repeat=repeat)
@@ -79,12 +89,21 @@ class Sites:
         common = question.request() | (self.global_model() if question.terms.with_model else Payload())
         return dict.fromkeys(self.roster.holders, common) if to is None else {site: common | to[site] for site in to}
 
+    def describe(self) -> None:
+        """Ask the simulated sites what they hold."""
+        describing = self.round("query.describe", lambda reply: Description.model_validate(reply.values), False)
+        self.roster.descriptions |= describing.run(lambda: dict.fromkeys(self.roster.nodes, Payload()), dict)
+
+    def images(self) -> dict[str, list[int]]:
+        """For each site that holds some, how many images it has of each of the task's classes."""
+        descriptions = self.roster.descriptions
+        return {site: descriptions[site].images_of(self.task) for site in self.roster.holders if site in descriptions}
+
     def begin(self, task: Task) -> None:
         roster = self.roster
         roster.task = task
-        if roster.simulated:
-            describing = self.round("query.describe", lambda reply: Description.model_validate(reply.values), False)
-            roster.descriptions |= describing.run(lambda: dict.fromkeys(roster.nodes, Payload()), dict)
+        if roster.shares:
+            self.describe()
         roster.wait_for_quorum()
         if not roster.holders:
             raise FederationError(f"No site has images of task {task.index + 1}, such as {task.history[-1][0]!r}.")

@@ -6,12 +6,13 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from can_flower.config import Settings
-from can_flower.data.tasks import Cell
+from can_flower.data.tasks import Cell, Task
 from can_flower.protocol.question import LARGEST, MOST_IMAGES
 
 PROTOCOL = 4
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+StageName = Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")]
 ImageCount = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
 
 
@@ -24,6 +25,11 @@ class Envelope(BaseModel):
     session: str = ""
     learner: str = ""
     directory: str = ""
+    stage: StageName = ""
+    earlier_stages: list[StageName] = []
+    """Those whose images a site with a folder of its own does not learn again."""
+    withheld: float = 0
+    """The share of images that is kept out of training, to calibrate on."""
     aliases: dict[str, str] = {}
     """Each name that a class once had, and its name now."""
     holdout: float = 0
@@ -74,6 +80,11 @@ class Description(BaseModel):
     fingerprints: dict[str, int] = {}
     domains: dict[str, dict[str, ImageCount]] = {}
     """The counts by domain, if its images are sorted by domain."""
+
+    def images_of(self, task: Task) -> list[int]:
+        """Of each of the task's classes."""
+        domains = [self.domains.get(domain, {}) for domain in task.domains] or [self.counts]
+        return [sum(counts.get(name, 0) for counts in domains) for name in task.history[-1]]
 
     @cached_property
     def cells(self) -> set[Cell]:

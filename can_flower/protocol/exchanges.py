@@ -1,18 +1,19 @@
 """The exchanges that are no one method's own."""
 
-from typing import Any
+from typing import Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from can_flower import gaussian
 from can_flower.config import Settings
-from can_flower.data.tasks import Cell, Task
 from can_flower.messages import Bundle, Tensors
 from can_flower.models.committee import Committee
 from can_flower.models.descriptor import DescriptorOptions
 from can_flower.protocol.question import MOST_IMAGES, Expected, Layout, Question, checked, like
+
+Part = Literal["all", "fitted", "aside"]
+"""Of a site's images of a task: those that are set aside to calibrate the head before they enter it, or the rest."""
 
 
 class End(Question, name="end"):
@@ -28,6 +29,8 @@ class Moments(Question, name="moments", combined="sum", with_model=False):
     minimum_count: int
     describer: Bundle
     old_describer: Bundle | None = None
+    part: Part = "all"
+    set_aside: float = 0
 
     def layout(self) -> Layout:
         shapes = gaussian.moment_shapes(self.classes, self.width, drift=self.old_describer is not None)
@@ -38,43 +41,6 @@ class Moments(Question, name="moments", combined="sum", with_model=False):
 
 class OwnMoments(Moments, name="moments", with_model=False):
     """The same, for a server that keeps each site's share apart."""
-
-
-class Hits(Question, kind="evaluate", combined="sum", required=False, with_model=False):
-    """A model's ``tally`` on the held-out images. The backbone is apart, so that an unchanged one travels once."""
-
-    tasks: int
-    blueprint: dict[str, Any]
-    scored_backbone: Bundle
-    scored_head: Bundle
-
-    def check(self, answer: Tensors) -> Tensors:
-        tally = checked(answer, {"tally": Expected((4, self.tasks + 1), torch.int64, 0, MOST_IMAGES)})["tally"]
-        if (tally > tally[0]).any():
-            raise ValueError("more images are right than there are")
-        return answer
-
-
-def tally(logits: dict[Cell, Tensor], task: Task, top_k: int) -> Tensor:
-    """From the logits of each cell that has images, with a column for each task so far and a last one for all.
-
-    The rows count the images, the right answers, those in the top k, and those right among the classes of the
-    image's task. An image of two tasks counts twice in that row, so its last column is unused.
-    """
-    totals = torch.zeros(4, len(task.history) + 1, dtype=torch.long)
-    counted = set()
-    for index, (cells, names) in enumerate(zip(task.cells, task.history, strict=True)):
-        classes = [task.labels[name] for name in names]
-        for cell in filter(logits.__contains__, cells):
-            rows, label = logits[cell], task.labels[cell[1]]
-            best = rows.topk(min(top_k, rows.shape[1])).indices
-            hits = (rows.argmax(1) == label, best == label, rows[:, classes].argmax(1) == classes.index(label))
-            column = torch.tensor([len(rows), *(int(each.sum()) for each in hits)])
-            totals[:, index] += column
-            if cell not in counted:
-                counted.add(cell)
-                totals[:3, -1] += column[:3]
-    return totals
 
 
 class OwnPredictor(Question, name="predictor", required=False, with_model=False):

@@ -21,7 +21,7 @@ from can_flower.protocol.envelope import MissingError
 from can_flower.protocol.exchanges import Moments
 from can_flower.protocol.patches import PatchClusters, PatchSpread, UsableImages
 from client_app import warm
-from client_app.learners.parts.moments import task_moments, usable
+from client_app.learners.parts.moments import part_of, task_moments, usable
 from client_app.learners.parts.patch_sums import cluster_sums, network_of, spread_sums
 
 
@@ -117,7 +117,8 @@ class Learner:
         asked = Moments.of(self.job.request)
         new = self.frozen("describer", asked.descriptor).backbone
         old = self.frozen("old_describer", asked.descriptor).backbone if asked.old_describer else None
-        return asked.answer(task_moments(self.data, self.task, new, old, asked.width, asked.minimum_count))
+        data = part_of(self.data, asked.part, asked.set_aside, asked.minimum_count)
+        return asked.answer(task_moments(data, self.task, new, old, asked.width, asked.minimum_count))
 
     def answer_usable_images(self) -> Payload:
         asked = UsableImages.of(self.job.request)

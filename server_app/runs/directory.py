@@ -38,8 +38,10 @@ class Stage(BaseModel):
     """Each task's domains, if the stage's images are sorted by domain."""
     fingerprints: dict[str, int] = {}
     """In simulation, a checksum of the images of each class that the stage learns."""
-    learnt: dict[str, dict[str, int]] = {}
-    """The same for each site, by its name."""
+    name: str = ""
+    """Under it, sites record which images they have learnt. Stages of release 0.1 have none."""
+    calibration: float = 0
+    """The share of images that calibrates the model, unless those of ``data.holdout`` do."""
 
     @field_validator("settings")
     @classmethod

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rich.table import Table
+from rich.table import Column, Table
 
 from can_flower import metrics
-from can_flower.console import console, say
+from can_flower.console import console, printable, say
 from can_flower.storage import write_json
 from server_app.methods import METHODS
 from server_app.runs.directory import FORMAT, RunDirectory
@@ -29,7 +29,11 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "overall_accuracy": checkpoint.overall_accuracy,
         "final_accuracy": checkpoint.overall_accuracy[-1] if checkpoint.overall_accuracy else None,
         "average_accuracy": metrics.mean(checkpoint.overall_accuracy),
-        "forgetting": metrics.forgetting(checkpoint.accuracy),
+        "forgetting": metrics.forgetting(checkpoint.accuracy, _test_images(run)),
+        "evaluation": checkpoint.evaluation,
+        "sites": checkpoint.sites,
+        "temperature": (checkpoint.values.get("calibration") or {}).get("temperature"),
+        "left_out": checkpoint.left_out or None,
         "top_k": settings.report.top_k,
         "top_k_accuracy": top_k,
         "final_top_k_accuracy": top_k[-1] if top_k else None,
@@ -39,6 +43,16 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "bytes": {way: sum(phase.get(way, 0) for phase in checkpoint.traffic.values()) for way in ("up", "down")},
         "bytes_by_phase": checkpoint.traffic,
     }
+
+
+def _test_images(run: RunDirectory) -> list[list[int | None]]:
+    """Release 0.1 noted no checksums. Its figures count as on the same images only within their own stage."""
+    rows = [*run.checkpoint.tested[: run.checkpoint.task]]
+    stages = [stage for stage in run.manifest.stages for _ in stage.tasks]
+    for task, row in enumerate(rows):
+        if not row:
+            rows[task] = [*rows[-1]] if stages[task] is stages[len(rows) - 1] else [None] * (task + 1)
+    return rows if len(rows) == len(run.checkpoint.accuracy) else []
 
 
 def figures_of(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,6 +71,15 @@ def percent(figure: float | None) -> str:
     return "n/a" if figure is None else f"{figure:.1f}"
 
 
+def _show_sites(sites: Mapping[str, Mapping[str, float | None]]) -> None:
+    table = Table("Site", Column("Together", justify="right"), Column("Alone", justify="right"))
+    for name, figures in sites.items():
+        if figures["accuracy"] is not None:
+            table.add_row(printable(name), percent(figures["accuracy"]), percent(figures["alone"]))
+    if table.rows:
+        console.print(table)
+
+
 def show_results(results: dict[str, Any]) -> None:
     rows, source = results["accuracy"], results["evaluated_on"]
     table = Table("After task", title="Accuracy (%)", caption=source and f"on {source} images")
@@ -71,5 +94,8 @@ def show_results(results: dict[str, Any]) -> None:
     say(f"Final accuracy {final}, average accuracy {average}, forgetting {forgetting}.", "bold")
     with_task_id, top_k = percent(results["final_task_id_accuracy"]), percent(results["final_top_k_accuracy"])
     say(f"Given the task {with_task_id}, top-{results['top_k']} {top_k}.")
+    _show_sites(results["sites"])
+    if results["temperature"] is None:
+        say("The probabilities are not calibrated: too few images were kept back for that (data.calibration).")
     if results["method"] in METHODS and (advice := METHODS[results["method"]].advice):
         say(advice)

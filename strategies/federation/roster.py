@@ -74,8 +74,11 @@ class Roster:
         """How many sites a round invites."""
         return max(1, math.floor(round(self.federation.participation * len(self.holders), 9) + 0.5))
 
-    def connect(self) -> None:
-        """Wait for the sites. While it starts, a run stops for a fault that it would later only warn of."""
+    def connect(self, folders: Sequence[str] = ()) -> None:
+        """Wait for the sites. While it starts, a run stops for a fault that it would later only warn of.
+
+        Simulated sites have the names of their ``folders``, or else a share of one source each.
+        """
         federation, started = self.federation, time.monotonic()
         while True:
             self.refresh()
@@ -89,10 +92,9 @@ class Roster:
         self._connected = True
         if self._source:
             nodes = sorted(self.delivery.grid.get_node_ids())
-            for share in range(federation.sites):
-                name = f"site-{share + 1}"
-                self.nodes[name], self.shares[name] = nodes[share % len(nodes)], share
-                self.descriptions[name] = self._source
+            self.shares = {} if folders else {f"site-{share + 1}": share for share in range(federation.sites)}
+            for place, name in enumerate(folders or self.shares):
+                self.nodes[name], self.descriptions[name] = nodes[place % len(nodes)], self._source
             for note in self._source.notes:
                 warn(note)
         elif len(self.nodes) < federation.sites:
@@ -127,6 +129,12 @@ class Roster:
     def lose(self, name: str) -> None:
         if not self.simulated:
             self.nodes.pop(name, None)
+
+    def announce(self, name: str, description: Description, news: str) -> None:
+        images, classes = sum(description.counts.values()), len(description.counts)
+        say(f"{name} {news} with {images:,} images of {classes} classes, on {description.device}.")
+        for note in description.notes:
+            warn(f"{name} {note}")
 
     def _probe(self, online: set[int]) -> None:
         for name in [name for name, node in self.nodes.items() if node not in online]:
@@ -166,10 +174,6 @@ class Roster:
         if name in self.nodes:
             raise InputError(f"Two sites are named {name!r}: the nodes {self.nodes[name]} and {node}.")
         self.delivery.interval = 0.2
-        images, classes = sum(description.counts.values()), len(description.counts)
-        news = "is back" if name in self.descriptions else "joined"
-        say(f"{name} {news} with {images:,} images of {classes} classes, on {description.device}.")
-        for note in description.notes:
-            warn(f"{name} {note}")
+        self.announce(name, description, "is back" if name in self.descriptions else "joined")
         self.nodes[name], self.descriptions[name] = node, description
         del self._unknown[node]

@@ -17,6 +17,7 @@ class ClosedFormStrategy(ContinualStrategy):
         keep_shares: bool = False
 
     FROZEN = ("keep_shares",)
+    SETS_ASIDE = True
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:

@@ -1,11 +1,12 @@
 """The server's part of the Gaussian head, which any strategy can use."""
 
-from functools import reduce
-from typing import Literal, cast
+from functools import partial, reduce
+from typing import Any, Literal, cast
 
 import torch
 
 from can_flower import gaussian
+from can_flower.calibration import set_aside_count
 from can_flower.config import Count, Positive, Settings
 from can_flower.console import warn
 from can_flower.data.tasks import Task
@@ -15,8 +16,9 @@ from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
 from can_flower.protocol.exchanges import Moments, OwnMoments
+from strategies.parts.calibrating import calibrate, calibrated
 from strategies.parts.patch_filters import FilterFitting
-from strategies.sites import Sites
+from strategies.sites import Requests, Sites
 
 SHARE = "share/"
 """Starts the name of the bundle with one site's own Gaussians."""
@@ -30,8 +32,13 @@ class HeadOptions(DescriptorOptions):
     cosine: bool = False
 
 
-def solve_head(model: Classifier, options: HeadOptions, settings: Settings, state: Payload, sites: Sites) -> Classifier:
-    """Bring the Gaussians in ``state`` up to this task, and return the model's backbone under their discriminant."""
+def solve_head(
+    model: Classifier, options: HeadOptions, settings: Settings, state: Payload, sites: Sites, set_aside: float = 0
+) -> Classifier:
+    """Bring the Gaussians in ``state`` up to this task, and return the model's backbone under their discriminant.
+
+    The share ``set_aside`` of the images enters only after it has calibrated the head that the others give.
+    """
     # Where training never flips an image, its mirror may be another class.
     chosen = dict(options) | {"mirror": options.mirror and settings.data.augmentation.flip}
     descriptor = state.values.setdefault("descriptor", DescriptorOptions.pick(chosen).model_dump())
@@ -52,11 +59,15 @@ def solve_head(model: Classifier, options: HeadOptions, settings: Settings, stat
         describer=describer,
         old_describer=old_describer if drift else None,
     )
-    if settings.method.get("keep_shares"):
-        gaussians = _updated_shares(OwnMoments(**dict(question)), sites, state)
-    else:
-        moments = _by_label(sites.total(question), sites.task)
-        gaussians = _updated(state.bundles.get("gaussians"), moments, options.drift_ridge)
+    add = _added_shares if settings.method.get("keep_shares") else partial(_added, ridge=options.drift_ridge)
+    rule: dict[str, Any] = {"set_aside": set_aside, "minimum_count": options.minimum_count}
+    aside = partial(set_aside_count, share=set_aside, minimum_count=options.minimum_count)
+    if asked := [site for site, counts in sites.images().items() if any(map(aside, counts))]:
+        gaussians = add(question.model_copy(update=rule | {"part": "fitted"}), sites, state, None)
+        state.bundles["gaussians"] = Bundle.of(gaussians._asdict())
+        calibrate(_under_head(solved, gaussians, options), sites, state, asked, **rule)
+        question = question.model_copy(update=rule | {"part": "aside"})
+    gaussians = add(question, sites, state, dict.fromkeys(asked, Payload()) or None)
     if lacking := [name for name, count in zip(sites.task.names, gaussians.counts, strict=True) if not count]:
         cause = f"No site sent {options.minimum_count} images' worth (method.minimum_count) of {lacking}"
         if len(lacking) == len(sites.task.names):
@@ -70,7 +81,7 @@ def stored_head(settings: Settings, state: Payload) -> Classifier:
     """The model that the Gaussians in ``state`` give, without asking any site."""
     solved = assemble(settings, {"descriptor": state.values["descriptor"]}, state.bundles["describer"].tensors())
     gaussians = gaussian.Gaussians(**state.bundles["gaussians"].tensors())
-    return _under_head(solved, gaussians, HeadOptions.pick(settings.method))
+    return calibrated(_under_head(solved, gaussians, HeadOptions.pick(settings.method)), state)
 
 
 def pooled_shares(state: Payload) -> gaussian.Gaussians:
@@ -87,6 +98,7 @@ def is_share(name: str) -> bool:
 
 def _under_head(solved: Classifier, gaussians: gaussian.Gaussians, options: HeadOptions) -> Classifier:
     solved.head.assign(*gaussian.discriminant(gaussians, shrinkage=options.shrinkage, cosine=options.cosine))
+    solved.head.centres = gaussians.means.to(solved.head.weight)
     return solved
 
 
@@ -107,8 +119,12 @@ def _updated(stored: Bundle | None, moments: gaussian.Moments, ridge: float = 0)
     return gaussian.merge(old, gaussian.gaussians_of(moments))
 
 
-def _updated_shares(question: OwnMoments, sites: Sites, state: Payload) -> gaussian.Gaussians:
-    for site, moments in sites.each(question).items():
+def _added(question: Moments, sites: Sites, state: Payload, to: Requests | None, ridge: float) -> gaussian.Gaussians:
+    return _updated(state.bundles.get("gaussians"), _by_label(sites.total(question, to), sites.task), ridge)
+
+
+def _added_shares(question: Moments, sites: Sites, state: Payload, to: Requests | None) -> gaussian.Gaussians:
+    for site, moments in sites.each(OwnMoments(**dict(question)), to).items():
         share = _updated(state.bundles.get(SHARE + site), _by_label(moments, sites.task))
         state.bundles[SHARE + site] = Bundle.of(share._asdict())
     return pooled_shares(state)

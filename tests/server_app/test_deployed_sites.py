@@ -178,17 +178,17 @@ def test_two_sites_with_one_name_are_refused(deploy, hosts, tmp_path, capsys):
 
 
 def test_another_protocol_is_refused_by_either_side(deploy, hosts, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 3, and the server 4"):
-        patch.setattr(delivery, "PROTOCOL", 4)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 4, and the server 5"):
+        patch.setattr(delivery, "PROTOCOL", 5)
         deploy()
 
     def newer(message):
         payload, envelope = decode(message.content)
-        message.content = encode(payload, envelope | {"protocol": 4})
+        message.content = encode(payload, envelope | {"protocol": 5})
         return Hosts.deliver(hosts, message)
 
     hosts.deliver = newer
-    with pytest.raises(InputError, match="north: it speaks protocol 3, and the server 4"):
+    with pytest.raises(InputError, match="north: it speaks protocol 4, and the server 5"):
         deploy()
 
 

@@ -11,7 +11,7 @@ from can_flower.config import DataSettings
 from can_flower.data import layouts, sources
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
-from can_flower.protocol.exchanges import tally
+from can_flower.scoring import Described, score
 from client_app.check import check_folder
 from server_app.evaluator import scores_of
 from tests import support
@@ -34,6 +34,10 @@ def test_the_figures_by_task_given_the_task_and_within_the_top_two():
         ("day", "a"): torch.tensor([[3.0, 2, 1], [2, 1, 3]]),  # Right; and second, but first within its task.
         ("night", "b"): torch.tensor([[3.0, 1, 2], [1, 3, 2], [1, 3, 2]]),  # Last; and twice right.
     }
+
+    def tally(logits, task, top_k):
+        cells = {cell: Described(each, 0) for cell, each in logits.items()}
+        return score(cells, torch.nn.Identity(), torch.nn.Softmax(1), task, top_k).tally
 
     assert scores_of(tally(logits, task, 2)) == ([50, pytest.approx(200 / 3)], 60, 80, 80)
     assert scores_of(tally({("day", "a"): logits["day", "a"]}, task, 9)) == ([50, None], None, None, None)

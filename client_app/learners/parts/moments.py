@@ -6,9 +6,11 @@ import torch
 from torch import nn
 
 from can_flower import gaussian
+from can_flower.calibration import set_aside_count
 from can_flower.console import track
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Task
+from can_flower.protocol.exchanges import Part
 from can_flower.training import outputs
 
 IMAGES_AT_ONCE = 1024
@@ -19,6 +21,18 @@ PIXELS_AT_ONCE = 2**20
 def usable(data: ImageSet, minimum_count: int) -> ImageSet:
     """Without the classes that have fewer images here: the sum of one would be little else than an image's feature."""
     return data.subset((data.labels.bincount()[data.labels] >= minimum_count).nonzero()[:, 0])
+
+
+def part_of(data: ImageSet, part: Part, share: float, minimum_count: int) -> ImageSet:
+    """The images that are set aside lie at even steps through each class."""
+    if part == "all":
+        return data
+    aside = torch.zeros(len(data), dtype=torch.bool)
+    labels = data.labels.cpu()
+    for rows in labels.argsort(stable=True).split(labels.bincount().tolist()):
+        if count := set_aside_count(len(rows), share, minimum_count):
+            aside[rows[torch.arange(count) * len(rows) // count]] = True
+    return data.subset((aside == (part == "aside")).nonzero()[:, 0])
 
 
 @torch.no_grad()
