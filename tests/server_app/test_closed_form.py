@@ -151,3 +151,15 @@ def test_deployed_sites_get_the_weights_and_the_model_extends_predicts_and_expor
 def test_a_wrong_backbone_is_named(config, tmp_path, overrides, message):
     with pytest.raises(InputError, match=message):
         support.train(config, tmp_path, *overrides)
+
+
+def test_the_share_that_the_minimum_count_leaves_out_is_said_with_the_remedy(config, tmp_path, capsys):
+    for site, few in [("north", 2), ("south", 3)]:
+        support.write_class(tmp_path / "sites" / site / "train/red", support.pictures("red", 10, seed=few))
+        support.write_class(tmp_path / "sites" / site / "train/blue", support.pictures("blue", few, seed=few))
+    overrides = [f"data.path={tmp_path}/sites", "data.site_folders=true", "tasks.count=1", "method.name=closed-form"]
+
+    results = support.train(config, tmp_path / "run", *overrides)
+
+    assert results["left_out"] == {"images": 25, "left_out": 5}
+    assert "leaves out 5 of 25 images (20%)" in (said := capsys.readouterr().err) and "minimum_count=2" in said

@@ -83,3 +83,15 @@ def test_a_sites_stored_cache_is_trained_on_after_an_upgrade(tmp_path):
     support.extend(run, f"data.path={support.write_folders(tmp_path / 'new', ['blue', 'pink'])}")
 
     assert support.rounds(run)[-1]["examples"] == 40 + 3 * 4
+
+
+@pytest.mark.parametrize(("names", "comparable"), [(["blue"], True), (["blue", "red"], False)])
+def test_forgetting_compares_a_task_on_the_same_test_images(config, tmp_path, names, comparable):
+    support.write_folders(tmp_path / "old", ["red", "green"])
+    support.write_folders(tmp_path / "new", names, seed=5)
+    support.train(config, tmp_path / "run", f"data.path={tmp_path}/old", "tasks.count=1", "method.name=finetune")
+
+    results = support.extend(tmp_path / "run", f"data.path={tmp_path}/new")
+
+    (before,), (after, _) = results["accuracy"]
+    assert results["forgetting"] == (before - after if comparable else None)

@@ -201,3 +201,13 @@ def test_under_flwr_run_the_last_line_and_the_status_show_a_refusal(config, tmp_
     assert flwr_run("tasks.count=7")[1] == "failed"
     assert flwr_run("method.name=joint") == (f"Finished: {tmp_path}", "finished")
     assert flwr_run("method.name=joint")[1] == "finished"  # Refused, and the run that is there is untouched.
+
+
+@pytest.mark.parametrize(("clip", "error"), [("10", InputError), ("null", FederationError)])
+def test_training_that_diverges_stops_and_names_the_rate(config, tmp_path, clip, error):
+    rate = "300" if clip == "10" else "1e12"
+
+    with pytest.raises(error, match=r"(?s)diverged.*training\.lr \(now"):
+        support.train(config, tmp_path, "method.name=finetune", f"training.lr={rate}", f"training.clip={clip}")
+
+    assert support.results(tmp_path)["status"] == "failed" and not (tmp_path / "model.safetensors").exists()
