@@ -50,6 +50,16 @@ def accuracy_chart(results: Mapping[str, Any]) -> str:
     return _svg(axes)
 
 
+def reliability_chart(bins: Sequence[Mapping[str, Any]]) -> str:
+    """Each bin's accuracy against its confidence, as a dot whose area grows with its images."""
+    axes, filled = _axes("Sure (%)", "Right (%)"), [each for each in bins if each["images"]]
+    sure, right, images = (np.array([each[key] for each in filled]) for key in ("confidence", "accuracy", "images"))
+    axes.plot([0, 100], [0, 100], "--", color="grey", linewidth=1)
+    axes.scatter(sure, right, s=8 + 200 * images / images.max(), alpha=0.8, clip_on=False, zorder=3)
+    axes.set(xlim=(0, 103), ylim=(0, 103))
+    return _svg(axes)
+
+
 def style_of(index: int) -> tuple[str, str, str]:
     """A curve's colour, its marker, and the character that looks like that marker."""
     marker, sign = list(MARKERS.items())[index // 10 % len(MARKERS)]

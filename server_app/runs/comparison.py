@@ -19,13 +19,13 @@ TEMPLATE = """\
 {% for heading, pictures, rows in sections %}
 {% if heading %}<h2>{{ heading }}</h2>{% endif %}
 {% for name, picture in pictures.items() %}<img alt="{{ name }}" src="{{ picture }}">{% endfor %}
-<table>
+<div class="wide"><table>
   <tr><th>Run<th>Final accuracy<th>Average accuracy<th>Forgetting<th>Seconds<th>Traffic, MB<th>Runs
   {% for label, (colour, _, sign), cells in rows %}
   <tr><th><span style="color: {{ colour }}">{{ sign }}</span> <bdi>{{ label }}</bdi>
     {% for cell in cells %}<td>{{ cell or "n/a" }}{% endfor %}
   {% endfor %}
-</table>
+</table></div>
 {% endfor %}
 </html>
 """
@@ -42,4 +42,5 @@ def _section(runs: Runs) -> tuple[dict[str, str], list[tuple[Any, ...]]]:
     curves = {name: [[run[key] for run in each] for each in groups] for key, name in CURVES.items()}
     cells = [[*(spread([run[key] for run in each]) for key in COLUMNS), len(each)] for each in groups]
     rows = [(label, charts.style_of(index), cells[index]) for index, label in enumerate(runs)]
-    return {name: charts.comparison_chart(name, each) for name, each in curves.items()}, rows
+    scored = any(figure is not None for each in groups for run in each for figure in run["first_task_accuracy"])
+    return {name: charts.comparison_chart(name, each) for name, each in curves.items() if scored}, rows

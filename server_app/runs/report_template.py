@@ -1,5 +1,7 @@
 """The report's page, and the head of every page. They live in a .py file because a Flower bundle carries no .html."""
 
+from server_app.runs.judgement_template import JUDGEMENT
+
 HEAD = """\
 <!doctype html>
 <html lang="en">
@@ -9,6 +11,8 @@ HEAD = """\
 <title>can-flower: {{ name }}</title>
 <style>
   body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; max-width: 1040px; margin: 24px auto; padding: 0 16px }
+  h1, p, li { overflow-wrap: anywhere } summary { cursor: pointer; color: #56616e; font-size: 13px; margin: 4px 7px }
+  section { flex: 1 1 380px; min-width: 0 } .notice { background: #fff5dc; color: inherit; padding: 8px 12px; margin-top: 14px }
   h1 { margin: 0 } h2 { margin: 26px 0 4px; font-size: 19px } p { margin: 4px 0 10px; color: #56616e }
   .row { display: flex; flex-wrap: wrap; gap: 12px 36px; align-items: flex-start }
   img { max-width: 100% } .wide { overflow-x: auto; max-width: 100% }
@@ -18,6 +22,10 @@ HEAD = """\
   tr > th:first-child { text-align: left } .absent { color: #8b95a1 }
   .upright th { writing-mode: vertical-rl; rotate: 180deg; text-align: left; font-weight: 400 }
   .upright th:first-child { writing-mode: initial }
+  .upright bdi { display: block; max-height: 11em; overflow: hidden; text-overflow: ellipsis }
+  .name { text-align: left } .name bdi { width: max-content; max-width: min(12em, 24vw); white-space: normal; overflow-wrap: anywhere }
+  .name bdi { display: -webkit-box; -webkit-box-orient: vertical; -webkit-line-clamp: 3; overflow: hidden }
+  @media (max-width: 480px) { section th { white-space: normal } }
   .expert { font-weight: 700; outline: 2px solid #1c2530; outline-offset: -2px }
   .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(190px, 1fr)); gap: 8px 14px }
   figure { margin: 0; font-size: 13px; overflow-wrap: anywhere }
@@ -25,7 +33,7 @@ HEAD = """\
 </style>
 <h1>{{ name }}</h1>
 """
-TEMPLATE = """\
+_OVERVIEW = """\
 {% macro heat(value) -%}
   {% if value is none %}<td class="absent">n/a</td>
   {%- else %}<td style="background: hsl(205 70% {{ (97 - 0.4 * value) | round }}%)">{{ value | percent }}</td>
@@ -33,15 +41,25 @@ TEMPLATE = """\
 {%- endmacro -%}
 <p>{{ results.method }}, {{ settings.model.name }}, seed {{ results.seed }}:
 {{ results.accuracy | length }} of {{ results.tasks | length }} tasks learnt,
-{% if results.evaluated_on %}scored on {{ results.evaluated_on }} images{% else %}with no images to score on{% endif %}.</p>
+{% if scored %}scored on {{ results.evaluated_on }} images{% else %}with no images to score on{% endif %}.</p>
 <div class="row">
-  <div class="figure"><b id="final">{{ results.final_accuracy | percent }}</b>final accuracy (%)</div>
-  <div class="figure"><b>{{ results.average_accuracy | percent }}</b>average accuracy (%)</div>
-  <div class="figure"><b>{{ results.forgetting | percent }}</b>forgetting (points)</div>
-  <div class="figure"><b>{{ results.final_task_id_accuracy | percent }}</b>given the task (%)</div>
-  <div class="figure"><b>{{ results.final_top_k_accuracy | percent }}</b>top-{{ results.top_k }} (%)</div>
+  {% for id, (figure, caption) in headlines.items() %}
+  <div class="figure"><b id="{{ id }}">{{ figure }}</b>{{ caption }}</div>
+  {% endfor %}
 </div>
+{% if results.final_accuracy is none %}
+<p class="notice" id="unscored">{{ "Some tasks have no test images, so there is no final accuracy." if scored else "This model's accuracy is not known." }}
+To measure it now, put pictures that it was not trained on in <code>FOLDER/&lt;class&gt;/</code> and run
+<code>can-flower evaluate DIR FOLDER</code>, where <code>DIR</code> is this run's directory.
+A new run is scored after every task if its data has a <code>test/</code> folder, or with <code>data.holdout=0.1</code>.</p>
+{% endif %}
+{% if left_out and left_out.left_out %}
+<p class="notice" id="left-out">The Gaussian head did not see {{ left_out.left_out | thousands }} of {{ left_out.images | thousands }}
+training images ({{ (100 * left_out.left_out / left_out.images) | percent }}%), because their site had fewer than
+<code>method.minimum_count</code> of their class. A lower value uses them, and tells the server more about single images.</p>
+{% endif %}
 
+{% if scored %}
 <h2>Accuracy by task</h2>
 <div class="row">
 <img alt="Accuracy after each task" src="{{ accuracy_chart }}">
@@ -53,14 +71,16 @@ TEMPLATE = """\
   {% endfor %}
 </table></div>
 </div>
-
+{% endif %}
+"""
+_TRAINING = """\
 {% if expertise %}
 <h2>Expertise</h2>
 <p>Each site's smoothed accuracy (%) by class after task {{ results.accuracy | length }}. The expert is framed.{{ cut }}</p>
 <div class="wide"><table id="expertise">
-  <tr class="upright"><th></th>{% for label, class in shown %}<th>{{ class }}</th>{% endfor %}
+  <tr class="upright"><th></th>{% for label, class in shown %}<th title="{{ class }}"><bdi>{{ class }}</bdi></th>{% endfor %}
   {% for site, scores in expertise.items() %}
-  <tr><th>{{ site }}</th>{% for label, class in shown %}
+  <tr>{{ named(site) }}{% for label, class in shown %}
     {% if scores[label] is none %}<td class="absent">·</td>
     {% else %}<td {% if experts[class] == site %}class="expert" {% endif -%}
       style="background: hsl(150 50% {{ (97 - 45 * scores[label]) | round }}%)">{{ (100 * scores[label]) | round | int }}</td>
@@ -86,7 +106,7 @@ the site kept in profiling.</p>
 <div class="wide"><table>
   <tr><th>In task {{ task + 1 }}{% for old in range(task) %}<th>Task {{ old + 1 }}{% endfor %}
   {% for site, row in sites.items() %}
-  <tr><th>{{ site }}</th>{% for images in row %}
+  <tr>{{ named(site) }}{% for images in row %}
     <td style="background: hsl(30 90% {{ (97 - 35 * images / (row | sum)) | round }}%)">{{ images }}
     {%- if site in weights %} ({{ "%.1f" | format(weights[site][loop.index0]) }}){% endif %}</td>{% endfor %}
   {% endfor %}
@@ -98,18 +118,20 @@ the site kept in profiling.</p>
 <h2>Training, time and traffic</h2>
 <div class="row">
 {% if loss_chart %}<img alt="Training loss by round" src="{{ loss_chart }}">{% endif %}
-<table id="phases">
+<div class="wide"><table id="phases">
   <tr><th>Phase<th>Seconds<th>To the sites<th>From the sites
   {% for phase, seconds in results.seconds.items() %}
   {% set traffic = results.bytes if phase == "total" else results.bytes_by_phase.get(phase, {}) %}
   <tr><th>{{ phases.get(phase, phase) }}<td>{{ "%.1f" | format(seconds) }}
     <td>{{ traffic.get("down", 0) | filesizeformat }}<td>{{ traffic.get("up", 0) | filesizeformat }}
   {% endfor %}
-</table>
+</table></div>
 </div>
 
 <h2>Classes</h2>
+<details{{ "" if cut else " open" }}><summary>By task</summary>
 <ol>{% for task in results.tasks %}<li>{% for domain in results.domains[loop.index0] %}<b><bdi>{{ domain }}</bdi></b>: {% endfor %}{% for class in task %}<bdi>{{ class }}</bdi>{{ "" if loop.last else " · " }}{% endfor %}
-{% endfor %}</ol>
+{% endfor %}</ol></details>
 </html>
 """
+TEMPLATE = _OVERVIEW + JUDGEMENT + _TRAINING
