@@ -74,7 +74,7 @@ def flatten(values: Mapping[Any, Any], origin: str, prefix: str = "") -> Layer:
         raise InputError(f"{origin}: unknown setting {prefix[:-1]!r}.")
     layer: Layer = {}
     for key, value in values.items():
-        added = flatten(value, origin, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        added = flatten(value, origin, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
         if twice := layer.keys() & added.keys():
             raise InputError(f"{origin}: {min(twice)} is given twice.")
         layer |= added
@@ -99,11 +99,11 @@ def anchor(layer: Layer, directory: Path | None) -> Layer:
         if place.endswith(".py"):
             layer[key] = f"{absolute(place, directory, key)}:{name}"
     if isinstance(path := layer.get("data.path"), str):
-        layer.setdefault("data.source", _source_of(Path(path)))
+        layer.setdefault("data.source", source_of(Path(path)))
     return layer
 
 
-def _source_of(path: Path) -> str:
+def source_of(path: Path) -> str:
     for folder, source in [("cifar-10-batches-py", "cifar10"), ("cifar-100-python", "cifar100")]:
         if (path / folder).is_dir():
             return source
