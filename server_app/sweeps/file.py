@@ -1,6 +1,7 @@
 """A sweep file, read into the runs that it asks for. docs/sweeps.md describes it."""
 
 import hashlib
+import math
 import re
 from collections.abc import Sequence
 from itertools import product
@@ -15,6 +16,7 @@ from can_flower.console import warn
 from can_flower.errors import InputError, UnsupportedError, suggestion
 from server_app import yaml_text
 from server_app.settings import OPERATIONAL, Layer, absolute, anchor, as_layer, build, flatten, read_layers
+from server_app.sweeps import grid
 
 SWEEPS = {path.stem: path for path in sorted((Path(configs.__file__).parent / "sweeps").glob("*.yaml"))}
 MAXIMUM_RUNS = 10_000
@@ -51,6 +53,8 @@ class SweepFile(Section):
     common: dict[str, Any] = Field(default_factory=dict)
     methods: Annotated[Groups, BeforeValidator(_by_name), Field(min_length=1)]
     settings: Annotated[Groups, Field(min_length=1)] = Field(default={"": {}})
+    grid: dict[str, Any] = Field(default_factory=dict)
+    """A list of values for each key. Every setting is run with every combination."""
     seeds: Annotated[list[Whole], ONE_OR_MORE, Field(min_length=1)] = Field(default=[0])
     figures: Annotated[list[Figure], ONE_OR_MORE, Field(min_length=1)] = Field(default=["final_accuracy"])
     published: dict[Figure, dict[str, list[float | list[float | None] | None]]] = Field(default_factory=dict)
@@ -96,16 +100,19 @@ def read_sweep(
     file, home = _parse(path), Path.cwd() if name in SWEEPS else path.parent
     if "seed" in overrides:
         raise InputError("A sweep has several seeds. In place of seed=, give --seeds.")
-    for label in set(only) - file.methods.keys() - file.settings.keys():
-        raise InputError(f"--only: {path} has no {label!r}.{suggestion(label, [*file.methods, *file.settings])}")
-    methods, settings = ([key for key in each if key in only] or [*each] for each in (file.methods, file.settings))
+    sides = [file.methods, file.settings, *_grid_axes(file, path, overrides | ({"base": preset} if preset else {}))]
+    labels = [label for side in sides for label in side]
+    for label in set(only).difference(labels):
+        raise InputError(f"--only: {path} has no {label!r}.{suggestion(label, labels)}")
+    methods, *axes = ({label: side[label] for label in side if label in only} or side for side in sides)
     seeds = list(dict.fromkeys(seeds or file.seeds))
-    if (count := len(methods) * len(settings) * len(seeds)) > MAXIMUM_RUNS:
-        raise InputError(f"{path} asks for {count:,} runs; the limit is {MAXIMUM_RUNS:,}.")
+    if (count := math.prod(map(len, (methods, seeds, *axes)))) > MAXIMUM_RUNS:
+        asked = f"{count:,}" if count < 10**15 else "countless"
+        raise InputError(f"{path} asks for {asked} runs; the limit is {MAXIMUM_RUNS:,}.")
 
-    trials, refused = [], {}
+    settings, trials, refused = grid.crossed(axes), [], {}
     for seed, setting, method in product(seeds, settings, methods):
-        groups = (file.common, file.settings[setting], file.methods[method])
+        groups = (file.common, *settings[setting], methods[method])
         place = " in ".join(map(repr, filter(None, (method, setting))))
         try:
             own = [anchor(flatten(group, str(path)), home) for group in groups]
@@ -120,7 +127,24 @@ def read_sweep(
         except InputError as error:
             raise InputError(f"{path}, {place}: {error}") from None
     as_published = preset in (None, file.base) and all(key in (*HARMLESS, "data.public") for key in overrides)
-    return Sweep(file, methods, settings, trials, refused, as_published)
+    return Sweep(file, list(methods), list(settings), trials, refused, as_published)
+
+
+def _grid_axes(file: SweepFile, path: Path, given: Layer) -> list[grid.Axis]:
+    """A key that something else sets too would make a grid of equal runs, or silently undo that setting."""
+    values = flatten(file.grid, str(path))
+    if "seed" in values:
+        raise InputError(f"{path}: a sweep has several seeds. In place of grid.seed, give seeds at the top.")
+    if values and file.published:
+        raise InputError(f"{path}: published figures go by setting, so they cannot stand beside a grid.")
+    others = [(repr(label), group) for side in (file.settings, file.methods) for label, group in side.items()]
+    for name, group in [*others, ("the command line", given)]:
+        if twice := values.keys() & flatten(group, str(path)).keys():
+            raise InputError(f"{path}: {min(twice)} is in the grid, and {name} sets it too. Give it once.")
+    try:
+        return grid.axes_of(values)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _parse(path: Path) -> SweepFile:

@@ -1,21 +1,18 @@
 """Carrying out a sweep: each run in a process of its own, several at once."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
 
 import torch
-import yaml
 
 from can_flower.compute import available_cores
 from can_flower.console import printable, say, warn
 from can_flower.errors import FederationError, InputError
 from can_flower.storage import write_atomically
-from server_app.runs.comparison import write_comparison
+from server_app import child
+from server_app.runs.comparison import Runs, write_comparison
 from server_app.runs.directory import RunDirectory, locked
 from server_app.runs.results import percent, results_of
 from server_app.settings import OPERATIONAL, changes
@@ -52,10 +49,7 @@ def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
                 _publish(sweep, results, out)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        curves: dict[str, dict[str, list[dict[str, Any]]]] = {setting: {} for setting in sweep.settings}
-        for trial in (trial for trial in sweep.trials if trial.folder in results):
-            curves[trial.setting].setdefault(trial.method, []).append(results[trial.folder])
-        write_comparison(out / "report.html", sweep.file.title, curves)
+        write_comparison(out / "report.html", sweep.file.title, _sections(sweep, results))
     print(printable((out / "table.md").read_text("utf-8")), end="")
     if failed:
         raise FederationError(f"{len(failed)} of {len(sweep.trials)} runs failed. The same command tries them again.")
@@ -90,7 +84,7 @@ def _launch(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str 
     directory, values = out / trial.folder, trial.settings.model_dump(mode="json")
     values["training"]["threads"] = values["training"]["threads"] or 1
     config, log = directory.with_suffix(".yaml"), directory.with_suffix(".log")
-    write_atomically(config, yaml.safe_dump(values, allow_unicode=True).encode(), durable=False)
+    child.write_settings(config, values)
     arguments = ["run", str(config), "--out", str(directory)]
     if (directory / "manifest.json").exists():
         now = {key: values[key.split(".")[0]][key.split(".")[1]] for key in OPERATIONAL}
@@ -98,9 +92,9 @@ def _launch(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str 
         arguments.append(f"model.name={trial.settings.model.name}")
     slot = slots.get()
     try:
-        with log.open("ab") as file:
-            command = [sys.executable, "-m", "server_app", *arguments, "--runtime", "in-process"]
-            code = subprocess.run(command, env=os.environ | slot, stdout=file, stderr=file).returncode
+        arguments += ["--runtime", "in-process"]
+        with log.open("ab") as file, child.start(arguments, slot, stdout=file, stderr=file) as process:
+            code = process.wait()
     finally:
         slots.put(slot)
     if not code:
@@ -108,6 +102,14 @@ def _launch(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str 
     lines = log.read_text("utf-8", errors="replace").splitlines()
     cause = next((line for line in reversed(lines[-20:]) if "Error" in line), f"exit code {code}")
     return f"{cause.removeprefix('Error: ')} See {log}"
+
+
+def _sections(sweep: Sweep, results: tables.Results) -> dict[str, Runs]:
+    """The methods together for each setting, or with a grid its points together for each method."""
+    runs, methods, settings = tables.runs_by_cell(sweep, results), sweep.methods, sweep.settings
+    if sweep.file.grid:
+        return {method: {each: runs[method, each] for each in settings if runs[method, each]} for method in methods}
+    return {setting: {each: runs[each, setting] for each in methods if runs[each, setting]} for setting in settings}
 
 
 def _publish(sweep: Sweep, results: tables.Results, out: Path) -> None:

@@ -45,6 +45,8 @@ class Table(NamedTuple):
     note: str
     columns: list[Column]
     rows: dict[str, list[Entry]]
+    turned: bool
+    """Whether it is printed with a column for each method, since a grid has too many settings to go across."""
 
     def grid(self, escape: Callable[[str], str]) -> list[list[str]]:
         """The cells as text, under headings that leave out what all columns share."""
@@ -54,13 +56,18 @@ class Table(NamedTuple):
             figure = f"{HEADINGS[column.figure]} {column.task or ''}".rstrip()
             parts = [column.setting, figure if several or column.task or not column.setting else ""]
             headings.append(": ".join(filter(None, parts)))
-        lines = [["Method", *headings], *([method, *map(str, entries)] for method, entries in self.rows.items())]
-        return [list(map(escape, line)) for line in lines]
+        lines = [["Setting" if self.turned else "Method", *headings]]
+        lines += [[method, *map(str, entries)] for method, entries in self.rows.items()]
+        return [list(map(escape, line)) for line in (zip(*lines, strict=True) if self.turned else lines)]
 
 
-def runs_of(sweep: Sweep, results: Results, method: str, setting: str) -> list[dict[str, Any]]:
-    trials = (trial for trial in sweep.trials if (trial.method, trial.setting) == (method, setting))
-    return [results[trial.folder] for trial in trials if trial.folder in results]
+def runs_by_cell(sweep: Sweep, results: Results) -> dict[tuple[str, str], list[dict[str, Any]]]:
+    """The finished runs of each method and setting."""
+    runs: dict[tuple[str, str], list[dict[str, Any]]] = {cell: [] for cell in product(sweep.methods, sweep.settings)}
+    for trial in sweep.trials:
+        if run := results.get(trial.folder):
+            runs[trial.method, trial.setting].append(run)
+    return runs
 
 
 def figure_of(run: Mapping[str, Any], column: Column) -> float | None:
@@ -69,7 +76,7 @@ def figure_of(run: Mapping[str, Any], column: Column) -> float | None:
 
 
 def tabulate(sweep: Sweep, results: Results) -> Table:
-    runs = {cell: runs_of(sweep, results, *cell) for cell in product(sweep.methods, sweep.settings)}
+    runs = runs_by_cell(sweep, results)
     seeds = sorted({trial.settings.seed for trial in sweep.trials})
     columns = []
     for setting, figure in product(sweep.settings, sweep.file.figures):
@@ -88,7 +95,7 @@ def tabulate(sweep: Sweep, results: Results) -> Table:
         notes.append("Figures in brackets are published, not measured here.")
     elif sweep.file.published and not sweep.as_published:
         notes.append("The settings are not the paper's, so its figures are left out.")
-    return Table(sweep.file.title, " ".join([*notes, sweep.file.note]).strip(), columns, rows)
+    return Table(sweep.file.title, " ".join([*notes, sweep.file.note]).strip(), columns, rows, bool(sweep.file.grid))
 
 
 def as_markdown(table: Table) -> str:
@@ -107,7 +114,8 @@ def as_latex(table: Table) -> str:
 
     headings, *lines = (" & ".join(line) + r" \\" for line in table.grid(escape))
     start = [r"\begin{table}", rf"\caption{{{escape(f'{table.title}. {table.note}')}}}"]
-    body = [rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}", r"\hline", headings, r"\hline", *lines, r"\hline"]
+    width = len(table.rows if table.turned else table.columns)
+    body = [rf"\begin{{tabular}}{{l{'r' * width}}}", r"\hline", headings, r"\hline", *lines, r"\hline"]
     return "\n".join([*start, *body, r"\end{tabular}", r"\end{table}", ""])
 
 

@@ -68,6 +68,40 @@ def test_published_figures_show_only_beside_the_papers_settings(read, given, sho
     assert ("12.30" in tables.as_markdown(tables.tabulate(read(PUBLISHED, **given), {}))) == shown
 
 
+GRID = """\
+methods: [lwf, finetune]
+settings: {short: {training.rounds: 1}, long: {training.rounds: 9}}
+grid: {training: {lr: [0.01, 4e-2]}, federation.dirichlet: [0.5, null]}
+"""
+
+
+def test_a_grid_is_crossed_with_the_settings(read):
+    sweep = read(GRID)
+
+    found = {trial.setting: trial.settings for trial in sweep.trials}
+    assert len({trial.folder for trial in sweep.trials}) == 16 and len(found) == 8
+    assert sweep.settings[:2] == ["short, lr=0.01, dirichlet=0.5", "short, lr=0.01, dirichlet=null"]
+    last = found["long, lr=4e-2, dirichlet=null"]
+    assert (last.training.rounds, last.training.lr, last.federation.dirichlet) == (9, 0.04, None)
+    assert read("methods: [lwf]\ngrid: {model.name: [cnn]}").settings == ["model.name=cnn"]
+    with pytest.raises(InputError, match="the command line sets it too"):
+        read(GRID, {"training.lr": "1"})
+
+
+def test_only_picks_from_each_side_of_a_grid_whose_points_are_the_rows(read):
+    sweep = read(GRID, only=["long", "dirichlet=0.5"])
+
+    table = tables.tabulate(sweep, made_up(sweep, [10, 20, 30]))
+
+    assert tables.as_markdown(table).splitlines()[2:6] == [
+        "| Setting | lwf | finetune |",
+        "| --- | --- | --- |",
+        "| long, lr=0.01, dirichlet=0.5 | 10.0 | 20.0 |",
+        "| long, lr=4e-2, dirichlet=0.5 | 30.0 |  |",
+    ]
+    assert "{tabular}{lrr}" in tables.as_latex(table)
+
+
 def test_a_figure_by_task_has_a_column_for_each(read):
     sweep = read("methods: [can]\nfigures: first_task_accuracy\npublished: {first_task_accuracy: {can: [[null, 7]]}}")
     results = {sweep.trials[0].folder: {"accuracy": [[90], [60, 80]], "seconds": {"total": 1}, "bytes": {}}}
@@ -102,6 +136,18 @@ def test_labels_never_share_a_folder_or_leave_the_sweeps():
         ("methods: [can]\ncommon: {seed: 1}", "give seeds"),
         ("methods: [can]\nfigures: [accuracy]", "figures.0"),
         ("methods: [can]\npublished: {forgetting: {can: [1, 2]}}", "an entry per setting"),
+        ("methods: [can]\ngrid: {training.lr: 0.1}", "training.lr must have a list"),
+        ("methods: [can]\ngrid: {training.lr: []}", "training.lr must have a list"),
+        ("methods: [can]\ngrid: {training.lr: [0,01, 0,04]}", "the value 0 twice. Decimals take a point"),
+        ("methods: [can]\ngrid: {training.rl: [1]}", "'can' in 'rl=1': Unknown setting 'training.rl'"),
+        ("methods: [can]\ngrid: {seed: [1, 2]}", "give seeds"),
+        ("methods: [can]\ngrid: {method.name: [lwf]}", "method.name is in the grid, and 'can' sets it too"),
+        ("methods: [can]\ngrid: {training.lr: [1]}\npublished: {forgetting: {can: [1]}}", "beside a grid"),
+        pytest.param(
+            f"methods: [can, lwf]\ngrid: { {f'key{index}': list(range(10)) for index in range(12)} }",
+            "2,000,000,000,000 runs; the limit is 10,000",
+            id="vast grid",
+        ),
         pytest.param(f"methods: [can]\nseeds: {list(range(10_001))}", "10,001 runs; the limit is 10,000", id="many"),
     ],
 )
