@@ -3,6 +3,7 @@
 import copy
 import uuid
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ from can_flower import internals
 from client_app import warm
 from client_app.app import app
 from server_app.runner import Runner
+
+
+def own_generators() -> AbstractContextManager[Any]:
+    """Put torch's random state back afterwards, without waking a GPU to ask for its own."""
+    return torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
 
 
 class InProcessGrid(Grid):
@@ -42,7 +48,7 @@ class InProcessGrid(Grid):
         """A site's thread count and random state must not leak into the server's."""
         node, threads = message.metadata.dst_node_id, torch.get_num_threads()
         try:
-            with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            with own_generators():
                 return self.client(message, Context(1, node, self.nodes[node], RecordDict(), {}))
         finally:
             torch.set_num_threads(threads)
