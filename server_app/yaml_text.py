@@ -1,5 +1,6 @@
 """YAML read so that no value is guessed at."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,18 @@ class TextLoader(yaml.BaseLoader):
 
     YAML 1.1 would read the class ``no`` as false, ``010`` as eight and ``1e-3`` as text.
     """
+
+    def construct_document(self, node: Any) -> Any:
+        """Count the entries and characters as if every alias were written out, and stop at the limit."""
+        size, waiting = 0, [node]
+        while waiting:
+            part = waiting.pop()
+            size += len(part.value)
+            if size > MAXIMUM_BYTES:
+                _refuse("with its aliases written out it is larger than 1 MiB, the limit for settings", part)
+            if not isinstance(part, yaml.ScalarNode):
+                waiting += chain(*part.value) if isinstance(part, yaml.MappingNode) else part.value
+        return super().construct_document(node)
 
     def construct_scalar(self, node: Any) -> Any:
         is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL")

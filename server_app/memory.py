@@ -1,0 +1,115 @@
+"""A quick refusal of a run that the machine's memory cannot hold.
+
+Every estimate is a lower bound, so a run that would fit is never refused, and one that passes may still not fit.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import cast
+
+import psutil
+import torch
+from torch import Tensor
+
+from can_flower import gaussian
+from can_flower.compute import Compute
+from can_flower.config import Settings
+from can_flower.data.tasks import Cell
+from can_flower.errors import InputError
+from can_flower.models.backbones import FROM_SCRATCH, Backbone
+from can_flower.models.classifier import Classifier
+from can_flower.models.descriptor import Descriptor, DescriptorOptions
+from can_flower.protocol.envelope import Description
+from can_flower.triangles import triangle_size
+from server_app.methods import find_method
+
+PROBED_SIDE = 32
+
+
+def require_memory(settings: Settings, model: Classifier, *, images: int = 0, tasks: int = 1) -> None:
+    """``images`` is the most that one site on this machine trains on in a task, which caps its batches."""
+    limit, has_rounds = memory_limit(), find_method(settings.method["name"]).strategy_class.rounds != 0
+    learns = has_rounds and any(each.requires_grad for each in model.backbone.parameters())
+    with torch.random.fork_rng(devices=[]):
+        width = head_width(settings, model) if settings.method.get("head") == "gaussian" else 0
+        batch = min(images, settings.training.batch_size)
+        training = batch * training_bytes(settings) if batch and learns else 0
+    beyond = f"and the limit of this machine's memory is {_amount(limit)}"
+    if (head := head_bytes(width, drift=learns and tasks > 1)) > limit:
+        remedy = "Set method.random_features to fewer, or choose a narrower model.name"
+        raise InputError(f"A Gaussian head on {width:,} features needs at least {_amount(head)}, {beyond}. {remedy}.")
+    if training > limit:
+        raise InputError(
+            f"Training {settings.model.name} on {batch} images at once, at data.image_size={settings.data.image_size}, "
+            f"needs at least {_amount(training)}, {beyond}. Lower data.image_size or training.batch_size."
+        )
+
+
+def most_images(sites: Iterable[Description], tasks: Sequence[Sequence[Cell]]) -> int:
+    """The most images that one of the sites has for one of the tasks."""
+    held = [site.domains or {"": site.counts} for site in sites]
+    totals = (sum(site.get(domain, {}).get(name, 0) for domain, name in cells) for site in held for cells in tasks)
+    return max(totals, default=0)
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The memory, or less if this process's control group or one above it says so, and the swap that it may use."""
+    memory, swap = psutil.virtual_memory().total, psutil.swap_memory().total
+    together = memory + swap
+    with suppress(FileNotFoundError):  # Only Linux has control groups.
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            if controllers in ("", "memory"):
+                for group in (Path(place), *Path(place).parents):
+                    folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
+                    memory = min([memory, *_limits(folder, "memory.max", "memory.limit_in_bytes")])
+                    swap = min([swap, *_limits(folder, "memory.swap.max")])
+                    together = min([together, *_limits(folder, "memory.memsw.limit_in_bytes")])
+    return min(memory + swap, together)
+
+
+def head_width(settings: Settings, model: Classifier) -> int:
+    """Without building the random projection, which may itself be too large."""
+    options = DescriptorOptions.pick(settings.method)
+    backbone, size = cast(Backbone, model.backbone), settings.data.image_size
+    own = Descriptor(backbone, DescriptorOptions(descriptor=options.descriptor), size).width
+    patches = Descriptor(backbone, DescriptorOptions(patches=options.patches), size).width - backbone.width
+    return (options.random_features or own) + patches
+
+
+def head_bytes(width: int, *, drift: bool) -> int:
+    """The server holds the second moment, the scatter and its stored copy, and solves in a square of two triangles.
+
+    To follow a backbone that learns through several tasks, it holds six squares in float64 and four triangles.
+    """
+    triangle = triangle_size(width) * gaussian.moment_type("second", width).itemsize
+    return 6 * 8 * width**2 + 4 * triangle if drift else 5 * triangle
+
+
+def training_bytes(settings: Settings) -> int:
+    """What one image leaves in main memory for the backward pass of one of our networks, scaled from a small one."""
+    compute = Compute.choose(settings.training)
+    if settings.model.name not in FROM_SCRATCH or compute.device.type != "cpu" or settings.training.compile:
+        return 0
+    network, kept = FROM_SCRATCH[settings.model.name](PROBED_SIDE), {}
+    weights = {each.data_ptr() for each in network.parameters()}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if tensor.ndim == 4 and tensor.data_ptr() not in weights:
+            kept[tensor.data_ptr()] = tensor
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        network(torch.zeros(1, 3, PROBED_SIDE, PROBED_SIDE))
+    numbers = sum(each.numel() for each in kept.values()) * settings.data.image_size**2 // PROBED_SIDE**2
+    return numbers * (2 if compute.bfloat16 else 4)
+
+
+def _limits(folder: Path, *names: str) -> list[int]:
+    texts = [(folder / name).read_text().strip() for name in names if (folder / name).exists()]
+    return [int(text) for text in texts if text != "max"]
+
+
+def _amount(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"
