@@ -16,6 +16,7 @@ SECONDS_TO_END = 5
 
 
 def write_settings(path: Path, values: Mapping[str, Any]) -> None:
+    """The settings file that a child is started on."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(yaml.safe_dump(values, allow_unicode=True), "utf-8")
 

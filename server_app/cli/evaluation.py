@@ -49,7 +49,7 @@ def _lines(summary: Mapping[str, Any]) -> Iterator[str]:
 
     classes, confusions, unknown = worst_classes(summary), worst_confusions(summary), summary["unknown_classes"]
     tested = f"{len(summary['confusion']):,} of the model's {len(summary['classes']):,} classes"
-    yield f"Accuracy {percent(summary['accuracy'])}% on {summary['images']:,} images of {tested}."
+    yield f"Accuracy {percent(summary['accuracy'])}% on {summary['images']:,} images, from {tested}."
     sure, error = percent(summary["confidence"]), percent(summary["calibration_error"])
     yield f"Calibration error {error} points. On average the model is {sure}% sure."
     counts = [f"{count:>7,}  {_name(name)}" for name, count in unknown.items()]

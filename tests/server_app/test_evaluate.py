@@ -61,7 +61,7 @@ def test_the_text_has_the_worst_first_and_names_stay_text(evaluate, tmp_path):
 
     lines = [" ".join(line.split()) for line in evaluate(STORED, tmp_path)[0].splitlines()]
 
-    assert lines[0] == "Accuracy 87.5% on 8 images of 2 of the model's 2 classes."
+    assert lines[0] == "Accuracy 87.5% on 8 images, from 2 of the model's 2 classes."
     assert "1 25.0 red -> green" in lines and r"1 \x1b[2J\nx" in lines
     assert lines[-2:] == ["4 75.0 100.0 red", "4 100.0 80.0 green"]
 
