@@ -13,7 +13,8 @@ from can_flower.protocol.envelope import Envelope
 from server_app import planning
 from server_app.alone import train_alone
 from server_app.evaluator import SHARED, Evaluator, Outcome, accuracy_of, scores_of
-from server_app.runs.directory import RunDirectory
+from server_app.memory import most_images, require_memory
+from server_app.runs.directory import RunDirectory, Stage
 from server_app.runs.report import write_report
 from server_app.runs.results import percent, write_results
 from server_app.trainer import Trainer
@@ -23,6 +24,7 @@ from strategies.parts.calibrating import CALIBRATION, calibrate, calibrated
 class Runner(Trainer):
     def __init__(self, run: RunDirectory, started: float) -> None:
         super().__init__(run, started)
+        require_memory(self.settings, self.model)
         if not (stage := run.manifest.stages[-1]).tasks:
             stage.name = uuid.uuid4().hex
         self.evaluator = Evaluator(run, self.compute)
@@ -38,10 +40,7 @@ class Runner(Trainer):
         if stage.tasks:
             planning.require_same_images(manifest, roster, self.progress)
         else:
-            planning.plan_stage(manifest, roster, self.evaluator.classes, self.strategy.plan)
-            if self.evaluator.source(self.sites) != "held-out":
-                stage.calibration = planning.calibration_share(stage, roster, self.strategy.SETS_ASIDE)
-            self.run.save_manifest()
+            self._plan(stage)
         if self.strategy.SETS_ASIDE:
             self.strategy.set_aside = stage.calibration
         else:
@@ -49,6 +48,20 @@ class Runner(Trainer):
         write_results(self.run, "running")
         if self.settings.report.alone:
             self._train_alone()
+
+    def _plan(self, stage: Stage) -> None:
+        manifest, roster = self.run.manifest, self.sites.roster
+        planning.plan_stage(manifest, roster, self.evaluator.classes, self.strategy.plan)
+        cells = Task(stage.tasks, stage.domains).cells
+        images = most_images(roster.descriptions.values(), cells) if roster.simulated else 0
+        try:
+            require_memory(self.settings, self.model, images=images, tasks=len(manifest.tasks))
+        except InputError:
+            stage.tasks = []  # Nothing has begun, so the refusal leaves nothing behind.
+            raise
+        if self.evaluator.source(self.sites) != "held-out":
+            stage.calibration = planning.calibration_share(stage, roster, self.strategy.SETS_ASIDE)
+        self.run.save_manifest()
 
     def _connect(self) -> None:
         self.strategy.summary()
