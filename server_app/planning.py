@@ -16,7 +16,7 @@ Plan = Callable[[list[list[str]]], list[list[str]]]
 SET_ASIDE = 0.2
 WITHHELD = {2000: 0.05, 200: 0.1}
 """From so many images on, this share calibrates a model that is trained."""
-LEFT_OUT_UNSAID = 0.02
+LEFT_OUT_UNSAID = 0.05
 
 
 def plan_stage(manifest: Manifest, roster: Roster, tested: list[str], plan: Plan) -> None:
@@ -92,11 +92,10 @@ def calibration_share(stage: Stage, roster: Roster, sets_aside: bool) -> float:
     return next((share for fewest, share in shares.items() if images >= fewest), 0)
 
 
-def tasks_holding_back(manifest: Manifest, share: float, last: int) -> list[int]:
-    """The tasks up to ``last`` that trained on none of the images which this share holds back."""
-    shares = [stage.settings.data.holdout or stage.calibration for stage in manifest.stages for _ in stage.tasks]
-    first = len(shares) - len(manifest.stages[-1].tasks)
-    return [index for index in range(last + 1) if index >= first or shares[index] >= share]
+def tasks_holding_back(manifest: Manifest, last: int) -> list[int]:
+    """The tasks up to ``last`` that trained on none of the images which that one holds back."""
+    shares = [stage.held_back for stage in manifest.stages for _ in stage.tasks]
+    return [index for index in range(last + 1) if shares[index] >= shares[last]]
 
 
 def left_out(sites: Sites, minimum_count: int) -> dict[str, int]:

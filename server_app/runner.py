@@ -59,8 +59,10 @@ class Runner(Trainer):
         except InputError:
             stage.tasks = []  # Nothing has begun, so the refusal leaves nothing behind.
             raise
-        if self.evaluator.source(self.sites) != "held-out":
+        stage.held_back = self.evaluator.holdout(simulated=roster.simulated)
+        if not stage.held_back:
             stage.calibration = planning.calibration_share(stage, roster, self.strategy.SETS_ASIDE)
+            stage.held_back = 0 if self.strategy.SETS_ASIDE else stage.calibration
         self.run.save_manifest()
 
     def _connect(self) -> None:
@@ -124,9 +126,8 @@ class Runner(Trainer):
 
     def _calibrated(self, predictor: Classifier) -> Classifier:
         state, roster = self.strategy.state, self.sites.roster
-        share = self.evaluator.holdout(simulated=roster.simulated) or roster.delivery.envelope.withheld
-        if share and self.settings.data.calibration != 0:
-            tasks = planning.tasks_holding_back(self.run.manifest, share, self.sites.task.index)
+        if self.run.manifest.stages[-1].held_back and self.settings.data.calibration != 0:
+            tasks = planning.tasks_holding_back(self.run.manifest, self.sites.task.index)
             calibrate(predictor, self.sites, state, roster.nodes, held_tasks=tasks)
         elif not self.strategy.SETS_ASIDE:  # Training has changed the model that they were for.
             state.values.pop(CALIBRATION, None)

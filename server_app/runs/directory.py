@@ -42,6 +42,8 @@ class Stage(BaseModel):
     """Under it, sites record which images they have learnt. Stages of release 0.1 have none."""
     calibration: float = 0
     """The share of images that calibrates the model, unless those of ``data.holdout`` do."""
+    held_back: float = 0
+    """The share that entered neither training nor the head, for either reason."""
 
     @field_validator("settings")
     @classmethod

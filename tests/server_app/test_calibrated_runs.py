@@ -74,6 +74,17 @@ def test_a_trained_head_is_calibrated_on_images_that_it_never_trained_on(config,
     assert results["evaluation"]["confidence"] == pytest.approx(results["final_accuracy"], abs=7)
 
 
+@pytest.mark.parametrize("method", ["closed-form", "finetune"])
+def test_a_calibrated_run_resumes_to_the_same_bits(config, noisy, tmp_path, monkeypatch, method):
+    overrides = [noisy, TASKS, f"method.name={method}", "training.rounds=1", "training.epochs=1"]
+    support.train(config, tmp_path / "whole", *overrides)
+    with support.interrupt(monkeypatch):
+        support.train(config, tmp_path / "cut", *overrides)
+
+    assert support.resume(tmp_path / "cut")["temperature"]
+    assert support.weights(tmp_path / "cut") == support.weights(tmp_path / "whole")
+
+
 def test_a_task_whose_images_are_gone_keeps_its_sums(config, tmp_path):
     hosts, run = Hosts(tmp_path, ["north"]), tmp_path / "run"
     overrides = ["data.source=folders", "data.path=null", "federation.sites=1", "data.holdout=0.5", "tasks.count=1"]
@@ -85,7 +96,7 @@ def test_a_task_whose_images_are_gone_keeps_its_sums(config, tmp_path):
 
     results = support.extend(run, grid=hosts)
 
-    assert load_model(run).model.calibration.images == first + results["evaluation"]["images"]
+    assert load_model(run).model.calibration.images == first + results["evaluation"]["images"] > first >= 20
     assert results["sites"] == {"north": {"accuracy": results["evaluation"]["accuracy"], "alone": None}}
 
 
