@@ -1,21 +1,59 @@
 """Finding image files, and reading each as the picture that a viewer shows."""
 
 import os
+import re
+import struct
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile
 
+from can_flower.data import depth
 from can_flower.data.augment import resize
 from can_flower.errors import InputError
 
 MAXIMUM_PIXELS = 64_000_000
-FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM")
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".ppm", ".pgm"}
-UNSUPPORTED_SUFFIXES = {".heic", ".heif", ".avif", ".jxl", ".dcm", ".dng", ".cr2", ".nef"}
-"""Pictures that we cannot read. They are reported, whereas other files are ignored."""
+FORMATS = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .jif .mpo",
+    "PNG": ".png .apng",
+    "TIFF": ".tif .tiff",
+    "BMP": ".bmp",
+    "WEBP": ".webp",
+    "GIF": ".gif",
+    "PPM": ".ppm .pgm .pbm .pnm .pfm",
+    "JPEG2000": ".jp2 .j2k .j2c .jpc .jpf .jpx",
+    "AVIF": ".avif",
+    "DIB": ".dib",
+    "DDS": ".dds",
+    "PCX": ".pcx",
+    "PSD": ".psd",
+    "QOI": ".qoi",
+    "SGI": ".sgi .rgb .rgba .bw",
+    "SUN": ".ras",
+    "TGA": ".tga",
+}
+"""Pillow knows more, but would start Ghostscript for one of them."""
+UNSUPPORTED = (
+    ".heic .heif .hif .avifs .jxl .jxr .exr .hdr .pam .dcm .dicom .nii .svs .fit .fits .svg .eps .wmf .emf .ico .icns "
+    ".cur .xbm .xpm .dcx .blp .msp .pcd .pxr .im .gbr .xcf .dng .cr2 .cr3 .nef .arw .orf .raf .rw2 .pef .raw"
+)
+"""Pictures that we do not read. They are reported, whereas other files are ignored."""
+SUFFIXES = {suffix for suffixes in (*FORMATS.values(), UNSUPPORTED) for suffix in suffixes.split()}
+CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 
 
 class UnreadableError(InputError):
@@ -23,11 +61,11 @@ class UnreadableError(InputError):
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+    return name.startswith(".") or name in CLUTTER
 
 
 def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES or path.suffix.lower() in UNSUPPORTED_SUFFIXES
+    return path.suffix.lower() in SUFFIXES
 
 
 def find_pictures(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -45,28 +83,71 @@ def find_pictures(folder: Path, above: frozenset[Path] = frozenset()) -> Iterato
 
 
 def read_picture(path: Path, size: int, bits: int | None = None) -> np.ndarray:
+    return decode(path, size, bits)[0]
+
+
+def decode(path: Path, size: int, bits: int | None = None) -> tuple[np.ndarray, int | None]:
+    """The pixels, and for a 16-bit picture its brightest value."""
     too_large = InputError(f"{path} has more than {MAXIMUM_PIXELS:,} pixels, the limit. Shrink or remove it.")
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with Image.open(path, formats=list(FORMATS)) as image:
             if image.width * image.height > MAXIMUM_PIXELS:
                 raise too_large
-            return to_pixels(image, size, bits)
+            if not _has_deep_colour(image):
+                pixels = to_pixels(image, size, bits)
+                return pixels, int(np.asarray(image).max()) if image.mode.startswith("I") else None
+            high = np.array(image)
+            peak = 256 * int(high[..., :3].max()) + 255
+            if bits:
+                levels = 256 * high[..., :3].astype(np.uint16) + _low_bytes(path)[..., :3]
+                high[..., :3] = depth.to_bytes(levels, depth.white_of(levels, bits, 2**16 - 1))
+                image.frombytes(high.tobytes())
+            return to_pixels(image, size), peak
+    except (InputError, MemoryError):
+        raise
     except Image.DecompressionBombError:
         raise too_large from None
+    except depth.BeyondBitsError as error:
+        raise InputError(f"{path}: {error}.") from None
     except Image.UnidentifiedImageError:
-        raise UnreadableError(f"{path}: empty, or not one of {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise UnreadableError(f"{path}: empty, or in a format that is not read. Save it as PNG or JPEG") from None
+    except Exception as error:  # Pillow's decoders meet a damaged file with errors of every type.
         raise UnreadableError(f"{path}: {error}") from None
 
 
 def to_pixels(image: Image.Image, size: int, bits: int | None = None) -> np.ndarray:
     """Upright 8-bit RGB at size × size. What is transparent becomes white."""
-    image = ImageOps.exif_transpose(image)
+    image = _upright(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these.
-        levels = np.asarray(image) * (255 if image.mode == "F" else 255 / (2 ** (bits or 16) - 1))
-        if not (levels.min() >= 0 and levels.max() < 255.5):
-            raise ValueError("its values are neither 16-bit nor within 0..1")
-        image = Image.fromarray(levels.round().astype(np.uint8))
+        levels = np.asarray(image)
+        white = depth.white_of(levels, bits, 2**16 - 1)
+        if image.mode == "F" and white > 1 and levels.max() < 2:
+            raise ValueError(f"its values reach {levels.max():g}, so white may be 1 or {white}. Rescale them")
+        image = Image.fromarray(depth.to_bytes(levels, white))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return resize(torch.from_numpy(np.array(image.convert("RGB")))[None], size)[0].numpy()
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's own ``exif_transpose`` writes the other tags anew, and fails on any of an unusual type."""
+    image.load()
+    turn = None
+    with suppress(SyntaxError, struct.error):  # A viewer shows a picture whose EXIF is damaged.
+        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
+    """Of 16 bits for each colour, Pillow keeps the high eight."""
+    return image.mode in ("RGB", "RGBA") and bool(re.search(r"'RGB[AX]?;16[BLN]'", str(image.tile[:1])))
+
+
+def _low_bytes(path: Path) -> np.ndarray:
+    """Told that the bytes are in the other order, it keeps the low eight."""
+    with Image.open(path, formats=list(FORMATS)) as image:
+        for index, tile in enumerate(image.tile):
+            mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
+            swapped = str(mode)[:-3] + OTHER_BYTE[str(mode)[-3:]]
+            image.tile[index] = tile._replace(args=(swapped, *rest))
+        return np.asarray(image)
