@@ -10,8 +10,12 @@ import torch
 
 from can_flower.compute import Compute
 from can_flower.config import DataSettings
+from can_flower.data.augment import resize
+from can_flower.data.depth import to_bytes
 from can_flower.data.images import ImageSet, normalisation
 from can_flower.data.tasks import Cell
+
+CHUNK_PIXELS = 2**22
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,19 @@ class Collection:
     """Each domain's rows, if the images are sorted by domain."""
     warnings: tuple[str, ...] = ()
     """What else the user should know, as a few whole sentences."""
+
+    @classmethod
+    def of(
+        cls, images: np.ndarray, rows: np.ndarray, labels: np.ndarray, names: list[str], size: int, white: int = 255
+    ) -> "Collection":
+        """Some rows of grey or RGB images, any × height × width × channels, converted a few at a time."""
+        pixels = np.empty((len(rows), size, size, 3), np.uint8)
+        step = max(1, CHUNK_PIXELS // max(size**2, images.shape[1] * images.shape[2]))
+        for start in range(0, len(rows), step):
+            chunk = images[rows[start : start + step]]
+            chunk = np.ascontiguousarray(chunk if chunk.dtype == np.uint8 else to_bytes(chunk, white))
+            pixels[start : start + step] = resize(torch.from_numpy(chunk), size).numpy()
+        return cls(pixels, labels[rows].astype(np.int64), names)
 
     def counts(self) -> dict[str, int]:
         counts = np.bincount(self.labels, minlength=len(self.names)).tolist()
