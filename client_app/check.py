@@ -6,8 +6,8 @@ from pathlib import Path
 
 from can_flower.config import DataSettings
 from can_flower.console import track
-from can_flower.data import layouts
-from can_flower.data.pictures import UnreadableError, read_picture
+from can_flower.data import depth, duplicates, layouts
+from can_flower.data.pictures import UnreadableError, decode
 from can_flower.data.tasks import Cell, merge_names
 from can_flower.errors import InputError
 
@@ -16,17 +16,22 @@ def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
     """Lines that describe the folder. What would stop a run raises ``InputError`` after them."""
     data = DataSettings(source="folders", domains=domains)
     splits = {split: layouts.find_split(root, split, data) for split in ("train", "test")}
-    if not any(splits.values()):
-        raise InputError(f"{root} has no train/ folder. Images go in train/<class>/; for domains, add --domains.")
+    if not any(listing and (listing.files or listing.notes) for listing in splits.values()):
+        raise InputError(f"{root} has no train/ folder with images. {layouts.ADVICE} For domains, add --domains.")
     counts = {split: Counter[Cell]() for split in splits}
     notes: list[str] = []
     faults: list[str] = []
-    for split, listing in splits.items():
-        files = listing.files if listing else {}
-        notes += listing.notes if listing else []
+    warnings: list[str] = []
+    peaks = []
+    for split, found in splits.items():
+        listing = found or layouts.Listing()
+        files = listing.files
+        notes += listing.notes
+        warnings += listing.warnings + duplicates.under_two_classes(files, every=True)
+        warnings += duplicates.in_both_splits(files, listing.training, every=True)
         for cell, path in track([(key, each) for key in files for each in files[key]], f"Reading {split}"):
             try:
-                read_picture(path, 8)
+                peaks.append(decode(path, 8)[1])
                 counts[split][cell] += 1
             except InputError as error:
                 (notes if isinstance(error, UnreadableError) else faults).append(str(error))
@@ -40,6 +45,7 @@ def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
     yield from (f"Skipped {note}" for note in notes)
     if notes:
         yield f"{len(notes)} skipped in all."
+    yield from [*warnings, *depth.unused_bits(peaks)]
     if not splits["train"]:
         yield "There is no train/ folder: this can serve a deployment's server, but not a site."
     elif not train:

@@ -9,22 +9,27 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from can_flower.console import printable
+from can_flower.data import depth, duplicates, room
 from can_flower.data.collection import Collection
 from can_flower.data.layouts import Listing
-from can_flower.data.pictures import UnreadableError, read_picture
+from can_flower.data.pictures import UnreadableError, decode
 from can_flower.storage import write_atomically
+
+CACHE_FORMAT = 2
 
 
 def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> Collection:
     """Decode a split, unless ``cache`` already has these very files. It holds one split at a time."""
     stamps = [(cell, str(path), _stamp(path)) for cell, paths in listing.files.items() for path in paths]
-    key = hashlib.sha256(json.dumps([size, bits, stamps]).encode()).hexdigest()
+    key = hashlib.sha256(json.dumps([CACHE_FORMAT, size, bits, stamps]).encode()).hexdigest()
     pixels_path, index_path = cache / f"{key}.pixels", cache / f"{key}.json"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "lock"):
         if not (index_path.exists() and pixels_path.exists()):
             for stale in [*cache.glob("*.json"), *cache.glob("*.pixels")]:
                 stale.unlink()
+            room.check_disk(cache, len(stamps), size)
             write_atomically(index_path, json.dumps(_decode(listing, size, bits, pixels_path)).encode())
         index = json.loads(index_path.read_bytes())
     cells = list(listing.files)
@@ -34,7 +39,9 @@ def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> C
     domains = {each: range(bisect_left(owners, each), bisect_right(owners, each)) for each, _ in cells if each}
     shape = (len(labels), size, size, 3)
     pixels = np.memmap(pixels_path, np.uint8, "c", shape=shape) if len(labels) else np.empty(shape, np.uint8)
-    return Collection(pixels, labels, list(names), (*index["skipped"], *listing.notes), domains)
+    warnings = [*listing.warnings, *index["warnings"], *duplicates.in_both_splits(listing.files, listing.training)]
+    notes = tuple(map(printable, [*index["skipped"], *listing.notes]))
+    return Collection(pixels, labels, list(names), notes, domains, tuple(map(printable, warnings)))
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -46,15 +53,19 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 def _decode(listing: Listing, size: int, bits: int | None, target: Path) -> dict[str, list[int] | list[str]]:
-    cells, skipped = [], []
+    cells, skipped, peaks = [], [], []
     with target.open("wb") as output:
         for cell, paths in enumerate(listing.files.values()):
             for path in paths:
                 try:
-                    output.write(read_picture(path, size, bits).tobytes())
-                    cells.append(cell)
+                    pixels, peak = decode(path, size, bits)
                 except UnreadableError as error:
                     skipped.append(str(error))
+                    continue
+                output.write(pixels.tobytes())
+                cells.append(cell)
+                peaks.append(peak)
         output.flush()
         os.fsync(output.fileno())
-    return {"cells": cells, "skipped": skipped}
+    warnings = [*([] if bits else depth.unused_bits(peaks)), *duplicates.under_two_classes(listing.files)]
+    return {"cells": cells, "skipped": skipped, "warnings": warnings}

@@ -1,17 +1,17 @@
 """Which files in a folder are which class's training or test images. docs/images.md shows the layouts."""
 
-import hashlib
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
-from can_flower.data.pictures import find_pictures, is_clutter, is_picture
+from can_flower.data import splits
+from can_flower.data.pictures import find_pictures
+from can_flower.data.splits import Classes, Wanted
+from can_flower.data.survey import Part, Survey, named_folders, subfolders, survey
 from can_flower.data.tasks import Cell
 from can_flower.errors import InputError
 
-SPLIT_NAMES = {"train": ("train",), "test": ("test", "val")}
-ANNOTATIONS = "val/val_annotations.txt"
+ADVICE = "They go in a folder for each class, or beside a CSV table of file names and labels."
 
 
 @dataclass
@@ -19,108 +19,65 @@ class Listing:
     files: dict[Cell, list[Path]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """What was passed over."""
+    warnings: list[str] = field(default_factory=list)
+    training: list[Path] = field(default_factory=list)
+    """Beside test images, the files that they should differ from."""
 
 
-def find_split(root: Path, split: str, data: DataSettings) -> Listing | None:
-    """A split's files in order of domain and class, or ``None`` if the folder has no such split."""
+def find_split(root: Path, split: Wanted, data: DataSettings) -> Listing | None:
+    """A split's files in order of domain and class, or ``None`` if there is nothing to list or to tell."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder.")
     listing = Listing()
     if data.domains:
-        if _split_folders(root, "train"):
+        if any(splits.rank(path.name) < 2 for path in subfolders(root)):
             raise InputError(f"{root} has train/ at its top, but data.domains wants <domain>/<class>/ folders.")
-        for domain in _named_folders(root, listing):
-            _add_domain(listing, domain, split, data)
-    elif not any(_split_folders(root, each) for each in SPLIT_NAMES):
-        if not _named_folders(root, Listing()):
+        for folder in named_folders(root, listing.notes):
+            _add(listing, survey(folder, domain=True), normal_name(folder.name), split, data)
+    else:
+        found = survey(root)
+        if split != "test" and not (found.best("train", "") or found.best("test", "val")) and any(find_pictures(root)):
+            raise InputError(" ".join(found.faults) or f"{root} has no labelled images. {ADVICE}")
+        if not (_add(listing, found, "", split, data) or (split == "test" and listing.warnings)):
             return None
-        _add_unsplit(listing, root, "", split, data)
-    elif not _add_split(listing, root, split, ""):
-        return None
     listing.files = {cell: paths for cell, paths in sorted(listing.files.items()) if paths}
+    if (count := len({name for _, name in listing.files})) > MAXIMUM_CLASSES:
+        raise InputError(f"{root} has {count:,} classes; the limit is {MAXIMUM_CLASSES:,}.")
     return listing
 
 
-def has_training_split(root: Path) -> bool:
-    return bool(_split_folders(root, "train"))
-
-
-def is_test_file(name: str, data: DataSettings) -> bool:
-    """The seeded split. A file's own path decides, so it stays on its side when others come and go."""
-    digest = hashlib.sha256(f"{data.split_seed}/{normal_name(name)}".encode(errors="surrogateescape")).digest()
-    return int.from_bytes(digest[:4]) < data.test_share * 2**32
-
-
-def _add_domain(listing: Listing, folder: Path, split: str, data: DataSettings) -> None:
-    domain = normal_name(folder.name)
-    if any(_split_folders(folder, each) for each in SPLIT_NAMES):
-        _add_split(listing, folder, split, domain)
+def _add(listing: Listing, found: Survey, domain: str, split: Wanted, data: DataSettings) -> bool:
+    train, test = found.best("train", ""), found.best("test", "val")
+    if found.faults and not (train or domain) and (split == "train" or not test):
+        raise InputError(" ".join(found.faults))
+    if split != "test" or not train:  # Once in a run: sites tell of the folder, unless only the server has it.
+        listing.warnings += found.warnings
+        for part in found.parts:
+            if part not in (train, test) and (serving := test if part.kind in ("test", "val") else train):
+                listing.warnings.append(f"Not used: {part.title}, because {serving.title} takes its place.")
+    if test and split != "train":
+        chosen, others = test.read(), train.read() if train else Classes()
+    elif train and split != "judged" and not test and (train.table or not train.kind):
+        chosen, others = _seeded(train, found.root.parent if domain else found.root, split, data)
+    elif train and split != "test":
+        chosen, others = train.read(), Classes()
+        if split == "judged" and train.kind:
+            listing.warnings.append(f"{found.root} has no test images, so its training images are scored.")
     else:
-        _add_unsplit(listing, folder, domain, split, data)
+        return False
+    for name, paths in chosen.files.items():
+        listing.files.setdefault((domain, name), []).extend(paths)
+    listing.notes += chosen.notes
+    listing.training += [path for paths in others.files.values() for path in paths]
+    return True
 
 
-def _add_unsplit(listing: Listing, folder: Path, domain: str, split: str, data: DataSettings) -> None:
-    top = folder.parent if domain else folder
-    whole, inner = Listing(notes=listing.notes if split == "train" else []), _named_folders(folder, Listing())
-    # Office-31 is distributed as <domain>/images/<class>/.
-    nested = [path.name for path in inner] == ["images"] and _named_folders(inner[0], Listing())
-    _add_classes(whole, inner[0] if nested else folder, domain)
-    for cell, paths in whole.files.items():
-        test = {path for path in paths if is_test_file(path.relative_to(top).as_posix(), data)}
-        if len(test) == len(paths):  # No class is held out whole.
-            test = set()
-        listing.files.setdefault(cell, []).extend(path for path in paths if (path in test) == (split == "test"))
-
-
-def _add_split(listing: Listing, root: Path, split: str, domain: str) -> bool:
-    if split == "test" and (root / ANNOTATIONS).is_file():
-        _add_annotated(listing, root / ANNOTATIONS, domain)
-        return True
-    folders = _split_folders(root, split)
-    for folder in folders:
-        _add_classes(listing, folder, domain)
-    return bool(folders)
-
-
-def _split_folders(root: Path, split: str) -> list[Path]:
-    """In whatever case they are spelt. ImageNet-100 comes in parts, ``train.X1`` to ``train.X4`` and ``val.X``."""
-    present = [path for path in sorted(root.iterdir()) if path.is_dir()]
-    for pattern in (f"{name}{part}" for name in SPLIT_NAMES[split] for part in ("", r"\.x\d*")):
-        if found := [path for path in present if re.fullmatch(pattern, path.name.lower())]:
-            return found
-    return []
-
-
-def _add_classes(listing: Listing, folder: Path, domain: str) -> None:
-    for path in _named_folders(folder, listing):
-        listing.files.setdefault((domain, normal_name(path.name)), []).extend(pictures := list(find_pictures(path)))
-        if not pictures:
-            listing.notes.append(f"{path}: no images")
-
-
-def _add_annotated(listing: Listing, annotations: Path, domain: str) -> None:
-    """Tiny-ImageNet's flat ``val/images/``, or the class folders into which many users have sorted it."""
-    found = {path.name: path for path in find_pictures(annotations.parent)}
-    for number, line in enumerate(annotations.read_text("utf-8-sig", errors="replace").splitlines(), start=1):
-        match line.split():
-            case [name, label, *_] if name in found:
-                listing.files.setdefault((domain, normal_name(label)), []).append(found.pop(name))
-            case [name, _, *_]:
-                listing.notes.append(f"{annotations}, line {number}: there is no {name}")
-            case [_]:
-                raise InputError(f"{annotations}, line {number}: expected a file's name, a tab and its class.")
-    if found and not listing.files:
-        raise InputError(f"{annotations} names none of the pictures beside it. Is it text in UTF-8?")
-    listing.notes += [f"{path}: not in {annotations.name}" for path in found.values()]
-
-
-def _named_folders(folder: Path, listing: Listing) -> list[Path]:
-    entries = [path for path in sorted(folder.iterdir()) if not is_clutter(path.name)]
-    folders = [path for path in entries if path.is_dir()]
-    if len(folders) > MAXIMUM_CLASSES:
-        raise InputError(f"{folder} has {len(folders):,} classes; the limit is {MAXIMUM_CLASSES:,}.")
-    for path in folders:
-        if any("\ud800" <= character <= "\udfff" for character in path.name):
-            raise InputError(f"The name of the class folder {path} is not UTF-8. Rename it.")
-    listing.notes += [f"{path}: not inside a class's folder" for path in entries if is_picture(path) and path.is_file()]
-    return folders
+def _seeded(part: Part, top: Path, split: Wanted, data: DataSettings) -> tuple[Classes, Classes]:
+    """One side of the seeded split, and beside the test side the other."""
+    whole = part.read()
+    train, test = Classes(notes=whole.notes), Classes()
+    for name, paths in whole.files.items():
+        chosen = splits.seeded_tests([path.relative_to(top).as_posix() for path in paths], data)
+        for path, is_test in zip(paths, chosen, strict=True):
+            (test if is_test else train).files.setdefault(name, []).append(path)
+    return (test, train) if split == "test" else (train, Classes())

@@ -74,7 +74,7 @@ def test_clutter_is_ignored_and_broken_files_are_named(tmp_path):
 
 def test_images_are_decoded_once_and_again_when_they_change(tmp_path, monkeypatch):
     train, decoded = support.write_folders(tmp_path, ["red"], train=3) / "train", []
-    monkeypatch.setattr(folders, "read_picture", lambda *given: decoded.append(1) or pictures.read_picture(*given))
+    monkeypatch.setattr(folders, "decode", lambda *given: decoded.append(1) or pictures.decode(*given))
 
     for _ in range(2):
         assert isinstance(load(train.parent, tmp_path / "cache").pixels, np.memmap)
