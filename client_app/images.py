@@ -118,10 +118,11 @@ class SiteImages:
         labels = self.collection.relabel({name: task.labels[name] for name in task.history[-1]})
         fresh = [self._fresh()[cell] for cell in task.cells[-1] if cell in self._fresh()]
         rows = np.sort(np.concatenate([np.empty(0, dtype=np.int64), *fresh]))
-        rows = rows[~self._held()[rows]]
+        held, federation = self._held(), self.settings.federation
         if self.share is None:
-            return labels, [rows]
-        federation = self.settings.federation
+            return labels, [rows[~held[rows]]]
+        if self.settings.data.holdout:  # Images that only calibrate leave afterwards, so they change no partition.
+            rows = rows[~held[rows]]
         rows = rows[np.argsort(labels[rows], kind="stable")]
         shares = partition(labels[rows], federation.sites, federation.dirichlet, federation.partition_seed)
-        return labels, [rows[share] for share in shares]
+        return labels, [rows[share][~held[rows[share]]] for share in shares]

@@ -11,10 +11,14 @@ import torch
 from safetensors.torch import load
 
 from can_flower import load_model
+from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.export import export_onnx
 from can_flower.messages import decode
+from can_flower.protocol.envelope import Envelope
+from client_app.images import SiteImages
 from server_app.cli.predictions import write_predictions
+from server_app.settings import load_settings
 from tests import support
 from tests.grids import Hosts, Recording
 from tests.methods.leaks import leaks_in
@@ -72,6 +76,15 @@ def test_a_trained_head_is_calibrated_on_images_that_it_never_trained_on(config,
     kept_back = load_model(tmp_path).model.calibration.images
     assert 80 < kept_back < 160 and support.rounds(tmp_path)[-1]["examples"] == 1200 - kept_back
     assert results["evaluation"]["confidence"] == pytest.approx(results["final_accuracy"], abs=7)
+
+
+def test_keeping_images_back_changes_no_sites_share_of_the_others(config, noisy, tmp_path):
+    def rows(withheld):
+        settings = load_settings(str(config), [noisy], tmp_path)
+        envelope = Envelope(settings=settings, run="0" * 32, share=1, withheld=withheld)
+        return set(SiteImages(settings, envelope, tmp_path, support.CPU).training(Task([NAMES])).rows.tolist())
+
+    assert rows(0.1) < rows(0)
 
 
 @pytest.mark.parametrize("method", ["closed-form", "finetune"])
