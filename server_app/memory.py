@@ -4,17 +4,15 @@ Every estimate is a lower bound, so a run that would fit is never refused, and o
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import cast
 
-import psutil
 import torch
 from torch import Tensor
 
 from can_flower import gaussian
 from can_flower.compute import Compute
 from can_flower.config import Settings
+from can_flower.data.room import amount, memory_limit
 from can_flower.data.tasks import Cell
 from can_flower.errors import InputError
 from can_flower.models.backbones import FROM_SCRATCH, Backbone
@@ -35,14 +33,14 @@ def require_memory(settings: Settings, model: Classifier, *, images: int = 0, ta
         width = head_width(settings, model) if settings.method.get("head") == "gaussian" else 0
         batch = min(images, settings.training.batch_size)
         training = batch * training_bytes(settings) if batch and learns else 0
-    beyond = f"and the limit of this machine's memory is {_amount(limit)}"
+    beyond = f"and the limit of this machine's memory is {amount(limit)}"
     if (head := head_bytes(width, drift=learns and tasks > 1)) > limit:
         remedy = "Set method.random_features to fewer, or choose a narrower model.name"
-        raise InputError(f"A Gaussian head on {width:,} features needs at least {_amount(head)}, {beyond}. {remedy}.")
+        raise InputError(f"A Gaussian head on {width:,} features needs at least {amount(head)}, {beyond}. {remedy}.")
     if training > limit:
         raise InputError(
             f"Training {settings.model.name} on {batch} images at once, at data.image_size={settings.data.image_size}, "
-            f"needs at least {_amount(training)}, {beyond}. Lower data.image_size or training.batch_size."
+            f"needs at least {amount(training)}, {beyond}. Lower data.image_size or training.batch_size."
         )
 
 
@@ -51,22 +49,6 @@ def most_images(sites: Iterable[Description], tasks: Sequence[Sequence[Cell]]) -
     held = [site.domains or {"": site.counts} for site in sites]
     totals = (sum(site.get(domain, {}).get(name, 0) for domain, name in cells) for site in held for cells in tasks)
     return max(totals, default=0)
-
-
-def memory_limit(root: Path = Path("/")) -> int:
-    """The memory, or less if this process's control group or one above it says so, and the swap that it may use."""
-    memory, swap = psutil.virtual_memory().total, psutil.swap_memory().total
-    together = memory + swap
-    with suppress(FileNotFoundError):  # Only Linux has control groups.
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, place = line.split(":", 2)
-            if controllers in ("", "memory"):
-                for group in (Path(place), *Path(place).parents):
-                    folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-                    memory = min([memory, *_limits(folder, "memory.max", "memory.limit_in_bytes")])
-                    swap = min([swap, *_limits(folder, "memory.swap.max")])
-                    together = min([together, *_limits(folder, "memory.memsw.limit_in_bytes")])
-    return min(memory + swap, together)
 
 
 def head_width(settings: Settings, model: Classifier) -> int:
@@ -104,12 +86,3 @@ def training_bytes(settings: Settings) -> int:
         network(torch.zeros(1, 3, PROBED_SIDE, PROBED_SIDE))
     numbers = sum(each.numel() for each in kept.values()) * settings.data.image_size**2 // PROBED_SIDE**2
     return numbers * (2 if compute.bfloat16 else 4)
-
-
-def _limits(folder: Path, *names: str) -> list[int]:
-    texts = [(folder / name).read_text().strip() for name in names if (folder / name).exists()]
-    return [int(text) for text in texts if text != "max"]
-
-
-def _amount(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB"

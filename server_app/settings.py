@@ -90,10 +90,18 @@ def absolute(text: str, directory: Path | None, what: str) -> Path:
     return ((directory or Path()) / path).resolve()
 
 
+def require_text(path: str, what: str) -> None:
+    """A run writes these paths into its files and messages."""
+    if any("\ud800" <= character <= "\udfff" for character in path):
+        raise InputError(f"{what}: a name in {path} is not UTF-8. Rename it.")
+
+
 def anchor(layer: Layer, directory: Path | None) -> Layer:
     """Make a layer's paths absolute, and let a path without a source choose one."""
     paths = [key for key in PATH_KEYS if isinstance(layer.get(key), str)]
     layer = layer | {key: str(absolute(layer[key], directory, key)) for key in paths}
+    for key in paths:
+        require_text(layer[key], key)
     for key in ("method.name", "model.name"):
         place, _, name = str(layer.get(key)).rpartition(":")
         if place.endswith(".py"):

@@ -49,13 +49,6 @@ class Collection:
         counts = np.bincount(self.labels, minlength=len(self.names)).tolist()
         return {name: count for name, count in zip(self.names, counts, strict=True) if count}
 
-    def domain_counts(self) -> dict[str, dict[str, int]]:
-        counts: dict[str, dict[str, int]] = {}
-        for (domain, name), rows in self.cells.items():
-            if domain:
-                counts.setdefault(domain, {})[name] = len(rows)
-        return counts
-
     @cached_property
     def cells(self) -> dict[Cell, np.ndarray]:
         """The rows of each class in each domain that has any."""
@@ -78,13 +71,6 @@ class Collection:
         """In ascending order."""
         parts = [self.cells[cell] for cell in cells if cell in self.cells]
         return np.unique(np.concatenate(parts)) if parts else np.empty(0, dtype=np.int64)
-
-    def fingerprints(self) -> dict[str, int]:
-        """A checksum of each class's images."""
-        sums = [0] * len(self.names)
-        for image, label in zip(self.pixels, self.labels.tolist(), strict=True):
-            sums[label] = zlib.crc32(image.data, sums[label])
-        return dict(zip(self.names, sums, strict=True))
 
     def relabel(self, labels: Mapping[str, int]) -> np.ndarray:
         """Each image's label in a run's registry, or -1 if its class is not in ``labels``."""

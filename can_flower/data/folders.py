@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from can_flower.console import printable
+from can_flower.console import printable, track
 from can_flower.data import depth, duplicates, room
 from can_flower.data.collection import Collection
 from can_flower.data.layouts import Listing
@@ -55,16 +55,16 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 def _decode(listing: Listing, size: int, bits: int | None, target: Path) -> dict[str, list[int] | list[str]]:
     cells, skipped, peaks = [], [], []
     with target.open("wb") as output:
-        for cell, paths in enumerate(listing.files.values()):
-            for path in paths:
-                try:
-                    pixels, peak = decode(path, size, bits)
-                except UnreadableError as error:
-                    skipped.append(str(error))
-                    continue
-                output.write(pixels.tobytes())
-                cells.append(cell)
-                peaks.append(peak)
+        files = [(cell, path) for cell, paths in enumerate(listing.files.values()) for path in paths]
+        for cell, path in track(files, "Reading pictures"):
+            try:
+                pixels, peak = decode(path, size, bits)
+            except UnreadableError as error:
+                skipped.append(str(error))
+                continue
+            output.write(pixels.tobytes())
+            cells.append(cell)
+            peaks.append(peak)
         output.flush()
         os.fsync(output.fileno())
     warnings = [*([] if bits else depth.unused_bits(peaks)), *duplicates.under_two_classes(listing.files)]

@@ -1,6 +1,7 @@
-"""Refusing images that cannot fit, before any is read."""
+"""How much room the machine has, and refusing images that cannot fit before any is read."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -10,22 +11,43 @@ from can_flower.errors import InputError
 
 def check_memory(source: object, count: int, size: int, stored: int) -> None:
     """``stored`` is what the arrays take as they are saved."""
-    needed, free = stored + 3 * count * size**2, psutil.virtual_memory().available
+    needed, free = stored + 3 * count * size**2, min(psutil.virtual_memory().available, memory_limit())
     if needed > free:
         advice = "Lower data.image_size, or save them as files in folders, which need not fit in memory."
-        raise InputError(f"{source}: {_need(count, size, needed)} of memory, and {_amount(free)} is free. {advice}")
+        raise InputError(f"{source}: {_need(count, size, needed)} of memory, and {amount(free)} is free. {advice}")
 
 
 def check_disk(folder: Path, count: int, size: int) -> None:
     needed, free = 3 * count * size**2, shutil.disk_usage(folder).free
     if needed > free:
         advice = "Lower data.image_size, or use a larger disk."
-        raise InputError(f"{_need(count, size, needed)} in {folder}, and {_amount(free)} is free. {advice}")
+        raise InputError(f"{_need(count, size, needed)} in {folder}, and {amount(free)} is free. {advice}")
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The memory, or less if this process's control group or one above it says so, and the swap that it may use."""
+    memory, swap = psutil.virtual_memory().total, psutil.swap_memory().total
+    together = memory + swap
+    with suppress(FileNotFoundError):  # Only Linux has control groups.
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            if controllers in ("", "memory"):
+                for group in (Path(place), *Path(place).parents):
+                    folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
+                    memory = min([memory, *_limits(folder, "memory.max", "memory.limit_in_bytes")])
+                    swap = min([swap, *_limits(folder, "memory.swap.max")])
+                    together = min([together, *_limits(folder, "memory.memsw.limit_in_bytes")])
+    return min(memory + swap, together)
+
+
+def _limits(folder: Path, *names: str) -> list[int]:
+    texts = [(folder / name).read_text().strip() for name in names if (folder / name).exists()]
+    return [int(text) for text in texts if text != "max"]
 
 
 def _need(count: int, size: int, needed: int) -> str:
-    return f"{count:,} images at data.image_size={size} need {_amount(needed)}"
+    return f"{count:,} images at data.image_size={size} need {amount(needed)}"
 
 
-def _amount(count: int) -> str:
+def amount(count: int) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

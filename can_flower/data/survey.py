@@ -9,9 +9,9 @@ from pathlib import Path
 from can_flower.config import MAXIMUM_CLASSES, normal_name
 from can_flower.data import splits
 from can_flower.data.pictures import find_pictures, is_clutter, is_picture
-from can_flower.data.pool import Pool
 from can_flower.data.remarks import some_of
 from can_flower.data.splits import Classes
+from can_flower.data.table_labels import Pool
 from can_flower.data.tables import WORKBOOKS, is_table
 from can_flower.errors import InputError
 

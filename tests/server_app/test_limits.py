@@ -58,7 +58,7 @@ def test_large_pictures_are_refused_by_the_batch_that_a_site_can_fill(require):
     require(8 * one_image, large, "training.precision=bfloat16", images=100)
     require(GIB, large, "model.frozen=true", images=100)
     require(GIB, large, "method.name=closed-form", images=100)
-    with pytest.raises(InputError, match=r"16 images .* data.image_size=1024, needs at least 4.7 GiB.* is 4.7 GiB"):
+    with pytest.raises(InputError, match=r"16 images .* data.image_size=1024, needs at least 5.0 GB.* is 5.0 GB"):
         require(16 * one_image - 1, large, images=100)
 
 
@@ -68,9 +68,9 @@ def test_a_wide_gaussian_head_is_refused(require):
     require(5 * triangle, "method.name=closed-form", wide, tasks=3)
     require(GIB, "method.head=gaussian", wide, tasks=1)
     require(1, wide)
-    with pytest.raises(InputError, match=r"8,192 features needs at least 0.6 GiB.* 0.5 GiB.*method.random_features"):
+    with pytest.raises(InputError, match=r"8,192 features needs at least 671 MB.* 537 MB.*method.random_features"):
         require(GIB // 2, "method.name=closed-form", wide)
-    with pytest.raises(InputError, match=r"at least 3.5 GiB"):  # Six squares of 0.5 GiB, and four triangles.
+    with pytest.raises(InputError, match=r"at least 3.8 GB"):  # Six squares of 537 MB, and four triangles.
         require(GIB, "method.head=gaussian", wide, tasks=2)
     with pytest.raises(InputError, match="524,288 features"):  # 512 maps of 32 × 32.
         require(100 * GIB, "method.head=gaussian", "model.name=acgan", "data.image_size=256")

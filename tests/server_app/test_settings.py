@@ -182,3 +182,8 @@ def test_every_setting_is_documented():
     documented |= set(re.findall(r"^\| `(method\.[\w.]+)`", (ROOT / "docs/methods.md").read_text(), re.MULTILINE))
 
     assert documented - {"base", "by_method"} == keys - {"method"}
+
+
+def test_a_path_that_is_not_text_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"data\.path: a name in .* is not UTF-8"):
+        load_settings("folders", ["data.path=caf\udce9"], tmp_path)
