@@ -1,11 +1,12 @@
 """The Gaussian head: a linear discriminant, solved from sums that sites can add up."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from can_flower.triangles import add_product, as_square, as_triangle, lower_square, triangle_size
 
@@ -55,6 +56,12 @@ class Gaussians(NamedTuple):
     scatter: Tensor
     """A triangle, or the whole square as earlier releases stored it."""
 
+    def padded(self, classes: int) -> "Gaussians":
+        """A copy with rows for at least this many classes."""
+        added = max(0, classes - len(self.counts))
+        counts, means = pad(self.counts, (0, added)), pad(self.means, (0, 0, 0, added))
+        return Gaussians(counts, means, as_triangle(self.scatter).clone())
+
 
 class Drift(NamedTuple):
     """New features ≈ old features @ ``matrix`` + ``shift``, with errors of covariance ``residual``."""
@@ -98,7 +105,7 @@ def move(gaussians: Gaussians, drift: Drift) -> Gaussians:
 def merge(old: Gaussians, new: Gaussians) -> Gaussians:
     """Pool by image count. ``new`` has a row for every class so far, and may bring more of an old one."""
     added = len(new.counts) - len(old.counts)
-    old_counts, old_means = torch.nn.functional.pad(old.counts, (0, added)), new.means.clone()
+    old_counts, old_means = pad(old.counts, (0, added)), new.means.clone()
     old_means[: len(old.means)] = old.means
     counts, gap = old_counts + new.counts, new.means - old_means
     new_share = (new.counts / counts.clamp(min=1))[:, None]
@@ -106,6 +113,26 @@ def merge(old: Gaussians, new: Gaussians) -> Gaussians:
     if (both := old_counts * new.counts > 0).any():
         add_product(scatter, (old_counts[:, None] * new_share * gap)[both], gap[both])
     return Gaussians(counts, old_means + new_share * gap, scatter)
+
+
+def fold(gaussians: Gaussians, *, into: int, others: Sequence[int]) -> Gaussians:
+    """As if the others' images had the label ``into``: the scatter gains that of the means about their own mean."""
+    labels = [into, *others]
+    counts, means, scatter = gaussians.padded(max(labels) + 1)
+    total = counts[labels].sum()
+    mean = counts[labels] @ means[labels] / total.clamp(min=1)
+    gaps = means[labels] - mean
+    add_product(scatter, counts[labels, None] * gaps, gaps)
+    counts[labels], means[labels] = 0, 0
+    counts[into], means[into] = total, mean
+    return Gaussians(counts, means, scatter)
+
+
+def without(gaussians: Gaussians, *, label: int) -> Gaussians:
+    """With no images of a class. Its part of the scatter is not known, so the covariance stays as it is."""
+    counts, means, scatter = gaussians.padded(label + 1)
+    counts[label], means[label] = 0, 0
+    return Gaussians(counts, means, scatter.mul_(counts.sum() / gaussians.counts.sum().clamp(min=1)))
 
 
 def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float) -> Tensor:

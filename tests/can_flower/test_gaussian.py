@@ -81,3 +81,22 @@ def test_a_mirrored_descriptor_cannot_tell_left_from_right():
 
     assert model.backbone(images).shape == (2, 3 * (16 + 32 + 64 + 128))
     torch.testing.assert_close(model.backbone(images), model.backbone(images.flip(3)))
+
+
+def test_folding_classes_adds_the_scatter_of_their_means():
+    # 0, 2, 4 and 8 have the mean 3.5, and 12.25 + 2.25 + 0.25 + 20.25 = 35 about it. The third class adds 2.
+    gaussians = gaussian.gaussians_of(moments([0, 0, 1, 1, 2, 2], [[0], [2], [4], [8], [9], [11]], classes=3))
+
+    counts, means, scatter = gaussian.fold(gaussians, into=1, others=[0, 3])
+
+    assert (counts.tolist(), means[:, 0].tolist(), scatter.item()) == ([0, 4, 2, 0], [0, 3.5, 10, 0], 37)
+    assert gaussians.scatter.item() == 12
+
+
+def test_dropping_a_class_keeps_the_covariance():
+    # The scatter is 10 for 4 images, so 5 for the 2 that are left.
+    counts, means, scatter = gaussian.without(
+        gaussian.gaussians_of(moments([0, 0, 1, 1], [[0], [2], [4], [8]])), label=0
+    )
+
+    assert (counts.tolist(), means[:, 0].tolist(), scatter.item()) == ([0, 2], [0, 6], 5)
