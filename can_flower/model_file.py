@@ -1,6 +1,7 @@
 """model.safetensors: a model's weights, its description and a checksum of both."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,24 @@ def read_model(path: Path) -> tuple[dict[str, Any], Tensors]:
         raise InputError(f"There is no {path}. A run writes it when its first task is finished.")
     data = path.read_bytes()
     try:
-        weights = load(data)
-        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        description = json.loads(header["__metadata__"]["can_flower"])
+        description, weights = _parts(data)
         require_intact(data, description, path)
         if description["format"] > FORMAT:
             raise InputError(f"{path} has format {description['format']}. Upgrade can-flower to open it.")
     except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged, or is not a can-flower model: {error}") from None
     return description, weights
+
+
+def without_classes(model: bytes, names: Collection[str]) -> bytes:
+    """The model with no row in its head for these classes."""
+    description, weights = _parts(model)
+    labels = [label for label, name in enumerate(description["classes"]) if name not in names]
+    head = {name: weights[name][labels] for name in ("head.weight", "head.bias")}
+    return model_bytes(description | {"classes": [description["classes"][label] for label in labels]}, weights | head)
+
+
+def _parts(model: bytes) -> tuple[dict[str, Any], Tensors]:
+    weights = load(model)
+    header = json.loads(model[8 : 8 + int.from_bytes(model[:8], "little")])
+    return json.loads(header["__metadata__"]["can_flower"]), weights
