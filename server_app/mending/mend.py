@@ -1,0 +1,94 @@
+"""What every mend does: it opens a finished run, and stores the changed one."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from can_flower.config import Settings, is_own_backbone
+from can_flower.console import say
+from can_flower.data.tasks import registry
+from can_flower.errors import InputError
+from can_flower.messages import Payload
+from can_flower.model_file import MODEL_FILE
+from can_flower.predictor import serialise
+from can_flower.storage import write_atomically
+from server_app.runs.changes import REPORT, changing, files_of
+from server_app.runs.directory import RunDirectory, model_after, opened
+from server_app.runs.results import write_results
+from server_app.runs.sealed_report import write_sealed_report
+from strategies.parts.gaussian_head import stored_head
+
+CALIBRATION = "The temperature and the novelty threshold, if the model has them, are not fitted again."
+
+
+@contextmanager
+def mending(path: Path) -> Iterator[RunDirectory]:
+    with opened(path) as run:
+        run.require_finished()
+        yield run
+
+
+def note(run: RunDirectory, change: str, **details: Any) -> None:
+    """Add to the list ``mends`` of results.json."""
+    entry = {"change": change, **details, "after_task": run.checkpoint.task}
+    run.checkpoint.values.setdefault("records", {}).setdefault("mends", []).append(entry)
+
+
+def head_state(run: RunDirectory) -> Payload:
+    if "gaussians" not in run.checkpoint.bundles:
+        raise InputError(
+            f"The model in {run.path} has a trained head, whose classes can only be renamed. "
+            "merge and drop need a run with method.head=gaussian, such as one of can-plus or closed-form."
+        )
+    return Payload(run.checkpoint.values, {name: run.bundle(digest) for name, digest in run.checkpoint.bundles.items()})
+
+
+def store_head(run: RunDirectory, state: Payload, backbone: str | None, *, erase: bool = False) -> None:
+    """Store the run with the model that ``state`` gives. No figure of the model before it stays current."""
+    checkpoint, settings = run.checkpoint, _with_named_backbone(run.manifest.settings, backbone)
+    model = run.without_retired(serialise(stored_head(settings, state), registry(run.manifest.tasks), settings))
+    last = checkpoint.task - 1
+    checkpoint.accuracy[last], checkpoint.overall_accuracy[last] = [None] * checkpoint.task, None
+    checkpoint.top_k_accuracy[last] = checkpoint.task_id_accuracy[last] = None
+    checkpoint.evaluation, checkpoint.sites = None, {}
+    store(run, {MODEL_FILE: model, model_after(last): model}, state, erase=erase)
+    say(f"The last task's figures are now empty. To measure: {run.command('evaluate')} FOLDER")
+
+
+def store(run: RunDirectory, models: Mapping[str, bytes], state: Payload | None = None, *, erase: bool = False) -> None:
+    """Put ``run``, as it is in memory, in the place of the one on disk. ``erase`` leaves no earlier model."""
+    with changing(run.path, undoable=not erase) as staged:
+        new = RunDirectory(staged, run.manifest, run.checkpoint)
+        outdated = [*map(model_after, range(run.checkpoint.task))] if erase else models
+        lasting = run.checkpoint.lasting_files
+        new.checkpoint.files = {name: digest for name, digest in lasting.items() if name not in outdated}
+        for name in files_of(staged, ["tasks"]) if erase else ():
+            (staged / name).unlink()
+        for name, model in models.items():
+            write_atomically(staged / name, model)
+        if state:
+            new.checkpoint.bundles = {name: new.objects.put(bundle) for name, bundle in state.bundles.items()}
+            new.objects.keep_only([new.checkpoint.model, *new.checkpoint.bundles.values()])
+        if (staged / REPORT).exists():
+            write_sealed_report(run, staged / REPORT)
+        new.save_manifest()
+        write_results(new, "finished")
+        new.record_files()
+
+
+def _with_named_backbone(settings: Settings, backbone: str | None) -> Settings:
+    """Only the caller may name code to run."""
+    name = settings.model.name
+    if not is_own_backbone(name):
+        if backbone is not None:
+            raise InputError(f"This run needs no backbone to be named: its own is {name}.")
+        return settings
+    if not (backbone and is_own_backbone(backbone)):
+        naming = f"--backbone {shlex.quote(name)}"
+        raise InputError(f"This run's backbone is code, which runs only if you name it. If you trust it, add: {naming}")
+    file, _, function = backbone.rpartition(":")
+    name = f"{Path(os.path.expanduser(file)).absolute()}:{function}"  # noqa: PTH111
+    return settings.model_copy(update={"model": settings.model.model_copy(update={"name": name})})

@@ -1,0 +1,105 @@
+"""Class names, wherever a run keeps them.
+
+A label never changes, since teachers, pools and the sites' own state go by label. A class that leaves the model is
+*retired*: its label stays in training under a name that no folder has, and the published head has no row for it.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from can_flower.config import normal_name
+from can_flower.data.tasks import registry
+from can_flower.errors import InputError, suggestion
+from server_app.runs.directory import Manifest, RunDirectory
+
+Names = Mapping[str, str]
+"""From a name to a new one. Those that are not in it stay."""
+
+
+def find_class(run: RunDirectory, typed: str) -> str:
+    name, aliases = normal_name(typed), run.manifest.aliases
+    if name in run.classes:
+        return name
+    hint = f" It is now {aliases[name]!r}." if aliases.get(name) in run.classes else suggestion(name, run.classes)
+    raise InputError(f"The model in {run.path} has no class {name!r}.{hint}")
+
+
+def alike(name: str, others: Sequence[str]) -> str | None:
+    """The first of the others that differs from this name at most in case or edge spaces."""
+    return next((other for other in others if other.strip().casefold() == name.strip().casefold()), None)
+
+
+def retire(run: RunDirectory, names: Sequence[str], cause: str) -> dict[str, str]:
+    """The names under which these classes' labels go on."""
+    taken, retired = {*registry(run.manifest.tasks), *run.manifest.aliases}, {}
+    for name in names:
+        choices = (f"{name} ({cause}{f', {number}' if number > 1 else ''})" for number in count(1))
+        retired[name] = next(choice for choice in choices if choice not in taken)
+    run.checkpoint.values["retired"] = [*run.retired, *retired.values()]
+    return retired
+
+
+def name_labels(run: RunDirectory, names: Names, merged: Names | None = None) -> None:
+    """Give labels new names. A task with a class of ``merged`` also gets the class that now has its images."""
+
+    def named(task: list[str]) -> list[str]:
+        heirs = [merged[name] for name in task if name in merged] if merged else []
+        return registry([[names.get(name, name) for name in task], heirs])
+
+    for stage in run.manifest.stages:
+        stage.tasks = list(map(named, stage.tasks))
+        if listed := stage.settings.tasks.classes:
+            tasks = stage.settings.tasks.model_copy(update={"classes": list(map(named, listed))})
+            stage.settings = stage.settings.model_copy(update={"tasks": tasks})
+    if experts := run.checkpoint.values.get("records", {}).get("experts"):
+        experts[:] = [_keyed(each, names) if isinstance(each, dict) else each for each in experts]
+    if evaluation := run.checkpoint.evaluation:
+        evaluation["classes"] = _keyed(evaluation["classes"], names)
+        confusion = {true: _keyed(row, names) for true, row in evaluation["confusion"].items()}
+        evaluation["confusion"] = _keyed(confusion, names)
+
+
+def redirect_folders(manifest: Manifest, names: Names) -> None:
+    """From now on, images under these names belong to the new ones. A class's present name is never an alias."""
+    aliases = {old: names.get(now, now) for old, now in manifest.aliases.items()} | dict(names)
+    manifest.aliases = {old: now for old, now in aliases.items() if old not in names.values()}
+    latest: dict[Any, dict[str, int]] = {}
+    for stage in manifest.stages:
+        domains = stage.settings.data.domains
+        stage.fingerprints = _summed(stage.fingerprints, latest.setdefault(stage.place, {}), names, domains)
+        for site, checksums in stage.learnt.items():
+            stage.learnt[site] = _summed(checksums, latest.setdefault((stage.place, site), {}), names, domains)
+
+
+def _summed(checksums: dict[str, int], latest: dict[str, int], names: Names, domains: bool) -> dict[str, int]:
+    """A class of several folders has the sum of their checksums. ``latest`` gathers those of the stages so far."""
+
+    def renamed(key: str) -> str:
+        domain, slash, name = key.partition("/") if domains and "/" in key else ("", "", key)
+        return domain + slash + names.get(name, name)
+
+    latest |= checksums
+    sums = dict.fromkeys(map(renamed, checksums), 0)
+    for key, checksum in latest.items():
+        if renamed(key) in sums:
+            sums[renamed(key)] += checksum
+    return sums
+
+
+def _keyed(table: Mapping[str, Any], names: Names) -> dict[str, Any]:
+    return {names.get(name, name): value for name, value in table.items()}
+
+
+def check_new_classes(run: RunDirectory) -> None:
+    """Refuse an extension's class that would pass for a retired label, or that misses an old name by its case."""
+    known = {name for stage in run.manifest.stages[:-1] for task in stage.tasks for name in task}
+    aliases = run.manifest.aliases
+    for name in registry(run.manifest.stages[-1].tasks):
+        if name in run.retired:
+            raise InputError(f"{name!r} is the run's own name for a class that has left the model. Choose another.")
+        if name not in known and (old := alike(name, list(aliases))):
+            raise InputError(
+                f"The class {name!r} differs only in case or spaces from {old!r}, which is now {aliases[old]!r}. "
+                "Rename it: to one of these if they are one class, or else to another name."
+            )
