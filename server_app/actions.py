@@ -11,14 +11,17 @@ from typing import Any
 
 from can_flower.config import Published, Settings, is_own_backbone
 from can_flower.console import say
+from can_flower.data.tasks import registry
 from can_flower.errors import FederationError, InputError
 from can_flower.imports import require_extra
 from can_flower.models.classifier import with_published
+from server_app.mending.names import check_new_classes
 from server_app.methods import find_method
 from server_app.runner import Runner
-from server_app.runs.directory import RunDirectory, Stage, locked, require_unused
-from server_app.runs.report import write_report
+from server_app.runs.changes import REPORT, changing
+from server_app.runs.directory import RunDirectory, Stage, locked, opened, require_unused
 from server_app.runs.results import show_results, write_results
+from server_app.runs.sealed_report import seal_report, write_sealed_report
 from server_app.settings import OPERATIONAL, Layer, as_layer, build, changes
 
 Launch = Callable[[Runner], None]
@@ -30,6 +33,18 @@ FROZEN = (
     *("model.published", *Published.dotted_keys("model.published.")),
     *("data.image_size", "data.mean", "data.std", "data.bits", "report.top_k", "method.patches"),
 )
+
+
+class Extension(RunDirectory):
+    """A run with a new stage. As that is first stored, the run as it was is kept for ``undo``."""
+
+    def save_manifest(self) -> None:
+        if self.planned:
+            return super().save_manifest()
+        check_new_classes(self)
+        with changing(self.path, undoable=True) as staged:
+            RunDirectory(staged, self.manifest, self.checkpoint).save_manifest()
+        self.planned = True
 
 
 def fresh_directory(parent: Path, settings: Settings) -> Path:
@@ -53,9 +68,7 @@ def run(settings: Settings, path: Path, launch: Launch) -> dict[str, Any]:
 
 
 def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
-    RunDirectory.open(path)  # Leave no lock file in what is not a run.
-    with locked(path):
-        directory = RunDirectory.open(path)
+    with opened(path) as directory:
         stage = directory.manifest.stages[-1]
         settings = build([as_layer(stage.settings), overrides])
         if changed := [key for key in _changes(stage.settings, settings) if key not in OPERATIONAL]:
@@ -63,7 +76,7 @@ def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
         if directory.finished:
             say("The run has no task left to learn.")
             if settings.report.html:
-                write_report(directory)
+                write_sealed_report(directory, path / REPORT)
             return _conclude(directory)
         _require_named(settings, overrides)
         stage.settings = settings
@@ -72,11 +85,8 @@ def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
 
 def extend(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
     """The manifest gains the new stage only once its tasks are known, so bad input leaves the run as it was."""
-    RunDirectory.open(path)
-    with locked(path):
-        directory = RunDirectory.open(path)
-        if not directory.finished:
-            raise InputError(f"The run in {path} is not finished. Resume it first.")
+    with opened(path) as directory:
+        directory.require_finished()
         before = directory.manifest.settings
         carried = as_layer(before) | dict.fromkeys(("tasks.count", "tasks.classes", "tasks.domains", "data.classes"))
         settings = build([carried, overrides])
@@ -84,8 +94,15 @@ def extend(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
         if changed := [key for key in _changes(before, settings) if key in frozen]:
             raise InputError(f"extend cannot change {changed[0]}: the stored model depends on it.")
         _require_named(settings, overrides)
-        directory.manifest.stages.append(Stage(settings=settings))
-        return _carry_out(directory, launch)
+        directory.manifest.stages.append(Stage(settings=_by_present_names(settings, directory.manifest.aliases)))
+        return _carry_out(Extension(path, directory.manifest, directory.checkpoint), launch)
+
+
+def _by_present_names(settings: Settings, aliases: dict[str, str]) -> Settings:
+    if not settings.tasks.classes:
+        return settings
+    classes = [registry([[aliases.get(name, name) for name in task]]) for task in settings.tasks.classes]
+    return settings.model_copy(update={"tasks": settings.tasks.model_copy(update={"classes": classes})})
 
 
 def _changes(before: Settings, after: Settings) -> list[str]:
@@ -113,14 +130,19 @@ def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
             write_results(directory, "running")
         launch(runner)
     except BaseException as error:
-        if len(stages) == 1 or stages[-1].tasks:
+        if len(stages) == 1 or directory.planned:
             with suppress(OSError):
                 write_results(directory, "failed", str(error) or type(error).__name__)
         else:
             directory.clear_cache()
-        if isinstance(error, FederationError | OSError) and stages[-1].tasks:
-            advice = f"To go on from the last checkpoint: can-flower resume {shlex.quote(str(directory.path))}"
-            raise FederationError(f"{error}\n{advice}") from None
+        if not directory.planned:
+            raise
+        way_back = f"\nTo take the extension back: {directory.command('undo')}" if directory.undoable else ""
+        if isinstance(error, FederationError | OSError):
+            way_on = f"To go on from the last checkpoint: {directory.command('resume')}"
+            raise FederationError(f"{error}\n{way_on}{way_back}") from None
+        if isinstance(error, InputError) and way_back:
+            raise type(error)(f"{error}{way_back}") from None
         raise
     return _conclude(directory)
 
@@ -128,6 +150,8 @@ def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
 def _conclude(directory: RunDirectory) -> dict[str, Any]:
     directory.clear_cache()
     results = write_results(directory, "finished")
+    seal_report(directory)
+    directory.record_files()
     show_results(results)
     say(f"Finished: {directory.path}")
     return results
