@@ -1,5 +1,6 @@
 """What each command does. Each imports what it needs, so that ``--help`` is quick."""
 
+import errno
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from can_flower import load_model
-from can_flower.console import printable, say
+from can_flower.console import printable, say, warn
 from can_flower.errors import InputError
 from server_app.methods import METHODS
 from server_app.settings import absolute, load_settings, parse_overrides
@@ -75,19 +76,76 @@ def check(arguments: Namespace) -> None:
 
 def report(arguments: Namespace) -> None:
     """Write each run's report.html anew, and for several runs a comparison. Print the paths."""
+    from server_app.runs.changes import REPORT
     from server_app.runs.comparison import write_comparison
     from server_app.runs.directory import RunDirectory
-    from server_app.runs.report import write_report
     from server_app.runs.results import results_of
+    from server_app.runs.sealed_report import write_sealed_report
 
-    runs, target = {name: RunDirectory.open(_path(name)) for name in arguments.directories}, _path(arguments.out)
-    if len(runs) > 1 and target.exists() and (target.is_dir() or target.suffix.lower() != ".html"):
+    runs = {name: RunDirectory.open(_path(name)) for name in arguments.directories}
+    several, target = len(runs) > 1, _path(arguments.out or "comparison.html")
+    if (several or arguments.out) and target.exists() and (target.is_dir() or target.suffix.lower() != ".html"):
         raise InputError(f"{target} exists and is not an .html file.")
     for each in runs.values():
-        print(write_report(each))
-    if len(runs) > 1:
+        each.check_log()
+        page = target if arguments.out and not several else each.path / REPORT
+        try:
+            write_sealed_report(each, page)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            if not several:
+                raise InputError(f"Cannot write {page}: {error.strerror}. Name another file with --out FILE.") from None
+            warn(f"Cannot write {page}: {error.strerror}.")
+        else:
+            print(page)
+    if several:
         write_comparison(target, "Comparison", {"": {name: [results_of(each, "")] for name, each in runs.items()}})
         print(target)
+
+
+def undo(arguments: Namespace) -> None:
+    """Take back the last extend, rename, merge or drop, finished or not."""
+    from server_app.mending.undo import undo
+
+    undo(_path(arguments.directory))
+
+
+def classes(arguments: Namespace) -> None:
+    """List the model's classes, or change them: rename OLD NEW, merge NAME OTHER ..., drop NAME."""
+    from can_flower.model_file import MODEL_FILE, read_model
+    from server_app.mending import classes
+
+    path, backbone = _path(arguments.directory), arguments.backbone
+    match arguments.change:
+        case [] | ["rename", _, _] if backbone:
+            raise InputError("Only merge and drop take --backbone.")
+        case []:
+            for name in read_model(path / MODEL_FILE)[0]["classes"]:
+                print(printable(name).replace("\n", "\\n"))
+        case ["rename", old, new]:
+            classes.rename(path, old, new)
+        case ["merge", name, *others] if others:
+            classes.merge(path, name, others, backbone)
+        case ["drop", name]:
+            classes.drop(path, name, backbone)
+        case _:
+            forms = "rename OLD NEW, merge NAME OTHER ... or drop NAME"
+            raise InputError(f"Expected {forms}, not {' '.join(arguments.change)!r}. Quote a name that has spaces.")
+
+
+def withdraw(arguments: Namespace) -> None:
+    """Remove a site's share from a closed-form model whose shares were kept. This cannot be undone."""
+    from server_app.mending.withdrawal import withdraw
+
+    withdraw(_path(arguments.directory), arguments.site, arguments.backbone)
+
+
+def verify(arguments: Namespace) -> None:
+    """Check every stored byte of a run, and name what is damaged."""
+    from server_app.mending.verification import verify
+
+    verify(_path(arguments.directory))
 
 
 def sweep(arguments: Namespace) -> None:

@@ -43,7 +43,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     check.add_argument("folder", metavar="FOLDER")
     check.add_argument("--domains", action="store_true", help="the folder holds <domain>/<class>/")
     report.add_argument("directories", nargs="+", metavar="DIR")
-    report.add_argument("--out", default="comparison.html", metavar="FILE", help="for the comparison of several runs")
+    report.add_argument("--out", metavar="FILE", help="for one run's report, or for the comparison of several")
     sweep.add_argument("file", metavar="FILE", help="a sweep file, or the name of one of ours")
     sweep.add_argument("overrides", nargs="*", default=[], metavar="key=value")
     sweep.add_argument("--out", required=True, metavar="DIR")
@@ -51,6 +51,13 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     sweep.add_argument("--only", nargs="+", default=[], metavar="LABEL", help="these methods or settings alone")
     sweep.add_argument("--seeds", nargs="+", type=int, metavar="SEED")
     sweep.add_argument("--jobs", type=int, metavar="N", help="runs at once; by default one per GPU, or else per core")
+    classes, withdraw = command(commands.classes), command(commands.withdraw)
+    for subparser in (classes, withdraw, command(commands.undo), command(commands.verify)):
+        subparser.add_argument("directory", metavar="DIR")
+    classes.add_argument("change", nargs="*", default=[], metavar="CHANGE", help="rename, merge or drop, and the names")
+    withdraw.add_argument("site", metavar="SITE")
+    for subparser in (classes, withdraw):
+        subparser.add_argument("--backbone", metavar="FILE.py:FUNCTION", help="for a model on your own backbone")
     command(commands.worker).add_argument("socket", metavar="SOCKET")
     command(commands.methods)
     return parser, subparsers.choices
@@ -64,6 +71,7 @@ def execute(arguments: Sequence[str]) -> int:
         parsed = parser.parse_args(arguments)
     try:
         parsed.handler(parsed)
+        sys.stdout.flush()  # Output that fits the buffer meets a full disk only here.
     except BrokenPipeError:
         return 141
     except (InputError, FederationError, OSError) as error:
