@@ -41,7 +41,7 @@ def without_classes(model: bytes, names: Collection[str]) -> bytes:
     """The model with no row in its head for these classes."""
     description, weights = _parts(model)
     labels = [label for label, name in enumerate(description["classes"]) if name not in names]
-    head = {name: weights[name][labels] for name in ("head.weight", "head.bias")}
+    head = {name: rows[labels] for name, rows in weights.items() if name.startswith("head.")}
     return model_bytes(description | {"classes": [description["classes"][label] for label in labels]}, weights | head)
 
 

@@ -46,7 +46,7 @@ def head_state(run: RunDirectory) -> Payload:
     return Payload(run.checkpoint.values, {name: run.bundle(digest) for name, digest in run.checkpoint.bundles.items()})
 
 
-def store_head(run: RunDirectory, state: Payload, backbone: str | None, *, erase: bool = False) -> None:
+def store_head(run: RunDirectory, state: Payload, backbone: str | None, withdrawn: str | None = None) -> None:
     """Store the run with the model that ``state`` gives. No figure of the model before it stays current."""
     checkpoint, settings = run.checkpoint, _with_named_backbone(run.manifest.settings, backbone)
     model = run.without_retired(serialise(stored_head(settings, state), registry(run.manifest.tasks), settings))
@@ -54,19 +54,24 @@ def store_head(run: RunDirectory, state: Payload, backbone: str | None, *, erase
     checkpoint.accuracy[last], checkpoint.overall_accuracy[last] = [None] * checkpoint.task, None
     checkpoint.top_k_accuracy[last] = checkpoint.task_id_accuracy[last] = None
     checkpoint.evaluation, checkpoint.sites = None, {}
-    store(run, {MODEL_FILE: model, model_after(last): model}, state, erase=erase)
+    store(run, {MODEL_FILE: model, model_after(last): model}, state, withdrawn)
     say(f"The last task's figures are now empty. To measure: {run.command('evaluate')} FOLDER")
 
 
-def store(run: RunDirectory, models: Mapping[str, bytes], state: Payload | None = None, *, erase: bool = False) -> None:
-    """Put ``run``, as it is in memory, in the place of the one on disk. ``erase`` leaves no earlier model."""
-    with changing(run.path, undoable=not erase) as staged:
-        new = RunDirectory(staged, run.manifest, run.checkpoint)
-        outdated = [*map(model_after, range(run.checkpoint.task))] if erase else models
-        lasting = run.checkpoint.lasting_files
-        new.checkpoint.files = {name: digest for name, digest in lasting.items() if name not in outdated}
-        for name in files_of(staged, ["tasks"]) if erase else ():
-            (staged / name).unlink()
+def store(
+    run: RunDirectory, models: Mapping[str, bytes], state: Payload | None = None, withdrawn: str | None = None
+) -> None:
+    """Put ``run``, as it is in memory, in the place of the one on disk.
+
+    With a ``withdrawn`` site, no earlier model is left, nothing to undo, and none of that site's own files.
+    """
+    erased = () if withdrawn is None else ("tasks/", f"sites/{withdrawn}/")
+    with changing(run.path, undoable=not erased) as staged:
+        new, lasting = RunDirectory(staged, run.manifest, run.checkpoint), run.checkpoint.lasting_files
+        new.checkpoint.files = {name: lasting[name] for name in lasting.keys() - models if not name.startswith(erased)}
+        for name in files_of(staged):
+            if name.startswith(erased):
+                (staged / name).unlink()
         for name, model in models.items():
             write_atomically(staged / name, model)
         if state:

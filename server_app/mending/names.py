@@ -11,7 +11,7 @@ from typing import Any
 from can_flower.config import normal_name
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError, suggestion
-from server_app.runs.directory import Manifest, RunDirectory
+from server_app.runs.directory import Manifest, RunDirectory, Stage
 
 Names = Mapping[str, str]
 """From a name to a new one. Those that are not in it stay."""
@@ -66,21 +66,19 @@ def redirect_folders(manifest: Manifest, names: Names) -> None:
     manifest.aliases = {old: now for old, now in aliases.items() if old not in names.values()}
     latest: dict[Any, dict[str, int]] = {}
     for stage in manifest.stages:
-        domains = stage.settings.data.domains
-        stage.fingerprints = _summed(stage.fingerprints, latest.setdefault(stage.place, {}), names, domains)
-        for site, checksums in stage.learnt.items():
-            stage.learnt[site] = _summed(checksums, latest.setdefault((stage.place, site), {}), names, domains)
+        stage.fingerprints = _summed(stage, latest.setdefault(stage.place, {}), names)
 
 
-def _summed(checksums: dict[str, int], latest: dict[str, int], names: Names, domains: bool) -> dict[str, int]:
+def _summed(stage: Stage, latest: dict[str, int], names: Names) -> dict[str, int]:
     """A class of several folders has the sum of their checksums. ``latest`` gathers those of the stages so far."""
+    data = stage.settings.data
 
     def renamed(key: str) -> str:
-        domain, slash, name = key.partition("/") if domains and "/" in key else ("", "", key)
-        return domain + slash + names.get(name, name)
+        *site_and_domain, name = key.split("/", data.site_folders + data.domains)
+        return "/".join([*site_and_domain, names.get(name, name)])
 
-    latest |= checksums
-    sums = dict.fromkeys(map(renamed, checksums), 0)
+    latest |= stage.fingerprints
+    sums = dict.fromkeys(map(renamed, stage.fingerprints), 0)
     for key, checksum in latest.items():
         if renamed(key) in sums:
             sums[renamed(key)] += checksum

@@ -31,11 +31,11 @@ def withdraw(path: Path, site: str, backbone: str | None = None) -> None:
         state.bundles["gaussians"] = Bundle.of(gaussians._asdict())
         lost = [name for name, was, now in zip(classes, before, gaussians.counts, strict=True) if was and not now]
         names.name_labels(run, names.retire(run, lost, "withdrawn"))
-        for stage in run.manifest.stages:
-            stage.learnt.pop(site, None)
+        for stage in (stage for stage in run.manifest.stages if stage.settings.data.site_folders):
+            stage.fingerprints = {key: each for key, each in stage.fingerprints.items() if key.split("/")[0] != site}
         note(run, "withdraw", site=site, classes=lost, accuracy_before=run.checkpoint.overall_accuracy[-1])
         run.clear_cache()
-        store_head(run, state, backbone, erase=True)
+        store_head(run, state, backbone, withdrawn=site)
     say(f"The share of {site} is gone. So are the models of earlier tasks and all that undo could bring back.")
     if lost:
         say(f"No other site had {', '.join(map(repr, lost))}, which the model no longer has.")
@@ -43,3 +43,5 @@ def withdraw(path: Path, site: str, backbone: str | None = None) -> None:
         say("The patch filters stay as the first task's sites shaped them. Only a new run removes that.")
     say(f"{CALIBRATION} They and the earlier figures were computed with the help of {site}.")
     say(f"Copies and exports of the model keep the share. If {site} takes part in a later extend, it gets a new one.")
+    if run.manifest.settings.data.site_folders:
+        say(f"To keep it out, move its folder out of {run.manifest.settings.data.path}.")

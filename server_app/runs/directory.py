@@ -1,6 +1,7 @@
 """The run directory, format 1. docs/runs.md describes it."""
 
 import json
+import re
 import shlex
 import shutil
 import uuid
@@ -125,8 +126,9 @@ class Checkpoint(Versioned):
 
     @property
     def lasting_files(self) -> dict[str, str]:
-        """Those that more training leaves as they are."""
-        return {name: digest for name, digest in self.files.items() if name.startswith(("tasks/", "tensorboard/"))}
+        """Those that are written once, so that more training leaves them as they are."""
+        lasting = re.compile("tasks/|tensorboard/|sites/[^/]+/learnt/")
+        return {name: digest for name, digest in self.files.items() if lasting.match(name)}
 
 
 class RunDirectory:

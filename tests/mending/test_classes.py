@@ -7,7 +7,7 @@ import torch
 
 from can_flower import load_model
 from can_flower.model_file import read_model
-from server_app.mending.names import name_labels, redirect_folders
+from server_app.mending.names import redirect_folders
 from server_app.runs.directory import Manifest, RunDirectory, Stage
 from server_app.settings import load_settings
 from tests import support
@@ -35,19 +35,9 @@ def test_rename_changes_only_names_and_does_so_everywhere(reference, tmp_path, c
     after = support.results(run)
     assert after.pop("mends") == [{"change": "rename", "classes": [old, "<café>"], "after_task": 3}]
     assert after == json.loads(json.dumps(before).replace(f'"{old}"', '"<café>"'))
+    assert "<café>" in after["evaluation"]["classes"]
     assert "&lt;café&gt;" in (run / "report.html").read_text()
     command("verify", run)
-
-
-def test_rename_reaches_the_last_models_figures(closed):
-    run = RunDirectory.open(closed)
-    run.checkpoint.evaluation = {"classes": {"red": 1, "blue": 2}, "confusion": {"red": {"red": 3}, "blue": {"red": 4}}}
-
-    name_labels(run, {"red": "rot"})
-
-    assert run.checkpoint.evaluation["classes"] == {"rot": 1, "blue": 2}
-    assert run.checkpoint.evaluation["confusion"] == {"rot": {"rot": 3}, "blue": {"rot": 4}}
-    assert run.manifest.settings.tasks.classes == [["rot", "green"], ["blue", "pink"]]
 
 
 def test_a_later_folder_under_any_old_name_finds_its_class(run, tmp_path, command):
@@ -58,6 +48,7 @@ def test_a_later_folder_under_any_old_name_finds_its_class(run, tmp_path, comman
     results = support.extend(run, f"data.path={tmp_path}/new", "tasks.classes=[[red,rot,green,blue]]")
 
     assert RunDirectory.open(run).manifest.aliases == {"red": "rouge", "rot": "rouge", "green": "Green", "bleu": "blue"}
+    assert RunDirectory.open(run).manifest.stages[0].settings.tasks.classes == [["rouge", "Green"], ["blue", "pink"]]
     assert results["tasks"][-1] == ["rouge", "Green", "blue"] and None not in results["accuracy"][-1]
     assert load_model(run).classes == ["rouge", "Green", "blue", "pink"]
 
@@ -87,22 +78,19 @@ def test_a_folder_that_would_miss_its_class_is_refused(run, tmp_path, command, f
     assert content(run) == before
 
 
-def test_checksums_of_merged_classes_add_up_by_place_and_site(tmp_path):
-    settings = load_settings("demo", [], tmp_path)
-    domains = load_settings("demo", ["data.path=domains", "data.domains=true", "tasks.count=null"], tmp_path)
+def test_checksums_of_merged_classes_add_up_within_a_place_site_and_domain(tmp_path):
+    plain = load_settings("demo", [], tmp_path)
+    layout = ["data.path=sites", "data.site_folders=true", "data.domains=true", "tasks.count=null"]
     stages = [
-        Stage(settings=settings, fingerprints={"a": 1, "c": 2}, learnt={"north": {"a": 10}, "south": {"b": 20}}),
-        Stage(settings=settings, fingerprints={"b": 4}, learnt={"north": {"b": 40}}),
-        Stage(settings=domains, fingerprints={"x/a": 8, "x/b": 16, "b/c": 32}),
+        Stage(settings=plain, fingerprints={"a": 1, "c/b": 2}),
+        Stage(settings=plain, fingerprints={"b": 4}),
+        Stage(settings=load_settings("demo", layout, tmp_path), fingerprints={"n/x/a": 8, "n/x/b": 16, "b/b/b": 32}),
     ]
 
     redirect_folders(manifest := Manifest(stages=stages), {"b": "a"})
 
-    assert [stage.fingerprints for stage in manifest.stages] == [{"a": 1, "c": 2}, {"a": 5}, {"x/a": 24, "b/c": 32}]
-    assert [stage.learnt for stage in manifest.stages[:2]] == [
-        {"north": {"a": 10}, "south": {"a": 20}},
-        {"north": {"a": 50}},
-    ]
+    summed = [stage.fingerprints for stage in manifest.stages]
+    assert summed == [{"a": 1, "c/b": 2}, {"a": 5}, {"n/x/a": 24, "b/b/a": 32}]
 
 
 @pytest.mark.parametrize("shares", ["true", "false"])
@@ -137,6 +125,7 @@ def test_figures_of_the_model_before_a_mend_do_not_pass_for_current(run, command
     after = support.results(run)
     assert after["accuracy"] == [before["accuracy"][0], [None, None]]
     assert {after[key] for key in after if key.startswith("final_")} == {None} == {after["average_accuracy"]}
+    assert before["evaluation"] and before["sites"] and (after["evaluation"], after["sites"]) == (None, {})
     assert after["mends"][0]["accuracy_before"] == before["final_accuracy"] == 100
     assert 'id="final"' not in (run / "report.html").read_text()
 

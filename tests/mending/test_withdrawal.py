@@ -40,6 +40,26 @@ def test_withdraw_gives_the_model_of_a_run_without_that_site(config, tmp_path, c
     assert_same_head(run, other)
 
 
+def test_a_simulated_site_leaves_no_record_of_its_images(config, tmp_path, command):
+    for site, names in HELD.items():
+        support.write_folders(tmp_path / "sites" / site, names, train=30, test=2, seed=ord(site[0]))
+    options = (*CLOSED, "method.keep_shares=true", f"data.path={tmp_path}/sites", "data.site_folders=true")
+    run, other = tmp_path / "run", tmp_path / "other"
+    support.train(config, run, *options, "tasks.count=2")
+    calibration = load_model(run).model.calibration
+    assert calibration and (run / "sites/south").exists()
+
+    assert "move its folder" in command("withdraw", run, "south")
+
+    assert not (run / "sites/south").exists() and b"south" not in (run / "manifest.json").read_bytes()
+    assert load_model(run).model.calibration == calibration
+    command("verify", run)
+    shutil.rmtree(tmp_path / "sites/south")
+    support.train(config, other, *options, "tasks.count=2")
+    assert_same_head(run, other)
+    assert "no image that is left" in command("extend", run, "--runtime", "in-process", code=2)
+
+
 def test_withdraw_copes_when_the_other_sites_missed_the_last_task(config, tmp_path, command):
     run = deployed(config, tmp_path, ["south", "west"])
 
@@ -62,7 +82,7 @@ def test_withdraw_leaves_nothing_that_was_computed_from_the_share(run, command):
     objects = {f"objects/{digest}.safetensors" for digest in (checkpoint.model, *checkpoint.bundles.values())}
     documents = {"manifest.json", "checkpoint.json", "results.json"}
     assert after.keys() == {"model.safetensors", "tasks/3/model.safetensors", *objects, *documents}
-    assert checkpoint.bundles.keys() == {"describer", "gaussians", "share/site-1", "share/site-3"}
+    assert checkpoint.bundles.keys() - {"calibration"} == {"describer", "gaussians", "share/site-1", "share/site-3"}
     assert after["tasks/3/model.safetensors"] == after["model.safetensors"] != before["model.safetensors"]
     images = {name: load(before[f"objects/{bundles[name]}.safetensors"]).get("counts") for name in bundles}
     left = load(after[f"objects/{checkpoint.bundles['gaussians']}.safetensors"])["counts"]
