@@ -34,7 +34,11 @@ class SiteImages:
 
     @property
     def collection(self) -> Collection:
-        return warm.keep(("collection", self.cache), self.key, self._load)
+        return warm.keep(("collection", self.cache), self.key, lambda: self._source.renamed(self.envelope.aliases))
+
+    @property
+    def _source(self) -> Collection:
+        return warm.keep(("source", self.cache), self.key, self._load)
 
     def counts(self) -> dict[Cell, int]:
         """The images that are left to learn: all that there are, or a site's share of its task."""
@@ -45,12 +49,12 @@ class SiteImages:
         return {cell: count for cell in self.task.cells[-1] if (count := counts[self.task.labels[cell[1]]])}
 
     def fingerprints(self) -> dict[str, int]:
-        """A checksum of the images of each class, or of each ``domain/class``."""
-        pixels = self.collection.pixels
-        return {
-            path_of(cell): reduce(lambda total, row: zlib.crc32(pixels[row].data, total), rows, 0)
-            for cell, rows in self.collection.cells.items()
-        }
+        """A checksum of the images of each class, or ``domain/class``. Those of merged folders add up."""
+        pixels, sums = self._source.pixels, dict[str, int]()
+        for (domain, name), rows in self._source.cells.items():
+            key = path_of((domain, self.envelope.aliases.get(name, name)))
+            sums[key] = sums.get(key, 0) + reduce(lambda total, row: zlib.crc32(pixels[row].data, total), rows, 0)
+        return sums
 
     def summarised_notes(self) -> list[str]:
         notes = self.collection.notes
@@ -90,7 +94,7 @@ class SiteImages:
         collection = sources.load(self.settings.data, "train", self.cache)
         if collection is None:
             raise InputError(f"{self.settings.data.path} has no train/ folder. Images go in train/<class>/.")
-        return collection.renamed(self.envelope.aliases)
+        return collection
 
     def _held(self) -> np.ndarray:
         """Which images are kept out of training: for scoring, or else only for calibration."""

@@ -1,6 +1,6 @@
 """The only code of a run that opens test images."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -39,11 +39,16 @@ class Outcome(NamedTuple):
     evaluation: dict[str, Any] | None
 
 
-def scores_of(totals: Tensor) -> tuple[list[float | None], float | None, float | None, float | None]:
-    """Accuracy by task, overall, in the top k, and given the task. The last three need images of every task."""
+def scores_of(
+    totals: Tensor, emptied: Container[int] = ()
+) -> tuple[list[float | None], float | None, float | None, float | None]:
+    """Accuracy by task, overall, in the top k, and given the task.
+
+    The last three need images of every task, except those that mends have ``emptied`` of classes.
+    """
     (counts, correct, in_top_k, in_task), tasks = totals.tolist(), totals.shape[1] - 1
     by_task = [metrics.accuracy(correct, counts, [index]) for index in range(tasks)]
-    if None in by_task:
+    if any(figure is None and index not in emptied for index, figure in enumerate(by_task)):
         return by_task, None, None, None
     overall, top_k = (metrics.accuracy(hits, counts, [tasks]) for hits in (correct, in_top_k))
     return by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks))

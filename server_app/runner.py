@@ -121,7 +121,8 @@ class Runner(Trainer):
         if self.settings.report.html:
             write_report(self.run)
         self.journal.charge("report")
-        figures = f"accuracy {percent(row[-1])} on this task, {percent(overall)} on all {len(task.names)} classes"
+        classes = len(task.names) - len(self.run.retired)
+        figures = f"accuracy {percent(row[-1])} on this task, {percent(overall)} on all {classes} classes"
         say(f"{title}: {figures} ({sum(self.journal.seconds.values()):.0f} s)")
 
     def _calibrated(self, predictor: Classifier) -> Classifier:
@@ -137,7 +138,11 @@ class Runner(Trainer):
     def _record(self, task: Task, outcomes: list[Outcome]) -> None:
         """With a predictor for each site, accuracies are their mean, and the figures by class are the first one's."""
         progress, first = self.progress, outcomes[0]
-        row, overall, top_k, with_task_id = scores_of(torch.stack([each.tally for each in outcomes]).sum(0))
+        retired = set(self.run.retired)
+        emptied = [index for index, names in enumerate(task.history) if retired.issuperset(names)]
+        row, overall, top_k, with_task_id = scores_of(torch.stack([each.tally for each in outcomes]).sum(0), emptied)
+        if evaluation := first.evaluation:
+            evaluation["classes"] = {name: each for name, each in evaluation["classes"].items() if name not in retired}
         progress.top_k_accuracy[task.index], progress.task_id_accuracy[task.index] = top_k, with_task_id
         progress.accuracy.append(row)
         progress.overall_accuracy.append(overall)

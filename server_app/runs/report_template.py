@@ -41,14 +41,18 @@ _OVERVIEW = """\
 {%- endmacro -%}
 <p>{{ results.method }}, {{ settings.model.name }}, seed {{ results.seed }}:
 {{ results.accuracy | length }} of {{ results.tasks | length }} tasks learnt,
-{% if scored %}scored on {{ results.evaluated_on }} images{% else %}with no images to score on{% endif %}.</p>
+{% if scored %}scored on {{ results.evaluated_on }} images{% elif results.evaluated_on and mends %}not scored since it was mended
+{%- else %}with no images to score on{% endif %}.</p>
+{% if mends %}<p id="mends">Mended: {% for mend in mends %}{{ mend.change }} <bdi>{{ mend.site if "site" in mend else mend.classes | join(" · ") }}</bdi>
+after task {{ mend.after_task }}{{ "." if loop.last else "; " }}{% endfor %}</p>{% endif %}
 <div class="row">
   {% for id, (figure, caption) in headlines.items() %}
   <div class="figure"><b id="{{ id }}">{{ figure }}</b>{{ caption }}</div>
   {% endfor %}
 </div>
 {% if results.final_accuracy is none %}
-<p class="notice" id="unscored">{{ "Some tasks have no test images, so there is no final accuracy." if scored else "This model's accuracy is not known." }}
+<p class="notice" id="unscored">{% set changed = mends | rejectattr("change", "eq", "rename") | selectattr("after_task", "eq", results.accuracy | length) | list %}
+{{ "A mend has changed the model since it was scored, so there is no final accuracy." if changed else "Some tasks have no test images, so there is no final accuracy." if scored else "This model's accuracy is not known." }}
 To measure it now, put pictures that it was not trained on in <code>FOLDER/&lt;class&gt;/</code> and run
 <code>can-flower evaluate DIR FOLDER</code>, where <code>DIR</code> is this run's directory.
 A new run is scored after every task if its data has a <code>test/</code> folder, or with <code>data.holdout=0.1</code>.</p>

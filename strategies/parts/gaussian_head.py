@@ -68,7 +68,8 @@ def solve_head(
         calibrate(_under_head(solved, gaussians, options), sites, state, asked, **rule)
         question = question.model_copy(update=rule | {"part": "aside"})
     gaussians = add(question, sites, state, dict.fromkeys(asked, Payload()) or None)
-    if lacking := [name for name, count in zip(sites.task.names, gaussians.counts, strict=True) if not count]:
+    retired, counts = state.values.get("retired", ()), zip(sites.task.names, gaussians.counts, strict=True)
+    if lacking := [name for name, count in counts if not count and name not in retired]:
         cause = f"No site sent {options.minimum_count} images' worth (method.minimum_count) of {lacking}"
         if len(lacking) == len(sites.task.names):
             raise FederationError(f"{cause}.")

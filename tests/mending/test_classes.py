@@ -217,3 +217,23 @@ def test_a_backbone_that_is_code_runs_only_if_it_is_named(config, tmp_path, comm
     command("classes", run, "drop", "blue", "--backbone", backbone)
 
     assert load_model(run, backbone=backbone).classes == ["rot", "green"]
+
+
+def test_merged_classes_are_not_learnt_again_from_the_same_images(run, command):
+    command("classes", run, "merge", "pink", "red")
+
+    assert support.extend(run)["tasks"][-1] == ["cyan", "yellow"]
+
+
+def test_a_task_left_with_no_class_costs_a_later_extend_no_figure(run, command):
+    command("classes", run, "drop", "red")
+    command("classes", run, "drop", "green")
+    command("report", run)
+    assert "A mend has changed the model" in (run / "report.html").read_text()
+
+    said = command("extend", run, "--runtime", "in-process")
+
+    results = support.results(run)
+    assert "Warning" not in said and "on all 4 classes" in said
+    assert results["accuracy"][-1] == [None, 100, 100] and results["final_accuracy"] == 100
+    assert list(results["evaluation"]["classes"]) == ["blue", "pink", "cyan", "yellow"]
