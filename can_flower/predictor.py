@@ -41,7 +41,7 @@ def serialise(model: Classifier, classes: list[str], settings: Settings) -> byte
     return model_bytes(description, model.pack().tensors())
 
 
-def _with_named_backbone(stored: Settings, backbone: str | None, path: Path) -> Settings:
+def with_named_backbone(stored: Settings, backbone: str | None, path: Path) -> Settings:
     """Only the caller may name code to run. The name in the file serves as a hint, and is never imported."""
     name = stored.model.name
     if not is_own_backbone(name):
@@ -77,7 +77,7 @@ class Predictor(nn.Module):
         path = Path(directory).expanduser() / MODEL_FILE
         description, weights = read_model(path)
         try:
-            settings = _with_named_backbone(Settings.pick(description), backbone, path)
+            settings = with_named_backbone(Settings.pick(description), backbone, path)
         except ValidationError as error:
             raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}") from None
         model = assemble(settings, description, weights)

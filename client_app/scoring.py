@@ -31,7 +31,9 @@ def calibrate(site: Site, request: Payload) -> Payload:
     by_task = _unfitted_images(site, question)
     most = min(MOST_IMAGES, MOST_LOGITS // question.classes)
     step = 1 + sum(map(len, by_task.values())) // most
-    answer = {name: torch.zeros(each.shape, dtype=each.dtype) for name, each in question.layout().items()}
+    answer = {
+        name: torch.zeros(question.tasks, each, dtype=torch.float64) for name, each in calibration.LENGTHS.items()
+    }
     for index, images in by_task.items():
         if len(images):
             images = images.subset(torch.arange(0, len(images), step))

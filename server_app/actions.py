@@ -22,7 +22,7 @@ from server_app.runs.changes import REPORT, changing
 from server_app.runs.directory import RunDirectory, Stage, locked, opened, require_unused
 from server_app.runs.results import show_results, write_results
 from server_app.runs.sealed_report import seal_report, write_sealed_report
-from server_app.settings import OPERATIONAL, Layer, as_layer, build, changes
+from server_app.settings import OPERATIONAL, Layer, as_layer, build, changes, require_text
 
 Launch = Callable[[Runner], None]
 """Gives a runner a Grid to drive."""
@@ -53,6 +53,7 @@ def fresh_directory(parent: Path, settings: Settings) -> Path:
 
 
 def run(settings: Settings, path: Path, launch: Launch) -> dict[str, Any]:
+    require_text(str(path), "The run directory")
     require_unused(path)
     settings = with_published(settings)
     with locked(path):

@@ -9,6 +9,7 @@ from can_flower.console import warn
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
 from can_flower.predictor import Predictor, serialise
+from server_app.runs.changes import MANIFEST
 from server_app.runs.directory import RunDirectory, Stage
 from server_app.trainer import Trainer
 
@@ -49,7 +50,11 @@ def train_alone(whole: RunDirectory, site: str, grid: Grid) -> Predictor | None:
     """The site's model after every stage. Its run lies in the cache, where a resume finds it."""
     path, stages, name = whole.cache / "alone" / site, whole.manifest.stages, whole.manifest.settings.model.name
     try:
-        run = RunDirectory.open(path) if path.exists() else RunDirectory.create(path, _for_one(stages[0], name))
+        run = (
+            RunDirectory.open(path)
+            if (path / MANIFEST).exists()
+            else RunDirectory.create(path, _for_one(stages[0], name))
+        )
         run.manifest.aliases = whole.manifest.aliases
         run.manifest.stages = [stage for stage in run.manifest.stages if stage.tasks]
         begun = [stage.name for stage in run.manifest.stages]

@@ -96,7 +96,7 @@ class Runner(Trainer):
         for site in [site for site in roster.nodes if site in tests or SHARED in tests]:
             predictor = train_alone(self.run, site, roster.delivery.grid)
             task = Task(manifest.tasks, manifest.domains)
-            self.alone[site] = predictor and self.evaluator.accuracy_alone(predictor, task, site)
+            self.alone[site] = self.evaluator.accuracy_alone(predictor, task, site) if predictor else None
             say(f"{site} alone: accuracy {percent(self.alone[site])}")
         self.journal.charge("alone")
 

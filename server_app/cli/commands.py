@@ -52,7 +52,8 @@ def predict(arguments: Namespace) -> None:
     from server_app.cli.predictions import write_predictions
 
     places = [Path(place).expanduser() for place in arguments.images]
-    write_predictions(load_model(arguments.directory, arguments.device, arguments.backbone), places, sys.stdout)
+    predictor = load_model(arguments.directory, arguments.device, arguments.backbone)
+    write_predictions(predictor, places, sys.stdout, arguments.top, arguments.unknown)
 
 
 def export(arguments: Namespace) -> None:
@@ -62,7 +63,7 @@ def export(arguments: Namespace) -> None:
     target = _path(arguments.onnx)
     if target.exists() and (target.is_dir() or target.suffix.lower() != ".onnx"):
         raise InputError(f"{target} exists and is not an .onnx file.")
-    export_onnx(load_model(arguments.directory, backbone=arguments.backbone), target)
+    export_onnx(load_model(arguments.directory, backbone=arguments.backbone), target, unknown=arguments.unknown)
     say(f"Wrote {target}")
 
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from can_flower.console import console, say
 from can_flower.errors import FederationError, InputError
-from server_app.cli import commands
+from server_app.cli import commands, evaluation
 
 
 def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -38,7 +38,11 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
         subparser.add_argument("--backbone", metavar="FILE.py:FUNCTION", help="for a model on your own backbone")
     predict.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     predict.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    predict.add_argument("--top", type=int, default=1, metavar="K", help="a row for each of the K likeliest classes")
     export.add_argument("--onnx", required=True, metavar="FILE")
+    for subparser in (predict, export):
+        subparser.add_argument("--unknown", action="store_true", help="also tell whether a picture is like no class")
+    evaluation.add_arguments(command(evaluation.evaluate))
     check, report, sweep = command(commands.check), command(commands.report), command(commands.sweep)
     check.add_argument("folder", metavar="FOLDER")
     check.add_argument("--domains", action="store_true", help="the folder holds <domain>/<class>/")

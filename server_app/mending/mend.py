@@ -1,19 +1,16 @@
 """What every mend does: it opens a finished run, and stores the changed one."""
 
-import os
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from can_flower.config import Settings, is_own_backbone
 from can_flower.console import say
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.messages import Payload
 from can_flower.model_file import MODEL_FILE
-from can_flower.predictor import serialise
+from can_flower.predictor import serialise, with_named_backbone
 from can_flower.storage import write_atomically
 from server_app.runs.changes import REPORT, changing, files_of
 from server_app.runs.directory import RunDirectory, model_after, opened
@@ -48,7 +45,7 @@ def head_state(run: RunDirectory) -> Payload:
 
 def store_head(run: RunDirectory, state: Payload, backbone: str | None, withdrawn: str | None = None) -> None:
     """Store the run with the model that ``state`` gives. No figure of the model before it stays current."""
-    checkpoint, settings = run.checkpoint, _with_named_backbone(run.manifest.settings, backbone)
+    checkpoint, settings = run.checkpoint, with_named_backbone(run.manifest.settings, backbone, run.path)
     model = run.without_retired(serialise(stored_head(settings, state), registry(run.manifest.tasks), settings))
     last = checkpoint.task - 1
     checkpoint.accuracy[last], checkpoint.overall_accuracy[last] = [None] * checkpoint.task, None
@@ -82,18 +79,3 @@ def store(
         new.save_manifest()
         write_results(new, "finished")
         new.record_files()
-
-
-def _with_named_backbone(settings: Settings, backbone: str | None) -> Settings:
-    """Only the caller may name code to run."""
-    name = settings.model.name
-    if not is_own_backbone(name):
-        if backbone is not None:
-            raise InputError(f"This run needs no backbone to be named: its own is {name}.")
-        return settings
-    if not (backbone and is_own_backbone(backbone)):
-        naming = f"--backbone {shlex.quote(name)}"
-        raise InputError(f"This run's backbone is code, which runs only if you name it. If you trust it, add: {naming}")
-    file, _, function = backbone.rpartition(":")
-    name = f"{Path(os.path.expanduser(file)).absolute()}:{function}"  # noqa: PTH111
-    return settings.model_copy(update={"model": settings.model.model_copy(update={"name": name})})
