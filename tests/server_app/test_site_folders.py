@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load
 
 from can_flower.errors import InputError
+from server_app.alone import AloneTrainer
 from server_app.runs.directory import RunDirectory
 from tests import support
 from tests.grids import Hosts
@@ -115,3 +116,21 @@ def test_resume_names_a_change_to_the_images(config, sites, tmp_path, monkeypatc
     shutil.rmtree(folder / "train")
     kept.rename(folder / "train")
     assert support.resume(run)["status"] == "finished"
+
+
+def test_a_run_that_is_stopped_while_a_site_trains_alone_resumes_there(config, sites, tmp_path, monkeypatch):
+    learnt, proceed = [], AloneTrainer._learn
+
+    def learn(trainer, task, title):
+        learnt.append(title)
+        if len(learnt) == 2:
+            raise KeyboardInterrupt
+        proceed(trainer, task, title)
+
+    monkeypatch.setattr(AloneTrainer, "_learn", learn)
+    overrides = [*sites[:2], "tasks.classes=[[red],[green,pink]]", "method.name=closed-form", "report.alone=true"]
+    with pytest.raises(KeyboardInterrupt):
+        support.train(config, tmp_path / "run", *overrides)
+
+    assert support.resume(tmp_path / "run")["sites"]["north"]["alone"] == 100
+    assert learnt == [f"north alone, task {each}/2" for each in (1, 2, 2)] + ["são tomé alone, task 1/1"]
