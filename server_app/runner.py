@@ -93,6 +93,7 @@ class Runner(Trainer):
 
     def _train_alone(self) -> None:
         manifest, roster, tests = self.run.manifest, self.sites.roster, self.evaluator.tests
+        self.journal.charge("describe")
         for site in [site for site in roster.nodes if site in tests or SHARED in tests]:
             predictor = train_alone(self.run, site, roster.delivery.grid)
             task = Task(manifest.tasks, manifest.domains)

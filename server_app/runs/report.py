@@ -26,6 +26,7 @@ MOST_CONFUSIONS = 200
 LARGEST_MATRIX = 31
 PHASES = {
     "describe": "Start-up and describing",
+    "alone": "Each site alone",
     "before_task": "Before tasks (profiling)",
     "rounds": "Rounds",
     "after_task": "After tasks (experts, synthesis)",
