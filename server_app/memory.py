@@ -83,6 +83,6 @@ def training_bytes(settings: Settings) -> int:
         return tensor
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        network(torch.zeros(1, 3, PROBED_SIDE, PROBED_SIDE))
-    numbers = sum(each.numel() for each in kept.values()) * settings.data.image_size**2 // PROBED_SIDE**2
+        network(torch.zeros(2, 3, PROBED_SIDE, PROBED_SIDE))  # BatchNorm needs two where a map is one place.
+    numbers = sum(each.numel() for each in kept.values()) * settings.data.image_size**2 // (2 * PROBED_SIDE**2)
     return numbers * (2 if compute.bfloat16 else 4)

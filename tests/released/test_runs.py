@@ -93,7 +93,6 @@ def test_a_finished_run_predicts_and_extends_with_all_of_its_state(name, npz, tm
     results = support.extend(run, f"data.path={npz}", "tasks.classes=[[blue,pink]]", grid=(grid := Recording()))
 
     assert results["status"] == "finished" and load_model(run).classes == ["red", "green", "blue", "pink"]
-    warning, *others = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
-    assert ["method.minimum_count" in line for line in others] == [True] * (name == "can-plus")
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
     assert "/srv/shapes.npz" in warning  # Where the first task's test images were.
     assert_goes_on_from(stored, run, grid, grown=("head.weight", "head.bias", "generator.by_class"))
