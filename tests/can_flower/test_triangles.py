@@ -32,11 +32,12 @@ def test_wide_sums_in_float32_give_the_answers_of_float64(shrinkage):
         zeros = {name: torch.zeros(shape, dtype=types(name, width)) for name, shape in shapes.items()}
         moments = gaussian.measure([(labels[:200], features[:200], None)], zeros)
         weight, bias = gaussian.discriminant(gaussian.gaussians_of(moments), shrinkage=shrinkage)
-        return features[200:].double() @ weight.T + bias
+        logits = features[200:].double() @ weight.T + bias
+        return logits - logits.mean(1, keepdim=True)  # What all classes share changes no answer.
 
     narrow, wide = logits(gaussian.moment_type, shrinkage), logits(lambda *_: torch.float64, 0.003)
 
     assert gaussian.moment_type("second", width) == torch.float32
     assert narrow.argmax(1).equal(labels[200:]) and wide.argmax(1).equal(labels[200:])
     if shrinkage == 0.003:
-        assert (narrow - wide).norm() < 0.02 * (wide - wide.mean()).norm()
+        assert (narrow - wide).norm() < 0.02 * wide.norm()
