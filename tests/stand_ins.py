@@ -6,6 +6,9 @@ import string
 
 import torch
 
+from can_flower.config import Settings
+from can_flower.models.classifier import Classifier
+
 
 def text_encoder(folder):
     from transformers import BertConfig, BertModel, BertTokenizer
@@ -67,3 +70,11 @@ def diffusion_model(folder):
         feature_extractor=None,
         requires_safety_checker=False,
     ).save_pretrained(folder)
+
+
+def without_head(backbone):
+    """A classifier whose logits are this backbone's features."""
+    model = Classifier(Settings(model={"name": "cnn"}))
+    model.backbone, model.head = backbone, torch.nn.Identity()
+    model.head.novelty = lambda features: features[:, 0]
+    return model

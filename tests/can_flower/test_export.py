@@ -6,11 +6,12 @@ from torch import nn
 from can_flower.config import Preprocessing
 from can_flower.export import export_onnx
 from can_flower.predictor import Predictor
+from tests.stand_ins import without_head
 
 
 def test_onnx_sees_the_very_pixels_that_predict_sees(tmp_path):
     # Each pixel is a class, so that one level in one pixel changes its probability by 1.5%.
-    predictor = Predictor(nn.Flatten(), [], Preprocessing(image_size=32)).eval()
+    predictor = Predictor(without_head(nn.Flatten()), [], Preprocessing(image_size=32)).eval()
     export_onnx(predictor, tmp_path / "model.onnx")
     session, random = onnxruntime.InferenceSession(tmp_path / "model.onnx"), np.random.default_rng(0)
 

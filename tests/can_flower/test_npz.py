@@ -132,7 +132,7 @@ def test_sparse_drawings_in_floats_are_not_refused(tmp_path, monkeypatch):
 
 
 def test_images_beyond_the_memory_or_the_disk_are_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr(room.psutil, "virtual_memory", lambda: SimpleNamespace(available=10**9))
+    monkeypatch.setattr(room.psutil, "virtual_memory", lambda: SimpleNamespace(available=10**9, total=10**10))
     monkeypatch.setattr(room.shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * 10**6))
     monkeypatch.setattr(npz.Archive, "read", None)
     folder = support.write_folders(tmp_path / "data", ["red"], train=2, test=0)

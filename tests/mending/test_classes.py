@@ -213,7 +213,8 @@ def test_a_backbone_that_is_code_runs_only_if_it_is_named(config, tmp_path, comm
     support.train(config, run, *CLOSED, f"model.name={backbone}", "tasks.classes=[[red,green,blue]]")
 
     command("classes", run, "rename", "red", "rot")
-    assert f"--backbone {backbone}" in command("classes", run, "drop", "blue", code=2)
+    refusal = command("classes", run, "drop", "blue", code=2)
+    assert backbone in refusal and "Add --backbone" in refusal
     command("classes", run, "drop", "blue", "--backbone", backbone)
 
     assert load_model(run, backbone=backbone).classes == ["rot", "green"]

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from can_flower.data import room
 from can_flower.errors import InputError
 from can_flower.models.classifier import Classifier
 from can_flower.protocol.envelope import Description
@@ -94,11 +95,11 @@ def test_the_most_images_of_a_site_in_a_task():
     ],
 )
 def test_control_groups_lower_the_limit(groups, files, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=100))
-    monkeypatch.setattr(memory.psutil, "swap_memory", lambda: SimpleNamespace(total=10))
+    monkeypatch.setattr(room.psutil, "virtual_memory", lambda: SimpleNamespace(total=100))
+    monkeypatch.setattr(room.psutil, "swap_memory", lambda: SimpleNamespace(total=10))
     content = {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
     for name, value in (content | ({"proc/self/cgroup": groups} if groups else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
 
-    assert memory.memory_limit(tmp_path) == expected
+    assert room.memory_limit(tmp_path) == expected
