@@ -129,3 +129,19 @@ def test_the_offline_script_sets_the_products_switches(environment):
 
 def test_sites_share_gpus_by_fractions():
     assert [gpu_share(5, 1), gpu_share(5, 2), gpu_share(2, 4), gpu_share(5, 0)] == [0.2, 0.3333, 1, 0]
+
+
+@pytest.mark.slow
+def test_site_folders_calibration_and_sites_alone_are_the_same_on_ray(config, tmp_path, environment):
+    for seed, (site, names) in enumerate([("north", ["red", "green"]), ("south", ["green", "blue"])]):
+        support.write_folders(tmp_path / "sites" / site, names, train=60, seed=seed)
+    overrides = [f"data.path={tmp_path}/sites", "data.site_folders=true", "report.alone=true", "tasks.count=1"]
+    overrides += ["method.name=can-plus", "data.calibration=0.2"]
+    expected = support.train(config, tmp_path / "here", *overrides)
+
+    command = ["can-flower", "run", config, *overrides, "--out", tmp_path / "ray"]
+    done = subprocess.run([*loopback_only(), *command], env=environment, capture_output=True, text=True, timeout=600)
+
+    assert done.returncode == 0, done.stderr
+    assert expected["temperature"] and support.weights(tmp_path / "ray") == support.weights(tmp_path / "here")
+    assert support.results(tmp_path / "ray")["sites"] == expected["sites"]
