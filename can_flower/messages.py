@@ -23,6 +23,10 @@ COMPANION = "model/companion"
 EVERY_ROUND = (MODEL, COMPANION)
 """The bundles that change every round. Sites keep every other bundle, so that it travels once."""
 
+CALIBRATION, RETIRED = "model/calibration", "model/retired"
+"""In a method's state: the sums that calibrate the model and the value fitted to them, and the classes that mends
+have taken out of it. No method's own names start so."""
+
 TEACHER = "teacher"
 FROZEN = "/frozen backbone"
 """Ends the name under which a model's frozen backbone travels, apart from its head and so only once."""

@@ -7,6 +7,7 @@ import torch
 from can_flower.console import say, warn
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
+from can_flower.messages import CALIBRATION
 from can_flower.models.classifier import Classifier
 from can_flower.predictor import serialise
 from can_flower.protocol.envelope import Envelope
@@ -18,7 +19,7 @@ from server_app.runs.directory import RunDirectory, Stage
 from server_app.runs.report import write_report
 from server_app.runs.results import percent, write_results
 from server_app.trainer import Trainer
-from strategies.parts.calibrating import CALIBRATION, calibrate, calibrated
+from strategies.parts.calibrating import calibrate, calibrated
 
 
 class Runner(Trainer):

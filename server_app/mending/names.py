@@ -11,6 +11,7 @@ from typing import Any
 from can_flower.config import normal_name
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError, suggestion
+from can_flower.messages import RETIRED
 from server_app.runs.directory import Manifest, RunDirectory, Stage
 
 Names = Mapping[str, str]
@@ -36,7 +37,7 @@ def retire(run: RunDirectory, names: Sequence[str], cause: str) -> dict[str, str
     for name in names:
         choices = (f"{name} ({cause}{f', {number}' if number > 1 else ''})" for number in count(1))
         retired[name] = next(choice for choice in choices if choice not in taken)
-    run.checkpoint.values["retired"] = [*run.retired, *retired.values()]
+    run.checkpoint.values[RETIRED] = [*run.retired, *retired.values()]
     return retired
 
 

@@ -19,7 +19,7 @@ from can_flower.config import Preprocessing, Settings
 from can_flower.console import warn
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
-from can_flower.messages import Bundle, Payload
+from can_flower.messages import RETIRED, Bundle, Payload
 from can_flower.model_file import MODEL_FILE, read_model, without_classes
 from can_flower.storage import (
     BundleStore,
@@ -165,7 +165,7 @@ class RunDirectory:
     @property
     def retired(self) -> list[str]:
         """The names in the tasks that only hold the label of a class which a mend took out of the model."""
-        return self.checkpoint.values.get("retired", [])
+        return self.checkpoint.values.get(RETIRED, [])
 
     @property
     def classes(self) -> list[str]:

@@ -7,6 +7,7 @@ from rich.table import Column, Table
 
 from can_flower import metrics
 from can_flower.console import console, printable, say
+from can_flower.messages import CALIBRATION
 from can_flower.storage import write_json
 from server_app.methods import METHODS
 from server_app.runs.directory import FORMAT, RunDirectory
@@ -32,7 +33,7 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "forgetting": metrics.forgetting(checkpoint.accuracy, _test_images(run)),
         "evaluation": checkpoint.evaluation,
         "sites": checkpoint.sites,
-        "temperature": (checkpoint.values.get("calibration") or {}).get("temperature"),
+        "temperature": (checkpoint.values.get(CALIBRATION) or {}).get("temperature"),
         "left_out": checkpoint.left_out or None,
         "top_k": settings.report.top_k,
         "top_k_accuracy": top_k,

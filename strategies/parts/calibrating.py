@@ -6,13 +6,10 @@ from typing import Any
 import torch
 
 from can_flower.calibration import Calibration
-from can_flower.messages import Bundle, Payload
+from can_flower.messages import CALIBRATION, Bundle, Payload
 from can_flower.models.classifier import Classifier
 from can_flower.protocol.scoring import Confidence
 from strategies.sites import Sites
-
-CALIBRATION = "calibration"
-"""In a method's state, the bundle with each task's sums, and the value that was fitted to them."""
 
 
 def calibrate(model: Classifier, sites: Sites, state: Payload, asked: Iterable[str], **which: Any) -> None:

@@ -11,7 +11,7 @@ from can_flower.config import Count, Positive, Settings
 from can_flower.console import warn
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError
-from can_flower.messages import Bundle, Payload, under
+from can_flower.messages import RETIRED, Bundle, Payload, under
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
@@ -68,7 +68,7 @@ def solve_head(
         calibrate(_under_head(solved, gaussians, options), sites, state, asked, **rule)
         question = question.model_copy(update=rule | {"part": "aside"})
     gaussians = add(question, sites, state, dict.fromkeys(asked, Payload()) or None)
-    retired, counts = state.values.get("retired", ()), zip(sites.task.names, gaussians.counts, strict=True)
+    retired, counts = state.values.get(RETIRED, ()), zip(sites.task.names, gaussians.counts, strict=True)
     if lacking := [name for name, count in counts if not count and name not in retired]:
         cause = f"No site sent {options.minimum_count} images' worth (method.minimum_count) of {lacking}"
         if len(lacking) == len(sites.task.names):

@@ -82,7 +82,12 @@ def test_withdraw_leaves_nothing_that_was_computed_from_the_share(run, command):
     objects = {f"objects/{digest}.safetensors" for digest in (checkpoint.model, *checkpoint.bundles.values())}
     documents = {"manifest.json", "checkpoint.json", "results.json"}
     assert after.keys() == {"model.safetensors", "tasks/3/model.safetensors", *objects, *documents}
-    assert checkpoint.bundles.keys() - {"calibration"} == {"describer", "gaussians", "share/site-1", "share/site-3"}
+    assert checkpoint.bundles.keys() - {"model/calibration"} == {
+        "describer",
+        "gaussians",
+        "share/site-1",
+        "share/site-3",
+    }
     assert after["tasks/3/model.safetensors"] == after["model.safetensors"] != before["model.safetensors"]
     images = {name: load(before[f"objects/{bundles[name]}.safetensors"]).get("counts") for name in bundles}
     left = load(after[f"objects/{checkpoint.bundles['gaussians']}.safetensors"])["counts"]
