@@ -46,7 +46,8 @@ class SiteImages:
             order = {name: label for label, name in enumerate(self.collection.names)}
             return {cell: len(self._fresh()[cell]) for cell in sorted(self._fresh(), key=lambda cell: order[cell[1]])}
         counts = self.training(self.task).class_counts(len(self.task.names)).tolist()  # Without those held out.
-        return {cell: count for cell in self.task.cells[-1] if (count := counts[self.task.labels[cell[1]]])}
+        domain = (*self.task.domains, "")[0]  # The share of a task of several domains counts under the first.
+        return {(domain, name): count for name, count in zip(self.task.names, counts, strict=True) if count}
 
     def fingerprints(self) -> dict[str, int]:
         """A checksum of the images of each class, or ``domain/class``. Those of merged folders add up."""

@@ -73,10 +73,12 @@ def require_same_images(manifest: Manifest, roster: Roster, checkpoint: Checkpoi
     advice = "Put it back as it was, or start a new run."
     held = set(chain(*(site.cells for site in roster.descriptions.values())))
     everyone = len(roster.descriptions) >= roster.federation.sites
-    if everyone and (gone := [cell for cell in chain(*coming) if cell not in held]):
-        new = difflib.get_close_matches(gone[0][1], sorted({name for _, name in held} - set(registry(manifest.tasks))))
-        renamed = f" Is it now {new[0]!r}?" if new else ""
-        raise InputError(f"The class {path_of(gone[0])!r} is gone since the run began.{renamed} {advice}")
+    for cells in coming if everyone else []:
+        present = {name for _, name in held.intersection(cells)}  # A task of several domains needs it in only one.
+        if gone := next((cell for cell in cells if cell[1] not in present), None):
+            new = difflib.get_close_matches(gone[1], {name for _, name in held} - set(registry(manifest.tasks)))
+            renamed = f" Is it now {new[0]!r}?" if new else ""
+            raise InputError(f"The class {path_of(gone)!r} is gone since the run began.{renamed} {advice}")
     before, now = (_of_tasks(each, coming, stage) for each in (stage.fingerprints, _fingerprints(roster)))
     if before and (changed := before.items() ^ now.items()):
         raise InputError(f"The images of {min(changed)[0]!r} have changed since the run began. {advice}")

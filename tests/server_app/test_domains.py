@@ -14,6 +14,7 @@ from can_flower.errors import InputError
 from can_flower.scoring import Described, score
 from client_app.check import check_folder
 from server_app.evaluator import scores_of
+from server_app.runner import Runner
 from tests import support
 from tests.grids import Hosts
 
@@ -160,3 +161,17 @@ def test_an_imagenet_preset_gets_through_two_tasks_in_the_real_layout(tmp_path, 
     test = sources.load(DataSettings(source="folders", path=tmp_path / "data"), "test", tmp_path / "cache")
     assert isinstance(test.pixels, np.memmap) and test.names == ["n00", "n01", "n02", "n03"]
     assert np.abs(test.pixels.mean((1, 2)) - list(support.COLOURS.values())[:4]).max() < 5
+
+
+def test_one_task_of_domains_with_different_classes_resumes(config, tmp_path, monkeypatch):
+    for domain, names in [("day", ["red", "green"]), ("night", ["red", "blue"])]:
+        support.write_folders(tmp_path / "data" / domain, names, seed=len(domain))
+    overrides = [f"data.path={tmp_path}/data", "data.domains=true", "method.name=joint", "method.head=gaussian"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Runner, "_round", lambda *_: 1 / 0)
+        patch.setattr("server_app.trainer.users_line", lambda error: None)
+        support.train(config, tmp_path / "run", *overrides)
+
+    results = support.resume(tmp_path / "run")
+
+    assert results["status"] == "finished" and results["left_out"]["images"] == 4 * 20
