@@ -97,6 +97,6 @@ def show_results(results: dict[str, Any]) -> None:
     say(f"Given the task {with_task_id}, top-{results['top_k']} {top_k}.")
     _show_sites(results["sites"])
     if results["temperature"] is None:
-        say("The probabilities are not calibrated: too few images were kept back for that (data.calibration).")
+        say("The probabilities are not calibrated: no or too few images were kept back for that (data.calibration).")
     if results["method"] in METHODS and (advice := METHODS[results["method"]].advice):
         say(advice)
