@@ -8,7 +8,7 @@ import torch
 from can_flower import calibration, judgement
 from can_flower.config import Settings
 from can_flower.data.tasks import Task
-from can_flower.messages import Bundle, Tensors, head_and_backbone
+from can_flower.messages import Bundle, Tensors
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
 from can_flower.protocol.question import MOST_IMAGES, Expected, Layout, Question
@@ -28,9 +28,9 @@ class AboutModel(Question):
 
     @classmethod
     def about(cls, model: Classifier, task: Task, **fields: Any) -> Self:
-        head, backbone = head_and_backbone(model.pack())
+        head, backbone = model.head.state_dict(prefix="head."), model.backbone.state_dict(prefix="backbone.")
         empty = {f"head.{name}": each[:0] for name, each in model.head.named_parameters()}
-        parts = {"describer": Bundle.of(backbone.tensors() | empty), "scored_head": head}
+        parts = {"describer": Bundle.of(backbone | empty), "scored_head": Bundle.of(head)}
         return cls(tasks=task.index + 1, classes=len(task.names), blueprint=model.blueprint, **parts, **fields)
 
     def model(self, settings: Settings) -> Classifier:
@@ -41,12 +41,16 @@ class Hits(AboutModel, kind="evaluate", required=False, with_model=False):
     """The ``tally`` of the held-out images, each task's checksum of them, and the sums of a judgement."""
 
     def layout(self) -> Layout:
-        shapes: dict[str, tuple[int, ...]] = {"tally": (4, self.tasks + 1), "checksums": (self.tasks,)}
-        if self.classes > MOST_CLASSES_CONFUSED:
-            return {name: Expected(shape, torch.int64, 0, 2**16 * MOST_IMAGES) for name, shape in shapes.items()}
-        shapes |= {"confusion": (self.classes, self.classes)} | dict.fromkeys(("counts", "hits"), (judgement.BINS,))
-        counted = {name: Expected(shape, torch.int64, 0, 2**16 * MOST_IMAGES) for name, shape in shapes.items()}
-        return counted | {"confidence": Expected((judgement.BINS,), torch.float64, 0, MOST_IMAGES)}
+        def counts(*shape: int) -> Expected:
+            return Expected(shape, torch.int64, 0, MOST_IMAGES)
+
+        checksums = Expected((self.tasks,), torch.int64, 0, 2**16 * MOST_IMAGES)
+        layout = {"tally": counts(4, self.tasks + 1), "checksums": checksums}
+        if self.classes <= MOST_CLASSES_CONFUSED:
+            layout["confusion"] = counts(self.classes, self.classes)
+            layout["counts"] = layout["hits"] = counts(judgement.BINS)
+            layout["confidence"] = Expected((judgement.BINS,), torch.float64, 0, MOST_IMAGES)
+        return layout
 
     def check(self, answer: Tensors) -> Tensors:
         if (super().check(answer)["tally"] > answer["tally"][0]).any():
