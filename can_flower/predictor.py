@@ -84,11 +84,11 @@ class Predictor(nn.Module):
         return cls(model, description["classes"], settings.data).to(choose_device(device)).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.answers(self._resized(pixels))[0]
+        return self.model.probabilities(self.model.head(self._features(self._resized(pixels))))
 
     def answers(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Probabilities and novelty, from images that already have the model's size, as floats from 0 to 255."""
-        features = self.model.backbone((pixels * self.scale + self.offset).permute(0, 3, 1, 2))
+        features = self._features(pixels)
         return self.model.probabilities(self.model.head(features)), self.model.head.novelty(features)
 
     @property
@@ -131,6 +131,9 @@ class Predictor(nn.Module):
             for row, figures, strangeness in zip(labels, best, novelty.tolist(), strict=True):
                 answers.append(([*zip((self.classes[label] for label in row), figures, strict=True)], strangeness))
         return answers
+
+    def _features(self, pixels: Tensor) -> Tensor:
+        return self.model.backbone((pixels * self.scale + self.offset).permute(0, 3, 1, 2))
 
     def _resized(self, pixels: Tensor) -> Tensor:
         if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:

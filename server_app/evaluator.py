@@ -1,6 +1,6 @@
 """The only code of a run that opens test images."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -112,16 +112,16 @@ class Evaluator:
         """Of a model that may lack some of the task's classes, on the site's test images or else the shared ones."""
         model, right, images = freeze(predictor.model, self.compute), 0, 0
         labels = {name: label for label, name in enumerate(predictor.classes)}
-        for (_, name), part in self._images(site if site in self.tests else SHARED, chain(*task.cells)).items():
+        for (_, name), part in self._images(site if site in self.tests else SHARED, chain(*task.cells)):
             right += int((outputs(model, part).argmax(1) == labels.get(name, -1)).sum())
             images += len(part)
         return 100 * right / images if images else None
 
-    def _images(self, site: str, cells: Iterable[Cell]) -> dict[Cell, ImageSet]:
-        newest = {cell: self.tests[site][cell] for cell in cells if cell in self.tests.get(site, ())}
-        return {
-            cell: each.select(each.cells[cell], each.labels, self.data, self.compute) for cell, each in newest.items()
-        }
+    def _images(self, site: str, cells: Iterable[Cell]) -> Iterator[tuple[Cell, ImageSet]]:
+        """Each cell once, and one at a time, since a GPU gets a copy of its images."""
+        for cell in dict.fromkeys(cells):
+            if newest := self.tests.get(site, {}).get(cell):
+                yield cell, newest.select(newest.cells[cell], newest.labels, self.data, self.compute)
 
     def _test(self, model: Classifier, task: Task) -> Outcome:
         """Features are kept for as long as the backbone stays the same, which a frozen one does."""
@@ -130,9 +130,7 @@ class Evaluator:
         frozen, scores = freeze(model, self.compute), {}
         for site in self.tests:
             described = self._described.setdefault(site, {})
-            for cell, images in self._images(
-                site, (cell for cell in chain(*task.cells) if cell not in described)
-            ).items():
+            for cell, images in self._images(site, (cell for cell in chain(*task.cells) if cell not in described)):
                 described[cell] = scoring.describe(frozen, images)
             scores[site] = scoring.score(described, frozen.head, frozen.probabilities, task, self.top_k)
         if not scores:
