@@ -29,6 +29,10 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
+def on_one_line(name: str) -> str:
+    return printable(name).replace("\n", r"\n")
+
+
 def say(text: str, style: str | None = None) -> None:
     console.print(printable(text), style=style, soft_wrap=True)
 

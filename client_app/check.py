@@ -8,7 +8,7 @@ from can_flower.config import DataSettings
 from can_flower.console import track
 from can_flower.data import depth, duplicates, layouts
 from can_flower.data.pictures import UnreadableError, decode
-from can_flower.data.tasks import Cell, merge_names
+from can_flower.data.tasks import Cell, merge_names, path_of
 from can_flower.errors import InputError
 
 
@@ -37,7 +37,7 @@ def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
                 (notes if isinstance(error, UnreadableError) else faults).append(str(error))
 
     train, test = counts["train"], counts["test"]
-    cells = {cell: "/".join(filter(None, cell)) for cell in sorted(train | test)}
+    cells = {cell: path_of(cell) for cell in sorted(train | test)}
     yield f"{'train':>8} {'test':>8}  class"
     yield from (f"{train[cell]:8} {test[cell]:8}  {text}" for cell, text in cells.items())
     spread = f" and {len({domain for domain, _ in cells})} domains" if domains else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from can_flower import load_model
-from can_flower.console import printable, say, warn
+from can_flower.console import on_one_line, printable, say, warn
 from can_flower.errors import InputError
 from server_app.methods import METHODS
 from server_app.settings import absolute, load_settings, parse_overrides
@@ -123,7 +123,7 @@ def classes(arguments: Namespace) -> None:
             raise InputError("Only merge and drop take --backbone.")
         case []:
             for name in read_model(path / MODEL_FILE)[0]["classes"]:
-                print(printable(name).replace("\n", "\\n"))
+                print(on_one_line(name))
         case ["rename", old, new]:
             classes.rename(path, old, new)
         case ["merge", name, *others] if others:

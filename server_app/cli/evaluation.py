@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from can_flower import load_model
-from can_flower.console import printable, warn
+from can_flower.console import on_one_line, warn
 from server_app.runs.faults import worst_classes, worst_confusions
 from server_app.settings import absolute
 
@@ -52,12 +52,16 @@ def _lines(summary: Mapping[str, Any]) -> Iterator[str]:
     yield f"Accuracy {percent(summary['accuracy'])}% on {summary['images']:,} images, from {tested}."
     sure, error = percent(summary["confidence"]), percent(summary["calibration_error"])
     yield f"Calibration error {error} points. On average the model is {sure}% sure."
-    counts = [f"{count:>7,}  {_name(name)}" for name, count in unknown.items()]
+    counts = [f"{count:>7,}  {on_one_line(name)}" for name, count in unknown.items()]
     yield from _table("Not scored, since the model lacks the class", " Images  Class", counts, CLASSES_SHOWN)
-    pairs = [f"{row.images:>7,}{row.share:>12.1f}  {_name(row.true)} -> {_name(row.predicted)}" for row in confusions]
+    pairs = [
+        f"{row.images:>7,}{row.share:>12.1f}  {on_one_line(row.true)} -> {on_one_line(row.predicted)}"
+        for row in confusions
+    ]
     yield from _table("Worst confusions", " Images  % of class  Class -> taken for", pairs, CONFUSIONS_SHOWN)
     rows = [
-        f"{row.images:>7,}{percent(row.recall):>10}{percent(row.precision):>13}  {_name(row.name)}" for row in classes
+        f"{row.images:>7,}{percent(row.recall):>10}{percent(row.precision):>13}  {on_one_line(row.name)}"
+        for row in classes
     ]
     yield from _table("Classes, worst first", " Images  Recall %  Precision %  Class", rows, CLASSES_SHOWN)
 
@@ -67,7 +71,3 @@ def _table(title: str, headings: str, rows: Sequence[str], shown: int) -> Iterat
         yield from ("", title, headings, *rows[:shown])
     if len(rows) > shown:
         yield f"{len(rows) - shown:,} more in --json."
-
-
-def _name(name: str) -> str:
-    return printable(name).replace("\n", r"\n")

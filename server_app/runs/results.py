@@ -10,6 +10,7 @@ from can_flower.console import console, printable, say
 from can_flower.messages import CALIBRATION
 from can_flower.storage import write_json
 from server_app.methods import METHODS
+from server_app.runs.changes import RESULTS
 from server_app.runs.directory import FORMAT, RunDirectory
 
 
@@ -64,7 +65,7 @@ def figures_of(results: Mapping[str, Any]) -> dict[str, Any]:
 
 def write_results(run: RunDirectory, status: str, error: str | None = None) -> dict[str, Any]:
     results = results_of(run, status, error)
-    write_json(run.path / "results.json", results, durable=status != "running")
+    write_json(run.path / RESULTS, results, durable=status != "running")
     return results
 
 

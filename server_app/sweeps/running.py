@@ -12,6 +12,7 @@ from can_flower.console import printable, say, warn
 from can_flower.errors import FederationError, InputError
 from can_flower.storage import write_atomically
 from server_app import child
+from server_app.runs.changes import MANIFEST
 from server_app.runs.comparison import Runs, write_comparison
 from server_app.runs.directory import RunDirectory, locked
 from server_app.runs.results import percent, results_of
@@ -24,7 +25,7 @@ def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
     """The tables are written anew whenever a run ends. A failed run stops no other, and the exit code shows it."""
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs must be at least 1, not {jobs}.")
-    if out.is_file() or (out / "manifest.json").exists():
+    if out.is_file() or (out / MANIFEST).exists():
         raise InputError(f"{out} is a file or a single run. A sweep needs a directory of its own.")
     for (method, setting), reason in sweep.refused.items():
         warn(f"Leaving out {method} {setting}".rstrip() + f": {reason}")
@@ -57,7 +58,7 @@ def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
 
 def stored_run(trial: Trial, out: Path) -> RunDirectory | None:
     """The trial's run, if it was begun. One with other settings is neither counted nor overwritten."""
-    if not (out / trial.folder / "manifest.json").exists():
+    if not (out / trial.folder / MANIFEST).exists():
         return None
     run = RunDirectory.open(out / trial.folder)
     changed = changes(run.manifest.settings, trial.settings)
@@ -86,7 +87,7 @@ def _launch(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str 
     config, log = directory.with_suffix(".yaml"), directory.with_suffix(".log")
     child.write_settings(config, values)
     arguments = ["run", str(config), "--out", str(directory)]
-    if (directory / "manifest.json").exists():
+    if (directory / MANIFEST).exists():
         now = {key: values[key.split(".")[0]][key.split(".")[1]] for key in OPERATIONAL}
         arguments = ["resume", str(directory), *(f"{key}={each}" for key, each in now.items() if each is not None)]
         arguments.append(f"model.name={trial.settings.model.name}")
