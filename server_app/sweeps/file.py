@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 
 import configs
+from can_flower import yaml_text
 from can_flower.config import Section, Settings, Whole
 from can_flower.console import warn
 from can_flower.errors import InputError, UnsupportedError, suggestion
-from server_app import yaml_text
 from server_app.settings import OPERATIONAL, Layer, absolute, anchor, as_layer, build, flatten, read_layers
 from server_app.sweeps import grid
 

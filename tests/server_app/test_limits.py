@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from can_flower import yaml_text
 from can_flower.data import room
 from can_flower.errors import InputError
 from can_flower.models.classifier import Classifier
 from can_flower.protocol.envelope import Description
-from server_app import memory, yaml_text
+from server_app import memory
 from server_app.settings import load_settings
 from server_app.sweeps.file import read_sweep
 
