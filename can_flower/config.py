@@ -36,6 +36,8 @@ Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 LegacySeed = Annotated[int, Field(ge=0, lt=2**32)]
+Epsilon = Annotated[float, Field(ge=0.01, le=100)]
+Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 Interpolation = Literal["bilinear", "bicubic"]
 ClassNames = Annotated[list[Annotated[str, AfterValidator(normal_name)]], Field(min_length=1)]
 
@@ -157,10 +159,46 @@ class FederationSettings(Section):
     partition_seed: LegacySeed = 2023
     weighting: Literal["images", "uniform"] = "images"
     participation: PositiveShare = 1
+    staleness: Whole = 0
+    slow_sites: Whole = 0
+    slowdown: Annotated[float, Field(ge=1, le=1000)] = 5
     quorum: PositiveShare = 0.5
     deadline: Positive = 3600
     wait: Weight = 300
     transport: Literal["float32", "float16"] = "float32"
+    secure_sums: bool = False
+    defence: Literal["none", "robust"] = "none"
+
+
+class BadSites(Section):
+    """Simulated sites that misbehave."""
+
+    kind: Literal["none", "shuffled", "swapped", "flipped", "scaled", "inflated", "shifted", "absent"] = "none"
+    names: ClassNames = ["site-1"]
+    factor: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    classes: Annotated[ClassNames, Field(min_length=2, max_length=2)] | None = None
+
+    @model_validator(mode="after")
+    def _suit_the_kind(self) -> Self:
+        if self.factor and self.kind not in ("scaled", "inflated", "shifted"):
+            raise ValueError("factor is only for the kinds scaled, inflated and shifted.")
+        if self.classes and (self.kind != "swapped" or self.classes[0] == self.classes[1]):
+            raise ValueError("classes is only for the kind swapped, and takes two different names.")
+        return self
+
+    def kind_of(self, site: str | None) -> str:
+        return self.kind if site in self.names else "none"
+
+
+class PrivacySettings(Section):
+    epsilon: Epsilon | None = None
+    delta: Delta = 1e-5
+
+    @model_validator(mode="after")
+    def _delta_has_epsilon(self) -> Self:
+        if self.delta != 1e-5 and not self.epsilon:
+            raise ValueError("delta does nothing without privacy.epsilon.")
+        return self
 
 
 class Published(Section):
@@ -220,6 +258,7 @@ class TrainingSettings(Section):
     tf32: bool = True
     autotune: bool = True
     compile: bool = False
+    graphs: bool = False
 
 
 class ReportSettings(Section):
@@ -236,6 +275,8 @@ class Settings(Section):
     data: DataSettings = DataSettings()
     tasks: TaskSettings = TaskSettings()
     federation: FederationSettings = FederationSettings()
+    privacy: PrivacySettings = PrivacySettings()
+    bad_sites: BadSites = BadSites()
     model: ModelSettings = ModelSettings()
     training: TrainingSettings = TrainingSettings()
     report: ReportSettings = ReportSettings()
@@ -244,6 +285,9 @@ class Settings(Section):
     def _sections_agree(self) -> Self:
         if self.report.alone and self.data.holdout:
             raise ValueError("report.alone scores on test images, which a run with data.holdout never opens.")
+        graphable = self.method.get("name") in ("can", "can-plus") and self.model.name in OUR_NETWORKS
+        if self.training.graphs and (self.training.compile or not graphable):
+            raise ValueError("training.graphs is for can and can-plus on a built-in network, without training.compile.")
         if self.tasks.domains and not self.data.domains:
             raise ValueError("tasks.domains needs data.domains=true.")
         if self.data.domains and self.tasks.count:

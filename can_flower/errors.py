@@ -12,6 +12,18 @@ class UnsupportedError(InputError):
     """The method cannot serve the scenario that the settings describe."""
 
 
+class Shareable(Exception):
+    """Its text holds no path and nothing of the images, so a deployed site may tell it to the server."""
+
+
+class RefusalError(InputError, Shareable):
+    """A site will not do what a message asks."""
+
+    @classmethod
+    def by_policy(cls, rule: str, cause: str) -> "RefusalError":
+        return cls(f"refused by its policy's rule `{rule}`: {cause}.")
+
+
 class FederationError(Exception):
     """The run cannot go on, and its last checkpoint stands. Commands exit with 1."""
 

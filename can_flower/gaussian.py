@@ -28,6 +28,12 @@ def moment_shapes(classes: int, width: int, *, drift: bool) -> dict[str, tuple[i
     return shapes | {"old_sum": (width,), "old_second": triangle, "cross": (width, width)} if drift else shapes
 
 
+def evenly(length: int, most: int) -> Tensor:
+    """At most so many positions, at even steps."""
+    count = min(length, most)
+    return torch.arange(count) * length // count
+
+
 def moment_type(name: str, width: int) -> torch.dtype:
     """Wide second moments are float32. docs/gaussian-head.md says why nothing narrower will do."""
     return torch.float32 if name in ("second", "old_second", "cross") and width > WIDEST_IN_FLOAT64 else torch.float64
@@ -72,8 +78,8 @@ class Drift(NamedTuple):
 
 
 def gaussians_of(moments: Moments) -> Gaussians:
-    means = moments["sums"] / moments["counts"].clamp(min=1)[:, None]
     seen = moments["counts"] > 0
+    means = moments["sums"] / moments["counts"].where(seen, 1)[:, None]  # A capped site's count may be below 1.
     scatter = add_product(moments["second"].clone(), -means[seen], moments["sums"][seen])
     return Gaussians(moments["counts"], means, scatter)
 
@@ -108,7 +114,7 @@ def merge(old: Gaussians, new: Gaussians) -> Gaussians:
     old_counts, old_means = pad(old.counts, (0, added)), new.means.clone()
     old_means[: len(old.means)] = old.means
     counts, gap = old_counts + new.counts, new.means - old_means
-    new_share = (new.counts / counts.clamp(min=1))[:, None]
+    new_share = (new.counts / counts.where(counts > 0, 1))[:, None]
     scatter = as_triangle(new.scatter).clone().add_(as_triangle(old.scatter))
     if (both := old_counts * new.counts > 0).any():
         add_product(scatter, (old_counts[:, None] * new_share * gap)[both], gap[both])
@@ -120,7 +126,7 @@ def fold(gaussians: Gaussians, *, into: int, others: Sequence[int]) -> Gaussians
     labels = [into, *others]
     counts, means, scatter = gaussians.padded(max(labels) + 1)
     total = counts[labels].sum()
-    mean = counts[labels] @ means[labels] / total.clamp(min=1)
+    mean = counts[labels] @ means[labels] / total.where(total > 0, 1)
     gaps = means[labels] - mean
     add_product(scatter, counts[labels, None] * gaps, gaps)
     counts[labels], means[labels] = 0, 0
@@ -133,6 +139,13 @@ def without(gaussians: Gaussians, *, label: int) -> Gaussians:
     counts, means, scatter = gaussians.padded(label + 1)
     counts[label], means[label] = 0, 0
     return Gaussians(counts, means, scatter.mul_(counts.sum() / gaussians.counts.sum().clamp(min=1)))
+
+
+def denoised(gaussians: Gaussians, *, deviation: float) -> Gaussians:
+    """Where each entry of the scatter has noise: with no eigenvalue below 0, and a ridge of 2σ√d, the noise's norm."""
+    values, vectors = torch.linalg.eigh(as_square(gaussians.scatter))
+    values = values.clamp(min=0) + 2 * deviation * math.sqrt(len(values))
+    return gaussians._replace(scatter=(vectors * values) @ vectors.T)
 
 
 def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float) -> Tensor:

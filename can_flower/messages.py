@@ -20,6 +20,8 @@ MODEL = "model"
 ANSWER = "model/answer"
 COMPANION = "model/companion"
 """A network that a method trains and averages beside the model, and that takes no part in predicting."""
+REPORT = "model/report"
+"""In a masked reply, the image count and the loss."""
 EVERY_ROUND = (MODEL, COMPANION)
 """The bundles that change every round. Sites keep every other bundle, so that it travels once."""
 
@@ -33,6 +35,9 @@ FROZEN = "/frozen backbone"
 
 LOCAL_MODEL = "local_model"
 """The exchange that is answered as a round of training is."""
+
+FEWEST_IN_A_SUM = 3
+"""With two sites in a secure sum, each could work out the other's share."""
 
 # Error codes in replies, beyond Flower's own.
 BAD_INPUT = 100
@@ -49,7 +54,9 @@ class Bundle:
     def of(cls, tensors: Mapping[str, Tensor]) -> Bundle:
         from safetensors.torch import save
 
-        return cls(save({name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}))
+        from can_flower.transfers import on_host
+
+        return cls(save({name: tensor.detach().contiguous() for name, tensor in on_host(tensors).items()}))
 
     def tensors(self) -> Tensors:
         """A fresh copy of the tensors, on the CPU."""
@@ -123,4 +130,6 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     """Copies of the tensors on the CPU, with ``prefix`` before their names."""
-    return {prefix + name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    from can_flower.transfers import on_host
+
+    return {prefix + name: tensor.detach().clone() for name, tensor in on_host(tensors).items()}

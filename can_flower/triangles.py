@@ -17,6 +17,17 @@ def _rows(panel: Tensor, first: int = 0) -> list[Tensor]:
     return [row[: index + 1] for index, row in enumerate(panel, start=first)]
 
 
+def positions(rows: Tensor, columns: Tensor) -> Tensor:
+    """Where these entries of the square lie in its triangle."""
+    low, high = rows.minimum(columns), rows.maximum(columns)
+    return high * (high + 1) // 2 + low
+
+
+def diagonal(triangle: Tensor) -> Tensor:
+    rows = torch.arange(math.isqrt(2 * len(triangle)))
+    return triangle[positions(rows, rows)]
+
+
 def as_triangle(matrix: Tensor) -> Tensor:
     """A square's lower triangle. One that is a triangle already is not copied."""
     return matrix if matrix.ndim == 1 else torch.cat(_rows(matrix))

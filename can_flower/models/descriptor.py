@@ -19,6 +19,7 @@ class DescriptorOptions(Section):
     mirror: bool = False
     random_features: Annotated[int, Field(ge=0, le=8192)] = 0
     patches: bool = False
+    unit_length: bool = False
 
 
 def regions(maps: Tensor) -> list[Tensor]:
@@ -50,7 +51,9 @@ class Descriptor(nn.Module):
         features = self._mirrored(self._features, images)
         if self.projection is not None:
             features = (features @ self.projection).relu()
-        return torch.cat([features, self._mirrored(self.patches, images)], dim=1) if self.patches else features
+        if self.patches:
+            features = torch.cat([features, self._mirrored(self.patches, images)], dim=1)
+        return nn.functional.normalize(features) if self.options.unit_length else features
 
     def _mirrored(self, describe: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         return (describe(images) + describe(images.flip(3))) / 2 if self.options.mirror else describe(images)

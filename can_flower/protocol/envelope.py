@@ -9,11 +9,20 @@ from can_flower.config import Settings
 from can_flower.data.tasks import Cell, Task
 from can_flower.protocol.question import LARGEST, MOST_IMAGES
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 StageName = Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")]
 ImageCount = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
+
+
+class Masks(BaseModel):
+    """The terms of one attempt at a secure sum."""
+
+    attempt: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    part: str = ""
+    keys: dict[str, Digest]
+    """The public key of each site in the sum."""
 
 
 class Envelope(BaseModel):
@@ -28,6 +37,8 @@ class Envelope(BaseModel):
     stage: StageName = ""
     earlier_stages: list[StageName] = []
     """Those whose images a site with a folder of its own does not learn again."""
+    uncounted: dict[str, list[tuple[StageName, int]]] = {}
+    """For each site, the tasks of those stages that its sums never reached, so that their images are left to learn."""
     withheld: float = 0
     """The share of images that is kept out of training, to calibrate on."""
     aliases: dict[str, str] = {}
@@ -46,6 +57,7 @@ class Envelope(BaseModel):
     """The request's bundles that a site keeps. Those that it has already are left out of the message."""
     state: Digest | None = None
     checkpointed_state: Digest | None = None
+    masks: Masks | None = None
 
 
 class MissingError(Exception):
@@ -80,6 +92,8 @@ class Description(BaseModel):
     fingerprints: dict[str, int] = {}
     domains: dict[str, dict[str, ImageCount]] = {}
     """The counts by domain, if its images are sorted by domain."""
+    public_key: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""
+    """For secure sums."""
 
     def images_of(self, task: Task) -> list[int]:
         """Of each of the task's classes."""

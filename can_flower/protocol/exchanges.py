@@ -43,6 +43,17 @@ class OwnMoments(Moments, name="moments", with_model=False):
     """The same, for a server that keeps each site's share apart."""
 
 
+class LabelCheck(Moments, name="label_check", required=False, with_model=False):
+    """The same of only ``width`` features, taken at even steps, by which the defence compares the sites' classes."""
+
+
+class NoisyMoments(Moments, name="moments", combined="sum", with_model=False):
+    """The same in a private run, where a count may be below zero."""
+
+    def layout(self) -> Layout:
+        return {name: Expected(each.shape, torch.float64) for name, each in super().layout().items()}
+
+
 class OwnPredictor(Question, name="predictor", required=False, with_model=False):
     """The weights of a site's own committee, or nothing from a site that has never had images of any task."""
 

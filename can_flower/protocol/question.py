@@ -8,11 +8,16 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from can_flower.errors import Shareable
 from can_flower.messages import ANSWER, Bundle, Payload, Tensors
 
 MOST_IMAGES = 2**40
 LARGEST = torch.finfo(torch.float32).max
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class LayoutError(ValueError, Shareable):
+    """A tensor is not as it was declared."""
 
 
 class Expected(NamedTuple):
@@ -32,21 +37,21 @@ def like(tensors: Mapping[str, Tensor]) -> Layout:
 
 
 def checked(tensors: Tensors, layout: Layout) -> Tensors:
-    """The tensors, if they are exactly those expected. Otherwise it raises ``ValueError``."""
+    """The tensors, if they are exactly those expected. Otherwise it raises a ``ValueError``."""
     if odd := tensors.keys() ^ layout.keys():
-        raise ValueError(f"{min(odd)} is missing or not expected")
+        raise LayoutError(f"{min(odd)} is missing or not expected")
     for name, tensor in tensors.items():
         shape, dtype, low, high = layout[name]
         sides = [side if isinstance(side, range) else [side] for side in shape]
         if tensor.ndim != len(sides) or any(size not in side for size, side in zip(tensor.shape, sides, strict=True)):
-            raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, not {tuple(shape)}")
+            raise LayoutError(f"{name} has the shape {tuple(tensor.shape)}, not {tuple(shape)}")
         if tensor.dtype not in ([dtype] if dtype else FLOATS):
-            raise ValueError(f"{name} has the type {tensor.dtype}, not {dtype or 'a floating one'}")
+            raise LayoutError(f"{name} has the type {tensor.dtype}, not {dtype or 'a floating one'}")
         for extreme in [each.item() for each in tensor.detach().aminmax()] if tensor.numel() else []:
             if not math.isfinite(extreme):
-                raise ValueError(f"{name} holds NaN or infinity")
+                raise LayoutError(f"{name} holds NaN or infinity")
             if not low <= extreme <= high:
-                raise ValueError(f"{name} holds {extreme:g}, which is not between {low:g} and {high:g}")
+                raise LayoutError(f"{name} holds {extreme:g}, which is not between {low:g} and {high:g}")
     return tensors
 
 
