@@ -10,10 +10,14 @@ from typing import Self, TypeVar
 import torch
 from torch import nn
 
+from can_flower import allocator
 from can_flower.config import TrainingSettings
-from can_flower.errors import InputError
+from can_flower.devices import choose_device
+from can_flower.transfers import move_all
 
 Module = TypeVar("Module", bound=nn.Module)
+
+SHORTEST_BATCH = 16
 
 
 def available_cores() -> int:
@@ -28,16 +32,9 @@ def thread_count(training: TrainingSettings, sharers: int = 1) -> int:
     return training.threads or max(1, available_cores() // sharers)
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise InputError(f"The device {name!r} is not auto, cpu, cuda or cuda:N.") from None
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"The device is {name!r}, but {torch.cuda.device_count()} GPUs are visible.")
-    return device
+def players(training: TrainingSettings, sites: int) -> int:
+    """How many simulated sites the cores can play at once."""
+    return max(1, min(sites, available_cores() // thread_count(training, sites)))
 
 
 @cache
@@ -54,27 +51,50 @@ class Compute:
     threads: int
     bfloat16: bool
     training: TrainingSettings
+    reason: str = "as set"
+    """Why it has this device."""
 
     @classmethod
     def choose(cls, training: TrainingSettings, sharers: int = 1) -> Self:
-        device = choose_device(training.device)
+        device, reason = choose_device(training.device)
         bfloat16 = has_bfloat16(device) if training.precision == "auto" else training.precision == "bfloat16"
-        return cls(device, thread_count(training, sharers), bfloat16, training)
+        return cls(device, thread_count(training, sharers), bfloat16, training, reason)
 
     def activate(self) -> Self:
-        """Apply the choices that torch keeps for the whole process."""
+        """Apply the choices that hold for the whole process, and make the GPU this thread's current one."""
         torch.set_num_threads(self.threads)
+        allocator.keep_freed_memory()
         if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.training.tf32
             torch.backends.cudnn.benchmark = self.training.autotune
         return self
+
+    def empty_cache(self) -> None:
+        """Let other processes have the memory that this one holds and does not use."""
+        allocator.give_back_freed_memory()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     @property
     def layout(self) -> torch.memory_format:
         return torch.channels_last if self.training.channels_last else torch.contiguous_format
 
+    @property
+    def graphs(self) -> bool:
+        return self.training.graphs and self.device.type == "cuda"
+
     def place(self, module: Module) -> Module:
+        own = [each for each in (*module.parameters(), *module.buffers()) if each.device.type != self.device.type]
+        for index, moved in move_all(dict(enumerate(own)), self.device).items():
+            own[index].data = moved.clone()  # A view would be misaligned, and would keep the whole buffer alive.
         return module.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
+
+    def batch_length(self, count: int, most: int) -> int:
+        """How many rows a short batch is filled up to. cuDNN tunes its convolutions anew for each length."""
+        if self.device.type != "cuda" or not self.training.autotune:
+            return count
+        return min(most, max(SHORTEST_BATCH, 1 << (count - 1).bit_length()))
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
@@ -82,5 +102,5 @@ class Compute:
     def __str__(self) -> str:
         precision = "bfloat16" if self.bfloat16 else "float32"
         if self.device.type == "cuda":
-            return f"{self.device} ({torch.cuda.get_device_name(self.device)}, {precision})"
-        return f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {precision})"
+            return f"{self.device} ({torch.cuda.get_device_name(self.device)}, {precision}; {self.reason})"
+        return f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {precision}; {self.reason})"

@@ -12,13 +12,14 @@ from PIL import Image
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from can_flower.compute import choose_device
 from can_flower.config import Preprocessing, Settings, is_own_backbone
 from can_flower.data.augment import resize
-from can_flower.data.images import normalisation
+from can_flower.data.images import INFERENCE_PIXELS, normalisation
 from can_flower.data.pictures import read_picture, to_pixels
+from can_flower.devices import choose_device
 from can_flower.errors import InputError
 from can_flower.model_file import MODEL_FILE, model_bytes, read_model
+from can_flower.models.backbones import input_side
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
 
@@ -81,7 +82,7 @@ class Predictor(nn.Module):
         except ValidationError as error:
             raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}") from None
         model = assemble(settings, description, weights)
-        return cls(model, description["classes"], settings.data).to(choose_device(device)).eval()
+        return cls(model, description["classes"], settings.data).to(choose_device(device)[0]).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.model.probabilities(self.model.head(self._features(self._resized(pixels))))
@@ -123,9 +124,10 @@ class Predictor(nn.Module):
         if k < 1:
             raise InputError(f"The number of likeliest classes must be at least 1, not {k}.")
         pixels = [self._pixels(image) for image in ([images] if isinstance(images, str | PathLike) else images)]
-        answers = []
-        for start in range(0, len(pixels), BATCH_SIZE):
-            batch = torch.from_numpy(np.stack(pixels[start : start + BATCH_SIZE]))
+        most = INFERENCE_PIXELS["cuda" if self.scale.is_cuda else "cpu"] // max(1, input_side(self.model)) ** 2
+        answers, size = [], min(BATCH_SIZE, most)
+        for start in range(0, len(pixels), size):
+            batch = torch.from_numpy(np.stack(pixels[start : start + size]))
             probabilities, novelty = self.answers(self._resized(batch))
             best, labels = (each[:, :k].tolist() for each in probabilities.sort(descending=True, stable=True))
             for row, figures, strangeness in zip(labels, best, novelty.tolist(), strict=True):

@@ -14,6 +14,7 @@ from can_flower.data.augment import resize
 from can_flower.data.depth import to_bytes
 from can_flower.data.images import ImageSet, normalisation
 from can_flower.data.tasks import Cell
+from can_flower.transfers import move
 
 CHUNK_PIXELS = 2**22
 
@@ -92,5 +93,5 @@ class Collection:
         indices, targets = torch.from_numpy(rows), torch.from_numpy(labels[rows])
         if compute.device.type != "cpu" and len(rows) * 3 * data.image_size**2 <= data.resident_megabytes * 2**20:
             return ImageSet.of(pixels[indices], targets, scale, offset, compute)
-        indices, targets, scale, offset = (each.to(compute.device) for each in (indices, targets, scale, offset))
+        indices, targets, scale, offset = (move(each, compute.device) for each in (indices, targets, scale, offset))
         return ImageSet(pixels, indices, targets, scale, offset, compute)

@@ -11,9 +11,12 @@ from can_flower.compute import Compute
 from can_flower.config import Augmentation, Preprocessing, Settings
 from can_flower.data.augment import crop_and_flip, jitter_brightness
 from can_flower.messages import Bundle
+from can_flower.transfers import move
 
 CHUNK_PIXELS = {"cpu": 2**17, "cuda": 2**23}
 """How much is transformed at once: what suits a CPU's cache, or keeps a GPU's launches few."""
+INFERENCE_PIXELS = {"cpu": 2**23, "cuda": 2**21}
+"""The most that a network sees at once, at the size to which it scales images."""
 
 
 class Batch(NamedTuple):
@@ -45,7 +48,7 @@ class ImageSet:
 
     @classmethod
     def of(cls, pixels: Tensor, labels: Tensor, scale: Tensor, offset: Tensor, compute: Compute) -> Self:
-        pixels, labels, scale, offset = (each.to(compute.device) for each in (pixels, labels, scale, offset))
+        pixels, labels, scale, offset = (move(each, compute.device) for each in (pixels, labels, scale, offset))
         return cls(pixels, torch.arange(len(labels), device=compute.device), labels, scale, offset, compute)
 
     @classmethod
@@ -61,16 +64,17 @@ class ImageSet:
         return len(self.labels)
 
     def class_counts(self, classes: int) -> Tensor:
-        return torch.bincount(self.labels, minlength=classes)
+        """Without ``bincount``, which waits for a GPU."""
+        return self.labels.new_zeros(classes).index_add_(0, self.labels, torch.ones_like(self.labels))
 
     def subset(self, indices: Tensor | list[int]) -> Self:
-        chosen = torch.as_tensor(indices, dtype=torch.long, device=self.compute.device)
+        chosen = move(torch.as_tensor(indices, dtype=torch.long), self.compute.device)
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
     def joined(self, other: "ImageSet") -> Self:
         """These images and then the other's, copied, on this set's scale."""
         theirs = other.read(slice(None))
-        if not (other.scale.equal(self.scale) and other.offset.equal(self.offset)):
+        if not torch.cat([other.scale, other.offset]).equal(torch.cat([self.scale, self.offset])):
             theirs = ((theirs * other.scale + other.offset - self.offset) / self.scale).round().clamp(0, 255).byte()
         pixels, labels = torch.cat([self.read(slice(None)), theirs]), torch.cat([self.labels, other.labels])
         return self.of(pixels, labels, self.scale, self.offset, self.compute)
@@ -82,7 +86,7 @@ class ImageSet:
 
     def read(self, indices: Tensor | slice) -> Tensor:
         rows = self.rows[indices].to(self.pixels.device)
-        return self.pixels.index_select(0, rows).to(self.compute.device)
+        return move(self.pixels.index_select(0, rows), self.compute.device)
 
     def as_input(self, pixels: Tensor) -> Tensor:
         # Whole rows of pixels vectorise; three channels at a time do not.
@@ -90,9 +94,15 @@ class ImageSet:
         inputs = torch.addcmul(self.offset.repeat(width), pixels.flatten(2).float(), self.scale.repeat(width))
         return inputs.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self.compute.layout)
 
-    def in_order(self) -> Iterator[Batch]:
-        """Every image once, not augmented."""
-        size = max(1, min(1024, self._chunk_size() // 4))
+    def inference_size(self, side: int = 0) -> int:
+        """For a network that scales images to this side. On a GPU, lowering ``training.batch_size`` lowers it too."""
+        kind = self.compute.device.type
+        most = min(1024, 8 * self.compute.training.batch_size) if kind == "cuda" else 1024
+        return max(1, min(most, self._chunk_size() // 4, INFERENCE_PIXELS[kind] // max(1, side) ** 2))
+
+    def in_order(self, side: int = 0) -> Iterator[Batch]:
+        """Every image once, not augmented, in batches of ``inference_size``."""
+        size = self.inference_size(side)
         for start in range(0, len(self), size):
             chunk = slice(start, start + size)
             yield Batch(self.as_input(self.read(chunk)), self.labels[chunk])
@@ -104,9 +114,15 @@ class ImageSet:
         return Batch(self.as_input(pixels), self.labels[indices])
 
     def epoch(self, batch_size: int, augmentation: Augmentation, generator: torch.Generator) -> Iterator[Batch]:
-        """Every image once, shuffled and augmented. A lone last image is doubled, for BatchNorm's sake."""
+        """Every image once, shuffled and augmented. A lone last image is doubled, for BatchNorm's sake.
+
+        Where batches have fixed lengths, the first images come again to fill the last one.
+        """
         order = torch.randperm(len(self), generator=generator, device=self.compute.device)
-        if len(self) % batch_size == 1:
+        last = len(self) % batch_size
+        if last and (added := self.compute.batch_length(last, batch_size) - last):
+            order = torch.cat([order, order[torch.arange(added, device=order.device) % len(self)]])
+        elif last == 1:
             order = torch.cat([order, order[-1:]])
         for chunk in order.split(batch_size * max(1, self._chunk_size() // batch_size)):
             images, labels = self.augmented(chunk, augmentation, generator)

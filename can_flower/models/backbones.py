@@ -22,6 +22,8 @@ class Backbone(nn.Module):
     """Its forward pass gives ``width`` features for each image."""
 
     width: int
+    size = 0
+    """The side to which it scales its input, if it does."""
 
     def stage_maps(self, images: Tensor) -> list[Tensor]:
         """The feature maps at the end of each stage."""
@@ -29,6 +31,11 @@ class Backbone(nn.Module):
 
     def stage_widths(self) -> list[int]:
         raise NotImplementedError
+
+
+def input_side(network: nn.Module) -> int:
+    """The largest side to which a part of the network scales images, or 0."""
+    return max((part.size for part in network.modules() if isinstance(part, Backbone)), default=0)
 
 
 class Staged(Backbone):

@@ -23,6 +23,7 @@ from can_flower.models.huggingface import TransformersBackbone
 from can_flower.models.own import OwnBackbone
 from can_flower.models.patches import FROM_PATCHES, Patches
 from can_flower.models.pretrained import TimmBackbone
+from can_flower.transfers import HOST, move_all
 
 LIBRARIES: dict[str, type[TimmBackbone | TransformersBackbone]] = {
     TIMM: TimmBackbone,
@@ -141,6 +142,7 @@ class Classifier(nn.Module):
         for name, part in self.named_modules():
             if isinstance(part, ExternalBackbone):
                 part.require_fit(under(f"{name}.", weights))
+        weights = move_all(weights, self.head.weight.device)
         if self.head.weight.shape != weights["head.weight"].shape:
             self.head.assign(weights["head.weight"], weights["head.bias"])
         self.head.centres = torch.empty_like(self.head.weight) if "head.centres" in weights else None
@@ -157,7 +159,9 @@ class Classifier(nn.Module):
 
 def take_over(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Load the weights of an earlier network that had fewer classes. The rows of new classes stay as they are."""
-    for name, tensor in network.state_dict().items():
+    own = network.state_dict()
+    weights = move_all(weights, next((each.device for each in own.values()), HOST))
+    for name, tensor in own.items():
         tensor[tuple(map(slice, weights[name].shape))] = weights[name]
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from can_flower.compute import Compute
 from can_flower.models.backbones import Backbone
+from can_flower.transfers import move
 
 LARGEST_SIDE = 64
 """Larger images are shrunk to it."""
@@ -143,7 +144,9 @@ class Patches(Backbone):
         self.name, self.width = name, sum(chain(*lower.kept, *upper.kept))
 
     def work_on(self, compute: Compute) -> Self:
-        return self.to(compute.device, torch.bfloat16 if compute.bfloat16 else torch.float32)
+        for layer in self.layers:
+            layer.to_frequencies = move(layer.to_frequencies, compute.device)
+        return compute.place(self).to(torch.bfloat16 if compute.bfloat16 else torch.float32)
 
     def maps_below(self, layer: int, images: Tensor) -> Tensor:
         """What that layer reads."""
