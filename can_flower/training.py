@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.optim.sgd import sgd
 
 from can_flower.compute import Compute
 from can_flower.config import TrainingSettings
 from can_flower.data.images import Batch, ImageSet
+from can_flower.graphs import Graphed
+from can_flower.models.backbones import input_side
 
 
 def learning_rate(training: TrainingSettings, finished_rounds: int) -> float:
@@ -34,10 +37,10 @@ def train(
     training = compute.training
     rule: dict[str, Any] = {"lr": lr, "momentum": training.momentum, "weight_decay": training.weight_decay}
     rule |= {"dampening": 0, "nesterov": False, "maximize": False}
-    model.train()
+    model.train().zero_grad()  # A step that ran out of memory may have left gradients in a model that is kept warm.
     momenta: dict[Tensor, Tensor] = {each: torch.zeros_like(each) for each in model.parameters() if each.requires_grad}
-    total, steps = torch.zeros((), device=compute.device), 0
-    for batch in batches:
+
+    def step(batch: Batch) -> tuple[Tensor]:
         with compute.autocast():
             value = loss(batch)
         value.backward()
@@ -48,9 +51,14 @@ def train(
             gradients: list[Any] = [each.grad for each in parameters]
             buffers: list[Tensor | None] = [momenta[each] if training.momentum else None for each in parameters]
             sgd(parameters, gradients, buffers, foreach=not training.fused, fused=training.fused, **rule)
-            total += value
         for each in parameters:
             each.grad = None
+        return (value.detach(),)
+
+    graphed = Graphed(lambda *parts: step(Batch(*parts)), compute)
+    total, steps = torch.zeros((), device=compute.device), 0
+    for batch in batches:
+        total += (graphed(*batch) if compute.graphs else step(batch))[0]
         steps += 1
     return total.item() / max(steps, 1)
 
@@ -65,7 +73,15 @@ def score(model: nn.Module, images: ImageSet, classes: int) -> tuple[list[int], 
 def outputs(model: nn.Module, images: ImageSet) -> Tensor:
     """A model's output for each image, in order. There must be at least one."""
     model.eval()
-    return torch.cat([model(batch.images) for batch in images.in_order()])
+    side, compute = input_side(model), images.compute
+    most = images.inference_size(side)
+    return torch.cat([at_fixed_length(model, batch.images, most, compute) for batch in images.in_order(side)])
+
+
+def at_fixed_length(model: nn.Module, images: Tensor, most: int, compute: Compute) -> Tensor:
+    """The output of a model in evaluation mode, to which the blank images that fill the batch make no difference."""
+    added = compute.batch_length(len(images), most) - len(images)
+    return model(functional.pad(images, (0, 0, 0, 0, 0, 0, 0, added)))[:-added] if added else model(images)
 
 
 def descend(optimiser: torch.optim.Optimizer, loss: Tensor) -> Tensor:

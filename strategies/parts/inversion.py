@@ -66,7 +66,8 @@ class Inversion:
         return student
 
     def adam(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Adam:
-        return torch.optim.Adam(groups, lr, betas=(0.5, 0.999), fused=self.compute.training.fused or None)
+        fused = self.compute.training.fused or None
+        return torch.optim.Adam(groups, lr, betas=(0.5, 0.999), fused=fused, capturable=self.compute.graphs)
 
     def shifted(self, images: Tensor) -> Tensor:
         """Crop and flip images whose black is zero."""

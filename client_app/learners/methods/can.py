@@ -1,5 +1,6 @@
 """CAN at a site: profiling, replay and expertise (Eqs. 2, 6, 7, 9, 13 and 14)."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain, count, islice
 from typing import Literal
@@ -25,6 +26,10 @@ class CanLearner(Learner):
         feature_weight: Weight = 0
 
     replay = cached_property(Replay)
+
+    def batches(self) -> Iterator[Batch]:
+        batches = super().batches()
+        return map(self.replay.prepare, batches) if self.job.compute.graphs and self.task.old_count else batches
 
     def loss(self, batch: Batch) -> Tensor:
         """Eq. 9, with whichever of our additions have a weight."""

@@ -12,6 +12,7 @@ from can_flower.config import Positive, Weight, Whole
 from can_flower.data.augment import crop_and_flip
 from can_flower.data.images import Batch, ImageSet
 from can_flower.replay.losses import distillation_loss, loss_weights, replay_loss
+from can_flower.training import outputs
 from client_app import warm
 from client_app.learners.base import Learner
 
@@ -60,6 +61,7 @@ class Replay:
         self.buffer = ImageSet.unpack(self.job.request.bundles["buffer"], self.job.compute)
         self.augmentation = self.job.settings.data.augmentation.model_copy(update={"brightness": 0})
         self.queue = self.buffer.rows[:0]
+        self.prepared: dict[int, Replayed] = {}
 
     def take(self, count: int) -> Replayed:
         """From shuffled passes over the buffer: over its stored views if there are any, or else augmented afresh."""
@@ -73,9 +75,18 @@ class Replay:
         images, labels = source.augmented(indices, self.augmentation, random)
         return Replayed(images, labels, self.teacher.backbone(images))
 
+    def prepare(self, batch: Batch) -> Batch:
+        """Take the next step's images now, into the same tensors each time, where a CUDA graph will look for them."""
+        real = len(batch.labels)
+        with self.job.compute.autocast():
+            taken = self.take(self.options.replay_batch_size or real)
+        for kept, fresh in zip(self.prepared.setdefault(real, taken), taken, strict=True):
+            kept.copy_(fresh)
+        return batch
+
     def step(self, batch: Batch) -> Step:
         real = len(batch.labels)
-        replayed = self.take(self.options.replay_batch_size or real)
+        replayed = self.prepared.get(real) or self.take(self.options.replay_batch_size or real)
         parts = [batch.images, replayed.images]
         # In one pass, BatchNorm sees the same mix in training that its running statistics describe later.
         backbone = self.model.backbone
@@ -128,4 +139,4 @@ class Replay:
         pixels = torch.cat([crop_and_flip(buffer.read(slice(None)), self.augmentation, random) for _ in range(count)])
         images = ImageSet.of(pixels, buffer.labels.repeat(count), buffer.scale, buffer.offset, job.compute)
         with job.compute.autocast():
-            return images, torch.cat([self.teacher.backbone(batch.images) for batch in images.in_order()])
+            return images, outputs(self.teacher.backbone, images)
