@@ -16,6 +16,7 @@ from can_flower.models.classifier import Classifier
 from can_flower.protocol.question import Expected, Question, checked, like
 from can_flower.replay.losses import divergence
 from can_flower.training import descend
+from can_flower.transfers import move
 
 NOISE_LENGTH = 100
 BETAS = (0.5, 0.999)
@@ -84,7 +85,7 @@ class Repertoire(Question):
 
 
 def draw_labels(classes: Sequence[int], count: int, device: torch.device) -> Tensor:
-    return torch.tensor(classes)[torch.randint(len(classes), (count,))].to(device)
+    return move(torch.tensor(classes)[torch.randint(len(classes), (count,))], device)
 
 
 def consistency_loss(

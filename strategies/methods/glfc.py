@@ -21,12 +21,14 @@ class GlfcStrategy(ContinualStrategy):
     REFUSES = "data.domains", "glfc acts only when new classes arrive, so it cannot learn domains. Use `cache`."
 
     def before_task(self) -> None:
-        """Rebuild one image for each class at each site, to score this task's global models on."""
+        """Rebuild one image for each class at each site, to score this task's global models on.
+
+        This stays on the CPU: the network is tiny, and L-BFGS would wait for a GPU many times in each step.
+        """
         network = glfc.encoder(size := self.settings.data.image_size, len(self.task.names))
         shared = Bundle.of(network.state_dict())
         answers = self.sites.each(glfc.Prototypes(classes=len(self.task.classes), encoder=shared))
-        gradients = [row for answer in answers.values() for row in answer["gradients"].to(self.compute.device)]
-        network.to(self.compute.device)
+        gradients = [row for answer in answers.values() for row in answer["gradients"]]
         images, labels = [], []
         for gradient in track(gradients, "Rebuilding"):
             images.append(glfc.rebuild(network, gradient, size, self.options.rebuild_steps, self.options.rebuild_kept))

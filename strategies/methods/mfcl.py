@@ -13,6 +13,7 @@ from can_flower.methods import mfcl
 from can_flower.models.classifier import freeze
 from can_flower.replay.prior import BatchNormPrior
 from can_flower.training import descend
+from can_flower.transfers import move
 from strategies.continual import ContinualStrategy
 from strategies.teacher import keep_teacher, teacher_and
 
@@ -33,7 +34,7 @@ def statistics_divergence(running: Tensor, batch: Tensor) -> Tensor:
 
 def smoothness_loss(images: Tensor) -> Tensor:
     """The squared error between images and their blur by a 5×5 kernel that is proportional to exp(−distance²/4)."""
-    side = (-torch.arange(-2, 3).to(images).square() / 4).softmax(0)
+    side = (-torch.arange(-2, 3, dtype=images.dtype, device=images.device).square() / 4).softmax(0)
     kernel = side.outer(side).expand(3, 1, 5, 5)
     return functional.mse_loss(images, functional.conv2d(functional.pad(images, [2] * 4, "reflect"), kernel, groups=3))
 
@@ -58,7 +59,7 @@ class MfclStrategy(ContinualStrategy):
         optimiser = torch.optim.Adam(compute.place(generator).parameters(), schedule.lr)
         for _ in track(range(schedule.steps), "Generator"):
             with compute.autocast():
-                images = generator(torch.randn(schedule.batch_size, mfcl.NOISE_LENGTH).to(compute.device)).float()
+                images = generator(move(torch.randn(schedule.batch_size, mfcl.NOISE_LENGTH), compute.device)).float()
                 logits = teacher(images).float()
             loss = functional.cross_entropy(logits / options.confidence_temperature, logits.argmax(1))
             loss = loss + diversity_loss(logits) + SMOOTHNESS_WEIGHT * smoothness_loss(images)

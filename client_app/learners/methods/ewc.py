@@ -9,6 +9,7 @@ from torch.nn import functional
 from can_flower.config import Positive, Weight
 from can_flower.data.images import Batch
 from can_flower.messages import Payload, Tensors, prefixed, under
+from can_flower.transfers import move_all
 from client_app.learners.base import Learner
 
 
@@ -62,5 +63,6 @@ class EwcLearner(Learner):
         return self._placed(under("anchor/", self.state)), self._placed(under("fisher/", self.state))
 
     def _placed(self, stored: Tensors) -> Tensors:
+        stored = move_all(stored, self.job.compute.device)
         likes = {name: each[: len(stored[name])] for name, each in self.weights.items() if name in stored}
         return {name: torch.empty_like(likes[name]).copy_(each) for name, each in stored.items() if name in likes}

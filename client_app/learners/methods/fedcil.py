@@ -11,6 +11,7 @@ from can_flower.data.images import Batch
 from can_flower.messages import Payload, prefixed, under
 from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, Repertoire, draw_labels
 from can_flower.models.classifier import take_over
+from can_flower.transfers import on_host
 from client_app.learners.base import Learner
 from client_app.learners.parts.adam import KeptAdam
 
@@ -42,12 +43,13 @@ class FedcilLearner(Learner):
             losses.append(gan.step(genuine, fake_labels, guides, options.consistency_weight))
         judging.keep()
         generating.keep()
-        self.state |= prefixed("last/generator/", parts.generator.state_dict())
+        self.state |= parts.generator.state_dict(prefix="last/generator/")
         self.state |= {"last/task": torch.tensor(self.task.index), "last/classes": torch.tensor(classes)}
         own = {"classes": torch.tensor(classes), "past_classes": torch.tensor(self.past_classes, dtype=torch.long)}
         own |= self.past_generator.state_dict(prefix="past/") if self.past_classes else {}
+        own = on_host(own | {"loss": torch.stack(losses).mean()})
         question = Repertoire(settings=self.settings, classes=len(self.task.names))
-        return self.round_reply(torch.stack(losses).mean().item()) | question.answer(own)
+        return self.round_reply(own.pop("loss").item()) | question.answer(own)
 
     def replayed(self) -> Batch:
         labels = draw_labels(self.past_classes, self.options.gan_batch_size, self.job.compute.device)

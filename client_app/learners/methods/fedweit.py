@@ -13,6 +13,7 @@ from can_flower.methods.fedweit import Adaptives, Masks, body_shapes, body_weigh
 from can_flower.models.committee import UNKNOWN, committee_weights
 from can_flower.protocol.exchanges import OwnPredictor
 from can_flower.training import descend
+from can_flower.transfers import move_all
 from client_app.learners.base import Job, Learner
 from client_app.learners.parts.adam import KeptAdam
 
@@ -122,7 +123,7 @@ class FedweitLearner(Learner):
     def received_adaptives(self) -> Tensors:
         """For each layer, every site's adaptive of the last task, stacked."""
         if bundle := self.job.request.bundles.get("adaptives"):
-            return {name: each.to(self.job.compute.device) for name, each in bundle.tensors().items()}
+            return move_all(bundle.tensors(), self.job.compute.device)
         return {name: each.new_zeros(0, *each.shape) for name, each in self.body.items()}
 
     def _begin(self, sent: Tensors) -> None:
@@ -140,28 +141,29 @@ class FedweitLearner(Learner):
 
     def _open(self, sent: Tensors) -> None:
         """Put the state on the device, with the global base wherever that is not zero."""
-        for name, like in self.body.items():
+        device, trained = self.job.compute.device, ["base", f"{self.now}/mask", f"{self.now}/attention"]
+        trained += [f"{task}/adaptive" for task in self.learnt]
+        parts = trained + [f"{task}/{part}" for task in self.old_tasks for part in ("mask", "snapshot")]
+        for name in self.body:
             self.state[f"base/{name}"] = torch.where(sent[name] != 0, sent[name], self.state[f"base/{name}"])
-            trained = ["base", f"{self.now}/mask", f"{self.now}/attention"]
-            trained += [f"{task}/adaptive" for task in self.learnt]
-            fixed = [f"{task}/{part}" for task in self.old_tasks for part in ("mask", "snapshot")]
-            for part in trained + fixed:
-                stored = self.state[f"{part}/{name}"]
-                placed = torch.empty_like(like).copy_(stored) if stored.ndim > 1 else stored.to(like.device, copy=True)
-                self.live[f"{part}/{name}"] = placed.requires_grad_(part in trained and bool(stored.numel()))
-        self.model.load_state_dict(under(f"{self.now}/rest/", self.state), strict=False)
+        wanted = {(part, name): self.state[f"{part}/{name}"] for name in self.body for part in parts}
+        for (part, name), stored in move_all(wanted, device).items():
+            placed = torch.empty_like(self.body[name]).copy_(stored) if stored.ndim > 1 else stored.clone()
+            self.live[f"{part}/{name}"] = placed.requires_grad_(part in trained and bool(stored.numel()))
+        self.model.load_state_dict(move_all(under(f"{self.now}/rest/", self.state), device), strict=False)
 
     def _close(self) -> None:
-        rest = {name: each for name, each in self.model.state_dict().items() if name not in self.body}
-        self.state |= prefixed("", self.live) | prefixed(f"{self.now}/rest/", rest)
-        self.state |= prefixed(f"{self.now}/transfer/", {name: self._transfer(name) for name in self.body})
+        weights = self.model.state_dict()
+        rest = {f"{self.now}/rest/{name}": each for name, each in weights.items() if name not in self.body}
+        transfers = {f"{self.now}/transfer/{name}": self._transfer(name) for name in self.body}
+        self.state |= prefixed("", self.live | rest | transfers)
 
     def _upload(self, sent: Tensors, loss: float) -> Payload:
         """The base's channels with the largest masks. What stays at the site goes back as it came."""
         sizes = {name: self.state[f"{self.now}/mask/{name}"].abs() for name in self.body}
         masks = {name: each >= each.quantile(self.options.withheld_share) for name, each in sizes.items()}
         bases = {name: self.state[f"base/{name}"] * by_channel(mask, self.body[name]) for name, mask in masks.items()}
-        self.model.load_state_dict(sent | bases)
+        self.model.load(sent | bases)
         sending = {name: each.byte() for name, each in masks.items()}
         return self.round_reply(loss) | Masks(shapes=body_shapes(self.model)).answer(sending)
 

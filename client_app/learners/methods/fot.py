@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from can_flower.data.images import Batch
 from can_flower.messages import Payload
 from can_flower.methods.fot import Sketch, input_rows, project_out, protected_layers
+from can_flower.models.backbones import input_side
 from client_app.learners.base import Learner
 
 NUMBERS_AT_ONCE = 2**24
@@ -48,7 +49,7 @@ class FotLearner(Learner):
 
         for name in shapes:
             layers[name].register_forward_pre_hook(partial(observe, name))
-        for batch in self.data.in_order():
+        for batch in self.data.in_order(input_side(backbone)):
             backbone(batch.images)
         for name, (left, whole) in squares.items():
             sketches[f"outside/{name}"] = (left / whole.clamp(min=1e-30)).sqrt().clamp(max=1).double() * len(self.data)

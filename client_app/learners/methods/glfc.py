@@ -1,5 +1,7 @@
 """GLFC at a site: exemplars by herding, gradient compensation and relation distillation."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,6 +12,7 @@ from can_flower.messages import Payload
 from can_flower.methods import glfc
 from can_flower.replay.budgets import take_turns
 from can_flower.training import outputs
+from can_flower.transfers import move
 from client_app.learners.base import Learner
 from client_app.learners.parts.memory import MemoryOptions, remember, with_memory
 
@@ -24,13 +27,14 @@ def compensation_weights(logits: Tensor, labels: Tensor, is_old: Tensor) -> Tens
 def herd(features: Tensor, count: int) -> list[int]:
     """Pick, one at a time, the row that brings the mean of the chosen normalised features nearest to that of all."""
     features = functional.normalize(features)
-    mean, total, chosen = features.mean(0), torch.zeros_like(features[0]), list[int]()
+    mean, total, chosen = features.mean(0), torch.zeros_like(features[0]), list[Tensor]()
+    taken = features.new_zeros(len(features), dtype=torch.bool)
     for number in range(1, min(count, len(features)) + 1):
         distances = ((total + features) / number - mean).norm(dim=1)
-        distances[chosen] = torch.inf
-        chosen.append(int(distances.argmin()))
-        total += features[chosen[-1]]
-    return chosen
+        chosen.append(distances.masked_fill(taken, torch.inf).argmin(0, keepdim=True))
+        taken.index_fill_(0, chosen[-1], True)
+        total += features[chosen[-1]][0]
+    return torch.cat(chosen).tolist()
 
 
 class GlfcLearner(Learner):
@@ -46,14 +50,18 @@ class GlfcLearner(Learner):
         targets = functional.one_hot(batch.labels, logits.shape[1]).float()
         compensated = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
         if "memory/labels" in self.state:
-            is_old = torch.isin(batch.labels, self.state["memory/labels"].to(batch.labels.device))
-            compensated = compensated * compensation_weights(logits, batch.labels, is_old)
+            compensated = compensated * compensation_weights(logits, batch.labels, self.remembered[batch.labels])
         if not self.task.old_count:
             return compensated.mean()
         old = self.frozen("teacher")(batch.images).float().sigmoid()
         relations = torch.cat([old, targets[:, old.shape[1] :]], dim=1)
         distilled = functional.binary_cross_entropy_with_logits(logits, relations, reduction="none").sum(1)
         return (compensated + distilled).mean() / 2
+
+    @cached_property
+    def remembered(self) -> Tensor:
+        """For each class, whether the site has exemplars of it."""
+        return move(self.state["memory/labels"].bincount(minlength=len(self.task.names)) > 0, self.job.compute.device)
 
     def answer_prototypes(self) -> Payload:
         """For each of this task's classes here, the gradient of its most central image, perturbed."""

@@ -10,6 +10,7 @@ from torch.nn import functional
 from can_flower.data.images import Batch
 from can_flower.messages import Payload
 from can_flower.methods.lander import BoundOptions, FirstEpoch, bounding_loss
+from can_flower.transfers import move
 from client_app.learners.base import Job, Learner
 from client_app.learners.parts.replay import BalanceOptions, Replay
 
@@ -39,7 +40,7 @@ class LanderLearner(Learner):
     def train(self) -> Payload:
         reply = super().train()
         first_epoch = self.losses[: math.ceil(len(self.data) / self.settings.training.batch_size)]
-        return reply | FirstEpoch().answer({"loss": torch.stack(first_epoch).mean().double()})
+        return reply | FirstEpoch().answer({"loss": torch.stack(first_epoch).mean().double().cpu()})
 
     def _on_real(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
         bound = bounding_loss(self.companion(features), self.anchors[labels], self.options.radius)
@@ -54,7 +55,7 @@ class LanderLearner(Learner):
 
     @cached_property
     def anchors(self) -> Tensor:
-        return self.job.request.bundles["anchors"].tensors()["anchors"].to(self.job.compute.device)
+        return move(self.job.request.bundles["anchors"].tensors()["anchors"], self.job.compute.device)
 
     @cached_property
     def old_projector(self) -> nn.Module:

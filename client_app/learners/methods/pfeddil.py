@@ -10,10 +10,12 @@ from torch.nn import functional
 from can_flower.config import Share, Weight
 from can_flower.data.images import Batch
 from can_flower.messages import Payload, Tensors, prefixed, under
+from can_flower.models.backbones import input_side
 from can_flower.models.classifier import Classifier, freeze, take_over
 from can_flower.models.committee import UNKNOWN, committee_weights
 from can_flower.protocol.exchanges import OwnPredictor
 from can_flower.training import outputs
+from can_flower.transfers import move, move_all
 from client_app.learners.base import Learner
 
 GATE_RIDGE, GATE_STEPS = 1e-3, 50
@@ -33,7 +35,7 @@ def corrupt(images: Tensor, random: torch.Generator) -> Tensor:
 
 
 def fit_gate(positives: Tensor, negatives: Tensor) -> Tensor:
-    """A logistic unit's weights, with its bias last."""
+    """A logistic unit's weights, with its bias last. On a GPU, L-BFGS would wait many times in each step."""
     features = functional.pad(torch.cat([positives, -negatives]), (0, 1), value=1)
     features[len(positives) :, -1] = -1
     gate = torch.zeros_like(features[0], requires_grad=True)
@@ -75,9 +77,10 @@ class PfeddilLearner(Learner):
             self.train()
         slot, weights = self.slot, self.local
         backbone = self._frozen(weights).backbone
-        negatives = torch.cat([backbone(corrupt(batch.images, self.job.random)) for batch in self.data.in_order()])
+        batches = self.data.in_order(input_side(backbone))
+        negatives = torch.cat([backbone(corrupt(batch.images, self.job.random)) for batch in batches])
         self.state |= prefixed(f"model/{slot}/", weights)
-        self.state[f"gate/{slot}"] = fit_gate(outputs(backbone, self.data), negatives).cpu()
+        self.state[f"gate/{slot}"] = fit_gate(outputs(backbone, self.data).cpu(), negatives.cpu())
         self.drop_state("task/")
         return Payload()
 
@@ -104,27 +107,31 @@ class PfeddilLearner(Learner):
     @cached_property
     def stored(self) -> list[Tensors]:
         models = takewhile(bool, (under(f"model/{index}/", self.state) for index in count()))
-        return [{name: each.to(self.job.compute.device) for name, each in model.items()} for model in models]
+        return [move_all(model, self.job.compute.device) for model in models]
 
     @cached_property
     def matches(self) -> Tensor:
+        return move(self.measured_matches, self.job.compute.device)
+
+    @property
+    def measured_matches(self) -> Tensor:
         """ρ_j: the mean of each stored gate over this task's images. It is measured once."""
         if f"{self.current}matches" not in self.state:
             matches = []
-            for index, model in enumerate(self.stored):
-                features, gate = outputs(self._frozen(model).backbone, self.data).float(), self._gate(index)
-                matches.append((features @ gate[:-1] + gate[-1]).sigmoid().mean().item())
-            self.state[f"{self.current}matches"] = torch.tensor(matches)
-        return self.state[f"{self.current}matches"].to(self.job.compute.device)
+            for index in range(len(self.stored)):
+                backbone, gate = self._frozen(under(f"model/{index}/", self.state)).backbone, self._gate(index)
+                matches.append((outputs(backbone, self.data).float() @ gate[:-1] + gate[-1]).sigmoid().mean())
+            self.state[f"{self.current}matches"] = torch.stack(matches).float().cpu()
+        return self.state[f"{self.current}matches"]
 
     @property
     def slot(self) -> int:
         """The stored model that this task goes on from and replaces, or one past the last."""
-        matched = self.stored and self.matches.max() >= self.options.match_threshold
-        return int(self.matches.argmax()) if matched else len(self.stored)
+        matched = self.stored and self.measured_matches.max() >= self.options.match_threshold
+        return int(self.measured_matches.argmax()) if matched else len(self.stored)
 
     def _gate(self, index: int) -> Tensor:
-        return self.state[f"gate/{index}"].to(self.job.compute.device)
+        return move(self.state[f"gate/{index}"], self.job.compute.device)
 
     def _frozen(self, weights: Tensors) -> Classifier:
         return freeze(Classifier(self.settings).load(weights), self.job.compute)

@@ -9,10 +9,12 @@ from torch.nn import functional
 
 from can_flower.config import Count
 from can_flower.messages import Payload, Tensors, prefixed, under
+from can_flower.models.backbones import input_side
+from can_flower.transfers import move_all
 from client_app.learners.base import Learner
 from client_app.learners.parts.memory import MemoryOptions, remember_best, with_memory
 
-GRADIENT_NUMBERS = 2**23
+GRADIENT_NUMBERS = {"cpu": 2**23, "cuda": 2**28}
 """Each image has a gradient as large as the model, so only so many numbers are computed at once."""
 
 
@@ -41,7 +43,7 @@ class ReFedLearner(Learner):
     def answer_end(self) -> Payload:
         """The personal model starts from the site's last local one of this task, or else from the global one."""
         shared = {name: each.detach() for name, each in self.model.eval().named_parameters() if each.requires_grad}
-        local = under(f"local/{self.task.index}/", self.state)
+        local = move_all(under(f"local/{self.task.index}/", self.state), self.job.compute.device)
         personal = {name: local.get(name, each).to(each) for name, each in shared.items()}
         lr, pull, history = self.settings.training.lr, pull_strength(self.options.balance), []
         for _ in range(self.options.passes):
@@ -59,9 +61,10 @@ class ReFedLearner(Learner):
             return functional.cross_entropy(torch.func.functional_call(self.model, weights, image[None]), label[None])
 
         by_image = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))
-        size = max(1, GRADIENT_NUMBERS // sum(each.numel() for each in weights.values()))
+        numbers = sum(each.numel() for each in weights.values())
+        size = max(1, GRADIENT_NUMBERS[self.job.compute.device.type] // numbers)
         norms, total = [], {name: torch.zeros_like(each) for name, each in weights.items()}
-        for batch in self.data.in_order():
+        for batch in self.data.in_order(input_side(self.model)):
             for images, labels in zip(batch.images.split(size), batch.labels.split(size), strict=True):
                 gradients = by_image(weights, images, labels)
                 norms.append(torch.stack([each.flatten(1).norm(dim=1) for each in gradients.values()]).square().sum(0))

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from can_flower.messages import prefixed, under
+from can_flower.messages import under
+from can_flower.transfers import move_all
 from client_app.learners.base import Learner
 
 
@@ -20,14 +21,15 @@ class KeptAdam(torch.optim.Adam):
         self.learner, self.group = learner, f"adam/{name}/"
         self.prefix = f"{self.group}{learner.task.index}/"
         stored = under(self.prefix, learner.state)
+        placed = move_all(stored, learner.job.compute.device)
         for index, parameter in enumerate(trained):
             if f"{index}/step" in stored:
-                device = parameter.device if training.fused else "cpu"
-                self.state[parameter]["step"] = stored[f"{index}/step"].to(device)
+                self.state[parameter]["step"] = (placed if training.fused else stored)[f"{index}/step"].clone()
                 for key in ("exp_avg", "exp_avg_sq"):  # The fused step wants the parameter's own layout.
-                    self.state[parameter][key] = torch.empty_like(parameter).copy_(stored[f"{index}/{key}"])
+                    self.state[parameter][key] = torch.empty_like(parameter).copy_(placed[f"{index}/{key}"])
 
     def keep(self) -> None:
+        """After the last step. The moments leave the device with the rest of the state."""
         self.learner.drop_state(self.group)
         for index, parameter in enumerate(self.param_groups[0]["params"]):
-            self.learner.state |= prefixed(f"{self.prefix}{index}/", self.state[parameter])
+            self.learner.state |= {f"{self.prefix}{index}/{key}": each for key, each in self.state[parameter].items()}

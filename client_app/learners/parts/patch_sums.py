@@ -24,7 +24,8 @@ def network_of(asked: AboutLayer, data: ImageSet) -> Patches:
 def fold_of(data: ImageSet, asked: AboutLayer) -> ImageSet:
     """An image's own pixels choose its fold, whichever site has it. A fold below the minimum count is left out."""
     data = usable(data, asked.minimum_count)
-    checksums = (zlib.crc32(data.pixels[row].cpu().numpy().tobytes()) for row in data.rows.tolist())
+    pixels = data.pixels.cpu().numpy()
+    checksums = (zlib.crc32(pixels[row].tobytes()) for row in data.rows.tolist())
     chosen = [index for index, checksum in enumerate(checksums) if checksum % asked.folds == asked.fold]
     return data.subset(chosen if len(chosen) >= asked.minimum_count else [])
 
