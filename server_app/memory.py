@@ -1,13 +1,13 @@
-"""A quick refusal of a run that the machine's memory cannot hold.
+"""What a run needs of memory: to refuse at once one that the machine cannot hold, and to share out a GPU.
 
-Every estimate is a lower bound, so a run that would fit is never refused, and one that passes may still not fit.
+A refusal rests on lower bounds, so a run that would fit is never refused, and one that passes may still not fit.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from can_flower import gaussian
 from can_flower.compute import Compute
@@ -23,12 +23,13 @@ from can_flower.triangles import triangle_size
 from server_app.methods import find_method
 
 PROBED_SIDE = 32
+CONTEXT_BYTES, INFERENCE_BYTES = 2**30, 2**31
+"""Allowances for what CUDA and its libraries take in each process, and for a batch of inference."""
 
 
 def require_memory(settings: Settings, model: Classifier, *, images: int = 0, tasks: int = 1) -> None:
     """``images`` is the most that one site on this machine trains on in a task, which caps its batches."""
-    limit, has_rounds = memory_limit(), find_method(settings.method["name"]).strategy_class.rounds != 0
-    learns = has_rounds and any(each.requires_grad for each in model.backbone.parameters())
+    limit, learns = memory_limit(), _learns(settings, model)
     with torch.random.fork_rng(devices=[]):
         width = head_width(settings, model) if settings.method.get("head") == "gaussian" else 0
         batch = min(images, settings.training.batch_size)
@@ -74,15 +75,41 @@ def training_bytes(settings: Settings) -> int:
     compute = Compute.choose(settings.training)
     if settings.model.name not in FROM_SCRATCH or compute.device.type != "cpu" or settings.training.compile:
         return 0
-    network, kept = FROM_SCRATCH[settings.model.name](PROBED_SIDE), {}
-    weights = {each.data_ptr() for each in network.parameters()}
+    images = torch.zeros(2, 3, PROBED_SIDE, PROBED_SIDE)  # BatchNorm needs two where a map is one place.
+    kept = _kept_for_backward(FROM_SCRATCH[settings.model.name](PROBED_SIDE), images)
+    numbers = sum(each.numel() for each in kept if each.ndim == 4) * settings.data.image_size**2 // (2 * PROBED_SIDE**2)
+    return numbers * (2 if compute.bfloat16 else 4)
+
+
+def site_gpu_bytes(settings: Settings, model: Classifier) -> int:
+    """A generous guess at what a site's process takes of a GPU.
+
+    It has six copies of the weights (gradients, momenta, a teacher and flat buffers among them), its images, and in
+    float32 the maps of three batches: a real one, a replayed one, and as much again for the backward pass.
+    """
+    side, mode, maps = settings.data.image_size, model.training, 0
+    if _learns(settings, model):
+        image = torch.zeros(1, 3, side, side, device=model.head.weight.device)
+        maps = sum(each.nbytes for each in _kept_for_backward(model.eval().backbone, image))
+        model.train(mode)
+    weights = sum(each.nbytes for each in model.state_dict().values())
+    working = max(INFERENCE_BYTES, 3 * settings.training.batch_size * maps)
+    return CONTEXT_BYTES + 6 * weights + settings.data.resident_megabytes * 2**20 + working
+
+
+def _learns(settings: Settings, model: Classifier) -> bool:
+    has_rounds = find_method(settings.method["name"]).strategy_class.rounds != 0
+    return has_rounds and any(each.requires_grad for each in model.backbone.parameters())
+
+
+def _kept_for_backward(network: nn.Module, images: Tensor) -> list[Tensor]:
+    weights, kept = {each.data_ptr() for each in network.parameters()}, {}
 
     def keep(tensor: Tensor) -> Tensor:
-        if tensor.ndim == 4 and tensor.data_ptr() not in weights:
-            kept[tensor.data_ptr()] = tensor
+        if tensor.data_ptr() not in weights:
+            kept[tensor.data_ptr(), tensor.ndim] = tensor
         return tensor
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        network(torch.zeros(2, 3, PROBED_SIDE, PROBED_SIDE))  # BatchNorm needs two where a map is one place.
-    numbers = sum(each.numel() for each in kept.values()) * settings.data.image_size**2 // (2 * PROBED_SIDE**2)
-    return numbers * (2 if compute.bfloat16 else 4)
+        network(images)
+    return list(kept.values())
