@@ -33,6 +33,7 @@ EXACT = {
     "training.threads": 1,
     "training.precision": "float32",
     "training.tf32": False,
+    "training.autotune": False,  # Or a GPU's batch is filled up with repeats.
 }
 
 
@@ -83,7 +84,8 @@ def test_the_synthesis_loss_and_its_gradient_agree(device):
 @pytest.mark.parametrize("device", [support.CUDA])
 @pytest.mark.parametrize("precision", support.PRECISIONS)
 @pytest.mark.parametrize(
-    "extra", ["seed=0", "data.resident_megabytes=0", "training.compile=true", "model.name=resnet18"]
+    "extra",
+    ["seed=0", "data.resident_megabytes=0", "training.compile=true", "training.graphs=true", "model.name=resnet18"],
 )
 def test_a_run_on_a_gpu_learns(config, tmp_path, device, precision, extra):
     compute = (f"training.device={device}", f"training.precision={precision}")
@@ -101,3 +103,30 @@ def test_rays_sites_share_the_gpu(config, tmp_path, capsys, device):
 
     assert "Each simulated site works on cuda" in capsys.readouterr().err
     assert all(tensor.isfinite().all() for tensor in load(support.weights(tmp_path)).values())
+
+
+@pytest.mark.parametrize("device", [support.CUDA])
+def test_a_graph_moves_the_weights_as_plain_steps_do(device):
+    """Two of the six steps are plain, so a replay that did nothing would leave most of the movement out."""
+    moved = []
+    for graphs in (False, True):
+        workload, compute = prepare(device, **{"training.epochs": 6, "training.graphs": graphs})
+        learner = workload.learner(compute)
+        learner.train()
+        moved.append(flat(learner.model) - flat(workload.model(10)))
+
+    assert (moved[1] - moved[0]).norm() < 0.02 * moved[0].norm()
+
+
+@pytest.mark.parametrize("device", [support.CUDA])
+def test_a_graph_synthesises_what_plain_steps_do(device):
+    """Each replay must draw fresh shifts. Adam magnifies rounding, so the images agree only roughly."""
+    images = []
+    for graphs, steps in [(False, 2), (False, 8), (True, 8)]:
+        changes = {"training.graphs": graphs, "method.synthesis.steps": steps, "data.augmentation.padding": 2}
+        workload, compute = prepare(device, **changes)
+        synthesis = Synthesis(strategy_of(workload.settings, workload.model(10), compute), [None] * 10)
+        images.append(synthesis.generate(0)[0])
+    early, plain, replayed = images
+
+    assert (replayed - plain).norm() < 0.3 * (early - plain).norm()

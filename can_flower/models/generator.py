@@ -2,10 +2,11 @@
 
 import math
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, cast
 
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
 from can_flower.config import Section
@@ -19,11 +20,20 @@ class GeneratorSettings(Section):
     batch_size: Annotated[int, Field(ge=2)] = 256
 
 
+def doubled_and_convolved(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A padded 3×3 convolution of maps whose pixels are repeated 2×2, in 4/9 of the products.
+
+    Taps that would meet copies of one pixel are added up beforehand, which gives a transposed 4×4 convolution.
+    """
+    kernel = functional.avg_pool2d(weight.flip(2, 3), 2, stride=1, padding=1, divisor_override=1)
+    return functional.conv_transpose2d(maps, kernel.transpose(0, 1), bias, stride=2, padding=1)
+
+
 class Upsampler(nn.Module):
     """Codes are projected to small maps, whose side is doubled until they cover the image."""
 
     project: nn.Module
-    decode: nn.Module
+    decode: nn.Sequential
 
     def __init__(self, image_size: int, shape: GeneratorSettings) -> None:
         super().__init__()
@@ -32,8 +42,19 @@ class Upsampler(nn.Module):
         self.widths = [shape.width] * (1 + full) + [shape.width // 2] * (shape.doublings - full)
 
     def forward(self, codes: Tensor) -> Tensor:
-        maps = self.project(codes).view(-1, *self.start).permute(0, 3, 1, 2)
-        return self.decode(maps)[:, :, : self.image_size, : self.image_size]
+        maps = self.decoded(self.project(codes).view(-1, *self.start).permute(0, 3, 1, 2))
+        return maps[:, :, : self.image_size, : self.image_size]
+
+    def decoded(self, maps: Tensor) -> Tensor:
+        """As ``decode``, with each doubling done by the convolution after it."""
+        layers = iter(self.decode)
+        for layer in layers:
+            if isinstance(layer, nn.Upsample):
+                convolution = cast(nn.Conv2d, next(layers))
+                maps = doubled_and_convolved(maps, convolution.weight, convolution.bias)
+            else:
+                maps = layer(maps)
+        return maps
 
 
 class Generator(Upsampler):

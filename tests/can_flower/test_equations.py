@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from can_flower.data.tasks import Task
-from can_flower.internals import ChannelStatistics
 from can_flower.methods import can
-from can_flower.models.generator import Generator, GeneratorSettings
+from can_flower.models.generator import Decoder, Generator, GeneratorSettings
 from can_flower.replay import budgets, losses
 from can_flower.replay.prior import BatchNormPrior
 from strategies.parts.pool import Pool
@@ -30,6 +29,17 @@ def test_eq_1_the_generator_has_the_layers_of_table_4():
     assert sum(each.numel() for each in generator.parameters()) == expected
     assert generator(torch.randn(2, 256)).shape == (2, 3, 32, 32)
     assert Generator(10, GeneratorSettings(width=4))(torch.randn(2, 256)).shape == (2, 3, 10, 10)
+
+
+@pytest.mark.parametrize("kind", [Generator, Decoder])
+def test_a_generator_computes_what_its_layers_do_one_by_one(kind):
+    generator = kind(12, GeneratorSettings(width=4)).double().eval()
+    maps = torch.randn(2, 4, 3, 3, dtype=torch.float64, requires_grad=True)
+    fast, plain = generator.decoded(maps), generator.decode(maps)
+    inputs, weights = [maps, *generator.decode.parameters()], torch.randn_like(plain)
+
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, weights) for each in (fast, plain)))
 
 
 def test_eq_2_one_lucky_image_makes_no_expert():
@@ -147,10 +157,21 @@ def test_the_batch_norm_prior_measures_distance_from_the_running_statistics():
     assert float(prior.loss()) == pytest.approx(4 + 2.6)
 
 
-def test_the_priors_gradient_is_that_of_mean_and_variance():
-    maps, weights = torch.randn(4, 3, 5, 5, requires_grad=True), torch.randn(2, 3)
-    plain = torch.stack([maps.mean((0, 2, 3)), maps.var((0, 2, 3), correction=0)])
+class Activating(nn.BatchNorm2d):
+    def forward(self, maps):
+        return super().forward(maps).relu()
 
-    gradients = [torch.autograd.grad((each * weights).sum(), maps) for each in (ChannelStatistics.apply(maps), plain)]
 
-    torch.testing.assert_close(*gradients)
+@pytest.mark.parametrize(("kind", "affine"), [(nn.BatchNorm2d, True), (nn.BatchNorm2d, False), (Activating, True)])
+def test_the_prior_leaves_the_layer_as_it_is_and_has_the_gradient_of_mean_and_variance(kind, affine):
+    layer = kind(3, affine=affine).eval().requires_grad_(False)
+    for each in (*layer.parameters(), layer.running_mean, layer.running_var):
+        each.uniform_(0.5, 2)
+    maps = torch.randn(4, 3, 5, 5, requires_grad=True)
+    plain = layer(maps), torch.stack([maps.mean((0, 2, 3)), maps.var((0, 2, 3), correction=0)])
+    weights, prior = [torch.randn_like(each) for each in plain], BatchNormPrior(layer, momentum=0)
+
+    observed = layer(maps), prior.latest[layer]
+
+    torch.testing.assert_close(observed, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(each, maps, weights) for each in (observed, plain)))
