@@ -1,0 +1,1 @@
+"""The arithmetic of secure sums and of differential privacy. Internal."""
