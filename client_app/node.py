@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field
 
 from can_flower.config import Count, ModelSettings, Section, is_own_backbone
-from can_flower.errors import InputError
+from can_flower.errors import RefusalError
 
 
 def _absolute(path: Path) -> Path:
@@ -38,6 +38,8 @@ class Node(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     threads: Count | None = None
     worker: AbsolutePath | None = None
+    policy: AbsolutePath | None = None
+    audit: AbsolutePath | None = None
     backbone: Annotated[str, AfterValidator(_backbone)] | None = None
 
     @classmethod
@@ -46,7 +48,7 @@ class Node(Section):
             return cls()
         node = cls.parse(config, "node-config.")
         if not (node.name and node.data and node.state):
-            raise InputError("a SuperNode needs name, data and state in its --node-config.")
+            raise RefusalError("a SuperNode needs name, data and state in its --node-config.")
         return node
 
     def own_model(self, asked: ModelSettings) -> ModelSettings:
@@ -54,8 +56,8 @@ class Node(Section):
         if not is_own_backbone(asked.name):
             return asked
         if not self.backbone:
-            raise InputError(
+            raise RefusalError(
                 f"the run's backbone is code, {Path(asked.name).name}, which runs at a site only if its "
-                "--node-config names a copy: backbone='/FOLDER/FILE.py:FUNCTION'."
+                "--node-config names a copy, as backbone='/FOLDER/FILE.py:FUNCTION', or `join --backbone` does."
             )
         return asked.model_copy(update={"name": self.backbone})
