@@ -17,10 +17,14 @@ def hashes_of(images: Iterable[np.ndarray]) -> np.ndarray:
 
 
 class LearntImages:
-    """A file for each task of each stage. The server names the stages that count, so an undone one does not."""
+    """A file for each task of each stage. The server names the stages that count, so an undone one does not.
 
-    def __init__(self, folder: Path) -> None:
+    Nor do the ``uncounted`` tasks, whose answers were lost on their way.
+    """
+
+    def __init__(self, folder: Path, uncounted: Iterable[tuple[str, int]] = ()) -> None:
         self.folder = folder
+        self._uncounted = {self._path(stage, task) for stage, task in uncounted}
 
     def has(self, stage: str, task: int) -> bool:
         return self._path(stage, task).exists()
@@ -29,7 +33,7 @@ class LearntImages:
         write_atomically(self._path(stage, task), hashes.tobytes())
 
     def of_stages(self, stages: Iterable[str]) -> np.ndarray:
-        files = [path for stage in stages for path in self.folder.glob(f"{stage}-*")]
+        files = [path for stage in stages for path in self.folder.glob(f"{stage}-*") if path not in self._uncounted]
         return np.frombuffer(b"".join(path.read_bytes() for path in files), HASH)
 
     def _path(self, stage: str, task: int) -> Path:

@@ -18,10 +18,10 @@ from can_flower.messages import COMPANION, MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.descriptor import DescriptorOptions
 from can_flower.protocol.envelope import MissingError
-from can_flower.protocol.exchanges import Moments
+from can_flower.protocol.exchanges import LabelCheck, Moments
 from can_flower.protocol.patches import PatchClusters, PatchSpread, UsableImages
 from client_app import warm
-from client_app.learners.parts.moments import part_of, task_moments, usable
+from client_app.learners.parts.moments import Thinned, part_of, task_moments, usable
 from client_app.learners.parts.patch_sums import cluster_sums, network_of, spread_sums
 
 
@@ -119,6 +119,12 @@ class Learner:
         old = self.frozen("old_describer", asked.descriptor).backbone if asked.old_describer else None
         data = part_of(self.data, asked.part, asked.set_aside, asked.minimum_count)
         return asked.answer(task_moments(data, self.task, new, old, asked.width, asked.minimum_count))
+
+    def answer_label_check(self) -> Payload:
+        """Sums of a few features of the site's own images, whatever else the method trains on."""
+        asked = LabelCheck.of(self.job.request)
+        describer = Thinned(self.frozen("describer", asked.descriptor).backbone, asked.width)
+        return asked.answer(task_moments(self.job.data, self.task, describer, None, asked.width, asked.minimum_count))
 
     def answer_usable_images(self) -> Payload:
         asked = UsableImages.of(self.job.request)

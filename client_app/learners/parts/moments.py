@@ -18,6 +18,18 @@ IMAGES_AT_ONCE = 1024
 PIXELS_AT_ONCE = 2**20
 
 
+class Thinned(nn.Module):
+    """Only ``width`` of a network's features."""
+
+    def __init__(self, network: nn.Module, width: int) -> None:
+        super().__init__()
+        self.network, self.width = network, width
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        features = self.network(images)
+        return features[:, gaussian.evenly(features.shape[1], self.width)]
+
+
 def usable(data: ImageSet, minimum_count: int) -> ImageSet:
     """Without the classes that have fewer images here: the sum of one would be little else than an image's feature."""
     return data.subset((data.labels.bincount()[data.labels] >= minimum_count).nonzero()[:, 0])
@@ -37,7 +49,13 @@ def part_of(data: ImageSet, part: Part, share: float, minimum_count: int) -> Ima
 
 @torch.no_grad()
 def task_moments(
-    data: ImageSet, task: Task, describer: nn.Module, old_describer: nn.Module | None, width: int, minimum_count: int
+    data: ImageSet,
+    task: Task,
+    describer: nn.Module,
+    old_describer: nn.Module | None,
+    width: int,
+    minimum_count: int,
+    dtype: torch.dtype | None = None,
 ) -> gaussian.Moments:
     """Sums of the usable images' features, with a row for each of the task's classes."""
     device = data.compute.device
@@ -45,7 +63,7 @@ def task_moments(
     rows[task.classes] = torch.arange(len(task.classes), device=device)
     shapes = gaussian.moment_shapes(len(task.classes), width, drift=old_describer is not None)
     zeros = {
-        name: torch.zeros(shape, dtype=gaussian.moment_type(name, width), device=device)
+        name: torch.zeros(shape, dtype=dtype or gaussian.moment_type(name, width), device=device)
         for name, shape in shapes.items()
     }
     batches = (
