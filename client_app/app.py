@@ -1,6 +1,6 @@
 """The Flower ClientApp. It imports torch only when it does the work itself."""
 
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from client_app import handover
@@ -16,4 +16,4 @@ app = ClientApp()
 @app.query("close")
 def handle(message: Message, context: Context) -> Message:
     result = handover.work(message.metadata.message_type, message.content, dict(context.node_config))
-    return Message(error=result, reply_to=message) if isinstance(result, Error) else Message(result, reply_to=message)
+    return handover.reply_to(message, result)

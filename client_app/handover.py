@@ -9,7 +9,7 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
-from flwr.app import ConfigRecord, Error, RecordDict
+from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from can_flower.messages import Bundle, from_arrays, to_arrays
 from client_app import outbound
@@ -27,6 +27,10 @@ def work(kind: str, content: RecordDict, node: dict[str, Any]) -> RecordDict | E
     except (OSError, EOFError) as error:
         reason = f"its worker at {node['worker']} is not running, or stopped in mid-message ({error!r})"
         return outbound.failure(node, ConnectionError(reason))
+
+
+def reply_to(message: Message, result: RecordDict | Error) -> Message:
+    return Message(error=result, reply_to=message) if isinstance(result, Error) else Message(result, reply_to=message)
 
 
 def send(connection: Connection, item: RecordDict | Error, **extras: Any) -> None:

@@ -17,6 +17,7 @@ from can_flower.data.tasks import Cell, Task, path_of
 from can_flower.errors import InputError
 from can_flower.protocol.envelope import Envelope
 from client_app import warm
+from client_app.bad_sites import mislabelled
 from client_app.learnt import LearntImages, hashes_of
 
 NOTES_SHOWN = 5
@@ -42,6 +43,8 @@ class SiteImages:
 
     def counts(self) -> dict[Cell, int]:
         """The images that are left to learn: all that there are, or a site's share of its task."""
+        if self.settings.bad_sites.kind_of(self.envelope.site) == "absent":
+            return {}
         if self.share is None or self.task is None:
             order = {name: label for label, name in enumerate(self.collection.names)}
             return {cell: len(self._fresh()[cell]) for cell in sorted(self._fresh(), key=lambda cell: order[cell[1]])}
@@ -57,6 +60,15 @@ class SiteImages:
             sums[key] = sums.get(key, 0) + reduce(lambda total, row: zlib.crc32(pixels[row].data, total), rows, 0)
         return sums
 
+    def counted_notes(self) -> list[str]:
+        """Without the name of any file."""
+        skipped, warnings = len(self.collection.notes), len(self.collection.warnings)
+        notes = {
+            f"skipped {skipped} of its files or folders": skipped,
+            f"has {warnings} warnings on its images": warnings,
+        }
+        return [f"{note}, which `can-flower check` lists there" for note, count in notes.items() if count]
+
     def summarised_notes(self) -> list[str]:
         notes = self.collection.notes
         if len(notes) > NOTES_SHOWN:
@@ -67,7 +79,8 @@ class SiteImages:
         key = (self.key, self.envelope.withheld, task)
         labels, shares = warm.keep(("shares", self.cache), key, lambda: self._shares(task))
         select = partial(self.collection.select, shares[self.share or 0], labels, self.settings.data, self.compute)
-        return warm.keep(("training", self.cache, self.share), key, select)
+        images = warm.keep(("training", self.cache, self.share), key, select)
+        return mislabelled(images, self.settings, task, self.envelope.site)
 
     def held_out(self, task: Task) -> dict[Cell, ImageSet]:
         """The held-out images of every task so far that are still here, for each cell that has some."""

@@ -8,29 +8,39 @@ import torch
 
 from can_flower import seeds
 from can_flower.compute import Compute
+from can_flower.config import BadSites
 from can_flower.data.site_folders import site_folders
 from can_flower.data.tasks import Task
-from can_flower.errors import InputError
+from can_flower.errors import RefusalError
 from can_flower.imports import import_object
 from can_flower.messages import FROZEN, MODEL, Bundle, Payload
 from can_flower.models.classifier import Classifier
 from can_flower.protocol.envelope import Envelope, MissingError, Receipt
 from can_flower.protocol.exchanges import Moments
 from can_flower.storage import BundleStore
+from can_flower.transfers import move_all
 from client_app import warm
 from client_app.images import SiteImages
 from client_app.learners.base import Job, Learner
 from client_app.learnt import LearntImages
 from client_app.node import Node
+from client_app.policy import Policy
 
 
 class Site:
-    def __init__(self, node_config: dict[str, Any], envelope: Envelope) -> None:
-        self.node, self.envelope = Node.read(node_config), envelope
+    """``secrets`` is the folder of its masking key, and ``account`` that of its privacy account."""
+
+    def __init__(self, node: Node, envelope: Envelope, policy: Policy | None = None) -> None:
+        if node.state:  # A message cannot split a deployed site's images, or make it misbehave.
+            honest = envelope.settings.model_copy(update={"bad_sites": BadSites()})
+            envelope = envelope.model_copy(update={"share": None, "settings": honest})
+        self.node, self.envelope, self.policy = node, envelope, policy
+        self.disclosure: dict[str, Any] = {}
+        """What the audit log says of the reply, besides its contents."""
         self.name: str = self.node.name or envelope.site or ""
         self.receipt = Receipt(site=self.name, state=envelope.state)
         if envelope.site not in (None, self.name):
-            raise InputError(f"this node is no longer the site {envelope.site!r}.")
+            raise RefusalError(f"this node is no longer the site {envelope.site!r}.")
         self.settings = settings = envelope.settings
         if self.node.state:
             data = {"source": "folders", "path": self.node.data, "holdout": envelope.holdout, "test_share": 0}
@@ -40,10 +50,12 @@ class Site:
             self.settings = settings.model_copy(update=own | {"training": settings.training.model_copy(update=device)})
             home = self.node.state / envelope.run
             decoded, received, sharers = home / "images", home / "received", 1
+            self.secrets, self.account = self.node.state, self.node.state / "privacy"
         else:
             run = Path(envelope.directory)
             home, decoded, received = run / "sites" / self.name, run / "cache/train", run / "cache/sites" / self.name
             sharers = settings.federation.sites
+            self.secrets, self.account = received, home / "privacy"
             if settings.data.site_folders and self.name:
                 self.settings = settings.model_copy(update={"data": site_folders(settings.data)[self.name]})
                 decoded /= self.name
@@ -51,11 +63,18 @@ class Site:
         self.states = BundleStore(home / "states")
         self.received = BundleStore(received, durable=False)
         self.task = Task(envelope.history, envelope.domains)
-        learnt = LearntImages(home / "learnt") if self.node.state or settings.data.site_folders else None
+        learnt = None
+        if self.node.state or settings.data.site_folders:
+            learnt = LearntImages(home / "learnt", envelope.uncounted.get(self.name, ()))
         self.images = SiteImages(self.settings, envelope, decoded, self.compute, learnt)
 
     def _model(self, weights: Bundle) -> Classifier:
-        return warm.keep("model", (self.envelope.session, self.compute), self._build_model).load(weights.tensors())
+        """Sites that share a process and a GPU send the global weights there once."""
+        model = warm.keep("model", (self.envelope.session, self.compute), self._build_model)
+        device = self.compute.device
+        if device.type == "cpu":
+            return model.load(weights.tensors())
+        return model.load(warm.keep("weights", (device, weights), lambda: move_all(weights.tensors(), device)))
 
     def _build_model(self) -> Classifier:
         model = self.compute.place(Classifier(self.settings))

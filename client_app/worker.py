@@ -1,7 +1,7 @@
 """A site's resident worker: one process that keeps torch, the model and the images warm."""
 
 import os
-from multiprocessing.connection import Listener
+from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,6 +13,12 @@ from client_app import handover
 from client_app.handlers import respond
 
 LONGEST_SOCKET_PATH = 100
+
+
+def answer_one(connection: Connection) -> None:
+    content, extras = handover.receive(connection)
+    if isinstance(content, RecordDict):
+        handover.send(connection, respond(extras["kind"], content, extras["node"]))
 
 
 def serve(socket: Path) -> None:
@@ -33,8 +39,6 @@ def serve(socket: Path) -> None:
         while True:
             try:
                 with listener.accept() as connection:
-                    content, extras = handover.receive(connection)
-                    if isinstance(content, RecordDict):
-                        handover.send(connection, respond(extras["kind"], content, extras["node"]))
+                    answer_one(connection)
             except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
                 warn(f"A handover broke off: {error!r}")
