@@ -44,6 +44,8 @@ class Delivery:
         """The hash of each site's last accepted state."""
         self.held: dict[str, dict[str, str]] = {}
         """The hashes of the bundles that each site should have."""
+        self.images: dict[str, int] = {}
+        """Of each site's last round. The largest sites get their messages first, so that shared cores end together."""
 
     def message(self, node: int, kind: str, payload: Payload, site: str | None = None, **fields: Any) -> Message:
         """``fields`` are those of the envelope. Bundles that the site has already are left out."""
@@ -59,6 +61,10 @@ class Delivery:
         envelope = self.envelope.model_copy(update=fields).model_dump(mode="json")
         content = encode(Payload(payload.values, bundles), envelope)
         return Message(content, node, kind, ttl=settings.federation.deadline + TTL_GRACE_SECONDS)
+
+    def accept(self, states: Mapping[str, str | None]) -> None:
+        """These sites' replies have counted."""
+        self.states = {site: state for site, state in {**self.states, **states}.items() if state}
 
     def push(self, messages: list[Message]) -> list[str]:
         self.traffic["down"] += sum(size_of(message.content) for message in messages)

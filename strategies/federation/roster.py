@@ -132,7 +132,10 @@ class Roster:
 
     def announce(self, name: str, description: Description, news: str) -> None:
         images, classes = sum(description.counts.values()), len(description.counts)
-        say(f"{name} {news} with {images:,} images of {classes} classes, on {description.device}.")
+        holding = (
+            "" if self.delivery.envelope.settings.privacy.epsilon else f" with {images:,} images of {classes} classes"
+        )
+        say(f"{name} {news}{holding}, on {description.device}.")
         for note in description.notes:
             warn(f"{name} {note}")
 
@@ -171,9 +174,11 @@ class Roster:
                 raise InputError(f"Node {node} needs name, data and state in its --node-config.")
             self._source = description
             return
+        if self.federation.secure_sums and not description.public_key:
+            raise InputError(f"{name} has sent no key for secure sums.")
         if name in self.nodes:
             raise InputError(f"Two sites are named {name!r}: the nodes {self.nodes[name]} and {node}.")
-        self.delivery.interval = 0.2
+        self.delivery.interval = 0.05
         self.announce(name, description, "is back" if name in self.descriptions else "joined")
         self.nodes[name], self.descriptions[name] = node, description
         del self._unknown[node]

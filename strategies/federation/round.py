@@ -9,6 +9,7 @@ from flwr.app import Message
 from pydantic import ValidationError
 
 from can_flower.console import warn
+from can_flower.devices import OUT_OF_MEMORY
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import Payload
 from can_flower.protocol.envelope import Receipt
@@ -48,6 +49,8 @@ class Round(Generic[Answer]):
         self.delivery = self.roster.delivery
         self.replies: dict[str, tuple[Payload, Receipt]] = {}
         self.faults: list[str] = []
+        self.counted: list[str] = []
+        """The sites whose answers were gathered."""
 
     def run(
         self, invite: Callable[[], Mapping[str, Payload]], gather: Callable[[Iterator[tuple[str, Answer]]], Result]
@@ -59,11 +62,14 @@ class Round(Generic[Answer]):
                 self.roster.require_quorum()
             requests, self.faults = dict(invite()), []
             try:
-                return gather(self.answers(len(requests), self._collect(requests)))
+                return self.attempt(requests, gather)
             except QuorumError as error:
                 if not (attempts := attempts - 1):
                     raise
                 warn(f"{error}\nTrying again when enough sites are present.")
+
+    def attempt(self, requests: dict[str, Payload], gather: Callable[[Iterator[tuple[str, Answer]]], Result]) -> Result:
+        return gather(self.answers(len(requests), self.collect(requests)))
 
     def message(self, site: str, request: Payload) -> Message:
         roster, task = self.roster, self.roster.task
@@ -80,19 +86,25 @@ class Round(Generic[Answer]):
         except (InputError, FederationError) as error:
             if "ActorDied" in str(error):  # Flower does not replace it, and it would fail most later messages.
                 raise FederationError(f"The Ray process that played {site} died, perhaps for lack of memory.") from None
-            self._fail(site, str(error).removeprefix(f"{site}: "))
+            if self.roster.simulated and OUT_OF_MEMORY.search(str(error)):  # Or the run would go on without it.
+                raise FederationError(f"{site} ran out of memory: {error}") from None
+            self.fail(site, str(error).removeprefix(f"{site}: "))
+
+    def take(self, site: str) -> tuple[Payload, Receipt]:
+        payload, receipt = self.replies.pop(site)
+        if receipt.note:
+            warn(f"{site}: {receipt.note}.")
+        return payload, receipt
 
     def answers(self, invited: int, sites: Iterable[str] | None = None) -> Iterator[tuple[str, Answer]]:
         """The usable answers, in order of site name. After the last, the quorum decides whether any of them counts."""
         states = {}
         for site in sorted(self.replies) if sites is None else sites:
-            payload, receipt = self.replies.pop(site)
-            if receipt.note:
-                warn(f"{site}: {receipt.note}.")
+            payload, receipt = self.take(site)
             try:
                 answer = self.read(payload)
             except MALFORMED as error:
-                self.faults.append(f"{site}: {_cause(error)}")
+                self.faults.append(f"{site}: {cause_of(error)}")
                 continue
             states[site] = receipt.state
             yield site, answer
@@ -102,7 +114,8 @@ class Round(Generic[Answer]):
             raise QuorumError("\n  ".join(lines))
         for fault in sorted(self.faults):
             warn(f"Dropped the reply of {fault}")
-        self.delivery.states = {site: state for site, state in (self.delivery.states | states).items() if state}
+        self.counted = list(states)
+        self.delivery.accept(states)
 
     def _needed(self, invited: int) -> int:
         if self.kind == "train":
@@ -111,7 +124,7 @@ class Round(Generic[Answer]):
             return invited
         return min(self.roster.quorum, invited) if self.required else 0
 
-    def _collect(self, requests: dict[str, Payload]) -> Iterator[str]:
+    def collect(self, requests: dict[str, Payload]) -> Iterator[str]:
         """The sites that reply, in order of name, each as soon as none before it is awaited."""
         for _ in range(SENDINGS):
             for awaited in self._send(requests):
@@ -127,12 +140,14 @@ class Round(Generic[Answer]):
                 else:
                     self.delivery.held.pop(site)
         for site in requests:
-            self._fail(site, "it keeps asking for what it was sent")
+            self.fail(site, "it keeps asking for what it was sent")
         yield from sorted(self.replies)
 
     def _send(self, requests: Mapping[str, Payload]) -> Iterator[list[str]]:
         """After each look for replies, the sites that are still awaited."""
         present, deadline = [site for site in requests if site in self.roster.nodes], self.roster.federation.deadline
+        if not self.in_turn:
+            present.sort(key=lambda site: -self.delivery.images.get(site, 0))
         identifiers = self.delivery.push([self.message(site, requests[site]) for site in present])
         waiting = {identifier: site for identifier, site in zip(identifiers, present, strict=True) if identifier}
         silent, started = set(requests), time.monotonic()
@@ -151,15 +166,21 @@ class Round(Generic[Answer]):
             if not arrived:
                 self.delivery.pause()
         for site in silent:
-            self._fail(site, f"no reply within {deadline:g} s (federation.deadline)" if site in present else "absent")
+            if site in present:
+                self.miss_deadline(site)
+            else:
+                self.fail(site, "absent")
 
-    def _fail(self, site: str, fault: str) -> None:
+    def miss_deadline(self, site: str) -> None:
+        self.fail(site, f"no reply within {self.roster.federation.deadline:g} s (federation.deadline)")
+
+    def fail(self, site: str, fault: str) -> None:
         self.faults.append(f"{site}: {fault}" if site else fault)
         self.roster.lose(site)
         self.delivery.held.pop(site, None)
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     if isinstance(error, ValidationError):
         fault = error.errors()[0]
         return f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
