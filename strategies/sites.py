@@ -1,6 +1,7 @@
 """The sites as a strategy sees them: names that can be asked things."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic
@@ -8,11 +9,15 @@ from typing import Any, Generic
 from can_flower.console import track
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError
-from can_flower.messages import MODEL, Payload, Tensors
+from can_flower.messages import ANSWER, FEWEST_IN_A_SUM, MODEL, Payload, Tensors
 from can_flower.models.classifier import Classifier
 from can_flower.protocol.envelope import Description
+from can_flower.protocol.exchanges import Moments
 from can_flower.protocol.question import Question
+from strategies.aggregation.masked import MaskedSum
 from strategies.aggregation.seam import aggregate
+from strategies.aggregation.watch import Parts, Watch
+from strategies.federation.masked_round import MaskedRound
 from strategies.federation.roster import Roster
 from strategies.federation.round import Answer, Round
 
@@ -33,8 +38,13 @@ class Exchange(Generic[Answer]):
 
 
 class Sites:
-    def __init__(self, roster: Roster, model: Classifier) -> None:
+    def __init__(self, roster: Roster, model: Classifier, state: Payload | None = None) -> None:
+        """``state`` is the strategy's, in which suspects are noted."""
+        self.watch = Watch(roster, state or Payload())
         self.roster, self.model, self.settings = roster, model, roster.delivery.envelope.settings
+        self.summed: list[str] = []
+        """The sites that answered the last ``total`` or ``each``, with any that the defence left out."""
+        self._insisting = True
 
     @property
     def task(self) -> Task:
@@ -57,22 +67,64 @@ class Sites:
         return asking.run(lambda: requests, dict)
 
     def each(self, question: Question, to: Requests | None = None) -> dict[str, Tensors]:
-        """Each site's own answer. ``to`` has the sites to ask, with what else each gets; by default all holders."""
+        """Each site's own answer. ``to`` has the sites to ask, with what else each gets; by default all holders.
+
+        The answers of a site that the defence leaves out are not among them. Sums of features go to ``watch.each``.
+        """
         assert not question.terms.combined, f"The server may have only the {question.terms.combined} of these answers."
-        return self._asking(question).run(partial(self._requests, question, to), dict)
+        answers = self._asking(question).run(partial(self._requests, question, to), dict)
+        self.summed = list(answers)
+        return answers if isinstance(question, Moments) else dict(self.watch.trusted(answers.items()))
+
+    @contextmanager
+    def looking_back(self, task: Task) -> Iterator[None]:
+        """Meanwhile, questions are about this earlier task, and need no quorum."""
+        now, self.roster.task, self._insisting = self.task, task, False
+        try:
+            yield
+        finally:
+            self.roster.task, self._insisting = now, True
 
     def total(self, question: Question, to: Requests | None = None, repeat: int | None = None) -> Tensors:
         """The sum or the mean of the answers, as the question declares. It is empty if there are none."""
         assert question.terms.combined, "These answers are not declared to be added up."
+        if self.settings.federation.secure_sums:
+            return self._masked_total(question, to, repeat)
+        add_up = partial(self._plain_total, question, to, repeat)
+        if isinstance(question, Moments):
+            return self.watch.total(add_up, drift=question.old_describer is not None)
+        return add_up(self.watch.trusted if question.terms.combined == "mean" else self.watch.without_left_out)
+
+    def _plain_total(
+        self, question: Question, to: Requests | None, repeat: int | None, passed: Callable[[Parts], Parts]
+    ) -> Tensors:
         weight = (lambda site: 1) if question.terms.combined == "mean" else None
         title, asked = f"Sites' {question.terms.name or 'scores'}", len(self.roster.holders if to is None else to)
         asking = replace(self._asking(question, repeat), in_turn=True)
         requests = partial(self._requests, question, to)
-        return asking.run(requests, lambda parts: aggregate(track(parts, title, asked), weight))
+        total = asking.run(requests, lambda parts: aggregate(passed(track(parts, title, asked)), weight))
+        self.summed = asking.counted
+        return total
+
+    def masked_round(self, kind: str, masked: MaskedSum, required: bool, **fields: Any) -> MaskedRound[Tensors]:
+        return MaskedRound(self.roster, self.global_model, kind, masked.read, required, fields, in_turn=True)
+
+    def _masked_total(self, question: Question, to: Requests | None, repeat: int | None = None) -> Tensors:
+        terms, masked = question.terms, MaskedSum({ANSWER: question.layout()})
+        asking = self.masked_round(terms.kind, masked, terms.required, exchange=terms.name, repeat=repeat)
+        asking.part = f"{getattr(question, 'part', '')} {getattr(question, 'set_aside', '')}"
+        asking.run(partial(self._requests, question, to), masked.gather)
+        self.summed = asking.counted
+        return masked.total(ANSWER, len(self.summed) if terms.combined == "mean" else 1) if self.summed else {}
 
     def total_and_each(self, question: Question, name: str, to: Requests) -> tuple[Tensors, Tensors]:
-        """The sum of answers that the server may also see one by one, and each site's tensor of this name."""
+        """The sum of answers that the server may also see one by one, and each site's tensor of this name.
+
+        Under secure sums there is the sum alone.
+        """
         assert not question.terms.combined, f"The server may have only the {question.terms.combined} of these answers."
+        if self.settings.federation.secure_sums:
+            return self._masked_total(question, to), {}
 
         def gather(parts: Iterable[tuple[str, Tensors]]) -> tuple[Tensors, Tensors]:
             own: Tensors = {}
@@ -82,7 +134,9 @@ class Sites:
 
     def _asking(self, question: Question, repeat: int | None = None) -> Round[Tensors]:
         terms = question.terms
-        return self.round(terms.kind, question.read, terms.required, exchange=terms.name, repeat=repeat)
+        return self.round(
+            terms.kind, question.read, terms.required and self._insisting, exchange=terms.name, repeat=repeat
+        )
 
     def _requests(self, question: Question, to: Requests | None) -> Requests:
         """Every holder is asked, present or not: its images may never be seen again, so an absence must be named."""
@@ -107,6 +161,9 @@ class Sites:
         roster.wait_for_quorum()
         if not roster.holders:
             raise FederationError(f"No site has images of task {task.index + 1}, such as {task.history[-1][0]!r}.")
+        if self.settings.federation.secure_sums and len(roster.holders) < FEWEST_IN_A_SUM:
+            cause = f"only {' and '.join(roster.holders)} can bring images of task {task.index + 1}"
+            raise FederationError(f"A secure sum needs {FEWEST_IN_A_SUM} sites, but {cause}.")
 
     def close(self) -> None:
         """Have the sites delete their decoded images. Any that does not is named."""

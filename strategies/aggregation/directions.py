@@ -1,0 +1,80 @@
+"""Whether a site's change to the backbone points against the others'.
+
+That shows only early in a task, while all have much to learn. Later, honest changes cancel, and so oppose each other.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from can_flower.data.tasks import Task
+from can_flower.messages import Tensors
+from strategies.aggregation.changes import IDLE_LOSS, is_statistic
+from strategies.aggregation.labels import MOST_CLASSES, gap_products
+from strategies.aggregation.totals import Update
+from strategies.aggregation.yardstick import FEWEST_COMPARED, Finding
+
+OPPOSED = {1: -0.15, 2: -0.2, 3: -0.2}
+"""By round, the cosine below which a change opposes the others'."""
+OPPOSED_WITHOUT_NEW_CLASSES = {1: -0.3}
+AGREEMENT = 0.05
+"""The mean cosine between two of the others, below which they are no measure."""
+
+
+def direction_findings(updates: Mapping[str, Update], sent: Tensors, task: Task, number: int) -> dict[str, Finding]:
+    """One site at a time, the most opposed first."""
+    limit = (OPPOSED if len(task.names) > task.old_count else OPPOSED_WITHOUT_NEW_CLASSES).get(number)
+    floating = [name for name, each in sent.items() if name.startswith("backbone.") and each.is_floating_point()]
+    weights = {name: sent[name] for name in floating if not is_statistic(name)}
+    statistics = {name: sent[name] for name in floating if is_statistic(name)}
+    updates, findings = dict(updates), dict[str, Finding]()
+    while limit and weights and len(updates) >= FEWEST_COMPARED:
+        opposed = [(own, site) for site, (own, others) in cosines(updates, weights).items() if others > AGREEMENT]
+        cosine, site = min(opposed, default=(0, ""))
+        if cosine >= limit:
+            break
+        # Labels do not enter BatchNorm's statistics, so wrong ones leave those much as the others have them.
+        if (statistics and number == 1 and cosines(updates, statistics)[site][0] < 0) or len(task.classes) < 2:
+            findings[site] = Finding("flipped", "its change points against the others', as if its sign were flipped")
+        else:
+            pair = " and ".join(f"'{name}'" for name in _most_opposed(updates, site, sent, task))
+            reason = f"its change points against the others', most of all for {pair}, which may be swapped"
+            findings[site] = Finding(f"opposed {pair}", reason)
+        del updates[site]
+    return findings
+
+
+def cosines(updates: Mapping[str, Update], sent: Tensors) -> dict[str, tuple[float, float]]:
+    """For each site, the cosine to the sum of the others' directions, and the mean cosine between two of those.
+
+    Idle sites are not among the others, and there must be two who are.
+    """
+
+    def direction(update: Update) -> Tensor:
+        return normalize(torch.cat([(update.weights[name] - each).flatten() for name, each in sent.items()]), dim=0)
+
+    busy = [site for site, update in updates.items() if abs(update.loss) >= IDLE_LOSS]
+    total, found = sum(direction(updates[site]) for site in busy), dict.fromkeys(updates, (0.0, 0.0))
+    for site, update in updates.items():
+        if (count := len(busy) - (site in busy)) >= FEWEST_COMPARED - 1:
+            own = direction(update)
+            others = total - own * (site in busy)
+            square = float(others.square().sum())
+            found[site] = float((own * others).sum()) / math.sqrt(square or 1), (square - count) / (count * (count - 1))
+    return found
+
+
+def _most_opposed(updates: Mapping[str, Update], site: str, sent: Tensors, task: Task) -> list[str]:
+    """The two classes whose rows of the head this site moves apart as the others move them together."""
+
+    def change(update: Update) -> Tensor:
+        return (update.weights["head.weight"] - sent["head.weight"])[task.classes].double()
+
+    own = change(updates[site])
+    others = torch.stack([change(update) for name, update in updates.items() if name != site]).sum(0)
+    rows = own.norm(dim=1).topk(min(MOST_CLASSES, len(own))).indices
+    products = gap_products(own[rows], others[rows]).fill_diagonal_(math.inf)
+    return sorted(task.history[-1][rows[row]] for row in divmod(int(products.argmin()), len(rows)))
