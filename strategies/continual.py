@@ -1,7 +1,7 @@
 """The base of every method's server half. On its own it is federated averaging."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from random import Random
 from typing import Any, cast
@@ -17,15 +17,20 @@ from can_flower.config import PATCH_NETWORKS, Declared, Half, Settings
 from can_flower.console import say
 from can_flower.data.tasks import Task
 from can_flower.errors import UnsupportedError
-from can_flower.messages import ANSWER, COMPANION, MODEL, Bundle, Payload, Tensors, from_arrays, to_arrays
+from can_flower.messages import ANSWER, COMPANION, MODEL, REPORT, Bundle, Payload, Tensors, from_arrays, to_arrays
 from can_flower.models.classifier import Classifier, take_over
 from can_flower.protocol.envelope import Report
-from can_flower.protocol.question import Question, checked, like
+from can_flower.protocol.question import Layout, Question, checked, like
 from can_flower.seeds import derive_seed
+from can_flower.transfers import on_host
+from strategies.aggregation.masked import REPORT_LAYOUT, MaskedSum, MaskedTotals
 from strategies.aggregation.totals import Totals, Update
+from strategies.federation.arrivals import SimulatedArrivals
+from strategies.federation.late import LateRounds
 from strategies.federation.round import Answer, Round
 from strategies.parts.gaussian_head import HeadOptions, solve_head
-from strategies.sites import Exchange, Sites
+from strategies.parts.label_check import check_labels
+from strategies.sites import Exchange, Requests, Sites
 
 
 class ContinualStrategy(Strategy):
@@ -100,13 +105,10 @@ class ContinualStrategy(Strategy):
     def combine(self, updates: dict[str, Update]) -> Tensors:
         """The next global weights, from the checked replies in order of site name. The companion is averaged too.
 
+        The defence has already left out, shortened or capped those that it must.
         A method overrides this only if it needs the sites' own replies, and otherwise ``next_weights``.
         """
-        totals = self._totals(updates)
-        weights = self.next_weights(totals)
-        if COMPANION in self.state.bundles:
-            self.state.bundles[COMPANION] = Bundle.of(totals.mean(COMPANION))
-        return weights
+        return self._from_totals(self._totals(updates))
 
     def next_weights(self, totals: Totals) -> Tensors:
         """The same from sums and means alone."""
@@ -154,14 +156,20 @@ class ContinualStrategy(Strategy):
 
     def run_round(self, number: int, model: Bundle) -> tuple[Bundle, dict[str, Any]]:
         """From the global model as it travels to the next one, and the round's figures."""
-        updates = self._training(number, model).run(lambda: self._invite(Payload(bundles={MODEL: model})), dict)
-        return self._conclude_round(updates)
+        self.round, invite = number, partial(self._invite, Payload(bundles={MODEL: model}))
+        if number == 1 and self.sites.watch.defends:
+            check_labels(self.sites, self.options.minimum_count)
+        if self.settings.federation.secure_sums:
+            return self._masked_round(invite)
+        if self.settings.federation.staleness or self.settings.federation.slow_sites:
+            return self._timed_round(model, invite)
+        return self._conclude_round(self._training(number, model).run(invite, dict))
 
     def update_reader(self, sent: Bundle) -> Callable[[Payload], Update]:
         """Decodes and checks the reply of a site that has trained this model. A frozen backbone is put back."""
         frozen, question = self._frozen_weights(), self.round_question()
-        layout = like({name: each for name, each in self.model.state_dict().items() if name not in frozen})
-        shared = {name: like(each.tensors()) for name, each in self.state.bundles.items() if name == COMPANION}
+        shared = self._layouts()
+        layout = shared.pop(MODEL)
 
         def read(reply: Payload) -> Update:
             parts = {name: checked(reply.bundles[name].tensors(), each) for name, each in shared.items()}
@@ -171,6 +179,55 @@ class ContinualStrategy(Strategy):
             return Update(sent.tensors() | weights if frozen else weights, report.examples, report.loss, reply, parts)
 
         return read
+
+    @cached_property
+    def _late(self) -> LateRounds:
+        return LateRounds(self.sites, self.state)
+
+    def _timed_round(self, model: Bundle, invite: Callable[[], Requests]) -> tuple[Bundle, dict[str, Any]]:
+        late, last = self._late, self.round == self.rounds
+        if late.staleness:
+            updates = late.run(self.round, last, invite, self.update_reader(model))
+        else:
+            updates = self._training(self.round, model).run(invite, dict)
+        if isinstance(clock := late.arrivals, SimulatedArrivals):
+            if not late.staleness:
+                clock.pass_round(self.round, self.invited)
+            if last:
+                self.record("simulated_time", clock.end_task())
+        weights, figures = self._conclude_round(updates)
+        return weights, figures | ({"late": late.lateness} if late.lateness else {})
+
+    def screened(self, updates: dict[str, Update], number: int) -> dict[str, Update]:
+        """The updates to the global model as the defence lets them count. With or without it, odd ones are named."""
+        frozen = self._frozen_weights()
+        start = {name: each.tensors() for name, each in self.state.bundles.items() if name == COMPANION}
+        start[MODEL] = on_host({name: each for name, each in self.model.state_dict().items() if name not in frozen})
+        return self.sites.watch.updates(updates, start, number)
+
+    def _layouts(self) -> dict[str, Layout]:
+        """Of the trained part of the model, and of the companion if there is one."""
+        frozen = self._frozen_weights()
+        layouts = {name: like(each.tensors()) for name, each in self.state.bundles.items() if name == COMPANION}
+        return layouts | {
+            MODEL: like({name: each for name, each in self.model.state_dict().items() if name not in frozen})
+        }
+
+    def _masked_round(self, invite: Callable[[], Requests]) -> tuple[Bundle, dict[str, Any]]:
+        answer = {ANSWER: question.layout()} if (question := self.round_question()) else {}
+        masked = MaskedSum(self._layouts() | answer | {REPORT: REPORT_LAYOUT})
+        training = self.sites.masked_round("train", masked, True, round=self.round)
+        training.run(invite, masked.gather)
+        torch.manual_seed(derive_seed(self.settings.seed, self.task.index, self.round))
+        self.accepted, weighting = training.counted, self.settings.federation.weighting
+        totals = MaskedTotals(masked, len(self.accepted), weighting, self._frozen_weights())
+        return Bundle.of(self._from_totals(totals)), {"loss": totals.loss, "examples": totals.examples}
+
+    def _from_totals(self, totals: Totals) -> Tensors:
+        weights = self.next_weights(totals)
+        if COMPANION in self.state.bundles:
+            self.state.bundles[COMPANION] = Bundle.of(totals.mean(COMPANION))
+        return weights
 
     def _training(self, number: int, model: Bundle) -> Round[Update]:
         self.round = number
@@ -185,8 +242,12 @@ class ContinualStrategy(Strategy):
 
     def _conclude_round(self, updates: dict[str, Update]) -> tuple[Bundle, dict[str, Any]]:
         torch.manual_seed(derive_seed(self.settings.seed, self.task.index, self.round))
-        self.accepted, totals = list(updates), self._totals(updates)
-        return Bundle.of(self.combine(updates)), {"loss": totals.loss, "examples": totals.examples}
+        self.sites.roster.delivery.images |= {site: update.examples for site, update in updates.items()}
+        if not (kept := self.screened(updates, self.round)):
+            self.accepted = []
+            return self.model.pack(), {"loss": 0.0, "examples": 0}
+        self.accepted, totals = list(kept), self._totals(kept)
+        return Bundle.of(self.combine(kept)), {"loss": totals.loss, "examples": totals.examples}
 
     def _totals(self, updates: dict[str, Update]) -> Totals:
         return Totals(updates, self.settings.federation.weighting, self._frozen_weights())
