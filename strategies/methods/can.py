@@ -1,6 +1,6 @@
 """CAN on the server: a budget for each site before a task, and synthesis guided by experts after it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -11,13 +11,24 @@ from torch.nn import functional
 from can_flower.config import Positive, Share, Weight
 from can_flower.console import track
 from can_flower.data.images import Batch, ImageSet
+from can_flower.graphs import Graphed
 from can_flower.messages import LOCAL_MODEL, MODEL, Bundle, Payload, Tensors
-from can_flower.methods.can import Expertise, Profile, expert_map, navigation_loss, synthesis_loss
+from can_flower.methods.can import (
+    Expertise,
+    Profile,
+    expert_map,
+    expertise,
+    forgetting_weights,
+    navigation_loss,
+    synthesis_loss,
+)
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.generator import CODE_LENGTH, Generator
 from can_flower.replay.losses import gap_loss
-from can_flower.training import descend
+from can_flower.training import at_fixed_length, descend
+from can_flower.transfers import move
 from strategies.aggregation.totals import Update
+from strategies.aggregation.yardstick import Finding
 from strategies.continual import ContinualStrategy
 from strategies.parts.buffers import Buffers
 from strategies.parts.inversion import Inversion, InversionOptions, Schedule
@@ -71,19 +82,28 @@ class Synthesis(Inversion):
         codes = (self.schedule.code_scale * self.codes[labels] + noise).requires_grad_()
         own_codes = {"params": [codes], "lr": self.schedule.code_lr}
         optimiser = self.adam([{"params": self.generator.parameters()}, own_codes], self.schedule.lr)
-        for _ in range(self.schedule.steps):
+
+        def step() -> tuple[Tensor]:
             with self.compute.autocast():
                 images = self.generator(codes).float().permute(0, 2, 3, 1)
                 loss = self.loss(self.as_input(self.shifted(images - self.black) + self.black), labels, spans)
             descend(optimiser, loss)
+            return (images.detach(),)
+
+        graphed = Graphed(step, self.compute, self.random)
+        for _ in range(self.schedule.steps):
+            (last,) = graphed()
         if self.prior:
             self.prior.end_round()
-        return images.detach(), labels
+        return last, labels
 
     def loss(self, images: Tensor, labels: Tensor, spans: list[tuple[nn.Module | None, int]]) -> Tensor:
         (experts, sizes), server_logits = zip(*spans, strict=True), self.server(images)
         parts = zip(experts, images.split(sizes), server_logits.split(sizes), strict=True)
-        guided = [logits if expert is None else expert(rows) for expert, rows, logits in parts]
+        guided = [
+            logits if expert is None else at_fixed_length(expert, rows, len(images), self.compute)
+            for expert, rows, logits in parts
+        ]
         gap = gap_loss(self.frozen_reference(images), server_logits, labels) if self.frozen_reference else 0.0
         return self.with_prior(synthesis_loss(navigation_loss(torch.cat(guided), labels), gap, self.options.gap_weight))
 
@@ -94,7 +114,7 @@ class Synthesis(Inversion):
         rank = {expert: position for position, expert in enumerate(dict.fromkeys(self.experts))}
         labels.sort(key=lambda label: rank[self.experts[label]])
         spans = groupby(self.experts[label] for label in labels)
-        return torch.tensor(labels, device=self.compute.device), [(each, len(list(rows))) for each, rows in spans]
+        return move(torch.tensor(labels), self.compute.device), [(each, len(list(rows))) for each, rows in spans]
 
     def _train_reference(self) -> None:
         """The reference model Π sees nothing but the pool."""
@@ -138,7 +158,7 @@ class CanStrategy(ContinualStrategy):
         if self.options.experts and self.settings.federation.participation < 1:
             local |= self._train_once([site for site in self.sites.names if site not in local])
         requests = {site: self.payload(site) | Payload(bundles={MODEL: model}) for site, model in local.items()}
-        answers = self.sites.each(Expertise(classes=len(self.task.names)), requests)
+        answers = self._believed(self.sites.each(Expertise(classes=len(self.task.names)), requests), self._boast)
         scores = {site: [score or None for score in answer["scores"].tolist()] for site, answer in answers.items()}
         experts = expert_map(scores, len(self.task.names))
         self.record("expertise", scores)
@@ -151,15 +171,37 @@ class CanStrategy(ContinualStrategy):
         """Local models from the sites that the last round left out, so that every site can be an expert."""
         model = self.sites.global_model()
         read = self.update_reader(model.bundles[MODEL])
-        exchange = Exchange(LOCAL_MODEL, lambda reply: Bundle.of(read(reply).weights))
-        return self.sites.ask(exchange, {site: self.payload(site) | model for site in sites})
+        updates = self.sites.ask(Exchange(LOCAL_MODEL, read), {site: self.payload(site) | model for site in sites})
+        return {site: Bundle.of(update.weights) for site, update in self.screened(updates, self.rounds).items()}
 
     def _profile(self, sites: list[str]) -> dict[str, list[float]]:
         """Forgetting weights, measured on images outside the even buffer (Eqs. 6 and 7)."""
         buffer, probe, sizes = self.buffers.pool.for_profiling()
         replay = teacher_and(self) | Payload(bundles={"buffer": buffer})
         answers = self.sites.each(Profile(probe=probe, probe_sizes=sizes), dict.fromkeys(sites, replay))
-        return {site: answer["weights"].tolist() for site, answer in answers.items()}
+        return {site: answer["weights"].tolist() for site, answer in self._believed(answers, self._overstated).items()}
+
+    def _believed(
+        self, answers: dict[str, Tensors], fault: Callable[[str, Tensors], Finding | None]
+    ) -> dict[str, Tensors]:
+        self.sites.watch.name({site: found for site, answer in answers.items() if (found := fault(site, answer))})
+        return dict(self.sites.watch.trusted(answers.items()))
+
+    def _boast(self, site: str, answer: Tensors) -> Finding | None:
+        """A score is smoothed, so it cannot pass that of a site which gets all its images of the class right."""
+        if (counts := self.sites.images().get(site)) is None:
+            return None
+        own = dict(zip(self.task.classes, counts, strict=True))
+        for label, (name, score) in enumerate(zip(self.task.names, answer["scores"].tolist(), strict=True)):
+            most = max(own.get(label, 0), self.buffers.size if label < self.task.old_count else 0)
+            if score > (expertise(most, most) or 0):
+                return Finding("expertise", f"it claims more expertise on '{name}' than its images could show")
+        return None
+
+    def _overstated(self, site: str, answer: Tensors) -> Finding | None:
+        (most,), claimed = forgetting_weights([0], epsilon=self.settings.method["epsilon"]), answer["weights"].max()
+        reason = f"it claims a forgetting weight of {claimed:.3g}, and method.epsilon allows {most:.3g}"
+        return Finding("forgetting", reason) if claimed > most else None
 
     def _budgets(self, weights: list[float] | None) -> list[int]:
         return self.buffers.pool.budgets(weights) if self.task.old_count else []
