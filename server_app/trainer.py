@@ -24,6 +24,7 @@ from strategies.continual import ContinualStrategy
 from strategies.federation.delivery import Delivery
 from strategies.federation.roster import Roster
 from strategies.federation.round import QuorumError
+from strategies.parts import absences
 from strategies.sites import Sites
 
 
@@ -61,7 +62,9 @@ class Trainer:
             self.run.manifest,
             Delivery(grid, self._envelope(), lambda: self.run.checkpoint.site_states),
         )
-        self.sites = self.strategy.sites = Sites(Roster(delivery, self.progress.holders), self.model)
+        self.sites = self.strategy.sites = Sites(
+            Roster(delivery, self.progress.holders), self.model, self.strategy.state
+        )
         self.journal = Journal(self.run, delivery.traffic, self.started)
         try:
             self._prepare()
@@ -83,6 +86,8 @@ class Trainer:
         names: dict[str, Any] = {"run": manifest.run, "session": uuid.uuid4().hex, "directory": str(self.run.path)}
         *earlier, names["stage"] = (stage.name for stage in manifest.stages)
         names |= {"earlier_stages": list(filter(None, earlier)), "aliases": manifest.aliases}
+        if not self.settings.privacy.epsilon:  # A noisy answer that was lost has cost its images all the same.
+            names["uncounted"] = absences.uncounted(self.progress.values)
         return Envelope(settings=self.settings, learner=self.method.learner_address, **names)
 
     def _prepare(self) -> None:
@@ -114,6 +119,7 @@ class Trainer:
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "after"))
         self.strategy.after_task()
         self._finish(task, title)
+        self.compute.empty_cache()
 
     def _round(self, task: Task, number: int) -> None:
         transport = self.settings.federation.transport

@@ -1,5 +1,6 @@
 """The server's part of the Gaussian head, which any strategy can use."""
 
+import math
 from functools import partial, reduce
 from typing import Any, Literal, cast
 
@@ -11,17 +12,21 @@ from can_flower.config import Count, Positive, Settings
 from can_flower.console import warn
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError
-from can_flower.messages import RETIRED, Bundle, Payload, under
+from can_flower.messages import FEWEST_IN_A_SUM, RETIRED, Bundle, Payload, under
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
-from can_flower.protocol.exchanges import Moments, OwnMoments
+from can_flower.privacy.noise import coarse_deviation_for
+from can_flower.protocol.exchanges import Moments, NoisyMoments, OwnMoments
+from strategies.parts import absences
 from strategies.parts.calibrating import calibrate, calibrated
 from strategies.parts.patch_filters import FilterFitting
 from strategies.sites import Requests, Sites
 
 SHARE = "share/"
 """Starts the name of the bundle with one site's own Gaussians."""
+NOISE = "model/noise"
+"""The variance of the noise that each entry of the scatter has gathered, in a private run."""
 
 
 class HeadOptions(DescriptorOptions):
@@ -51,7 +56,7 @@ def solve_head(
             FilterFitting(patches, sites, options.minimum_count).fit()
     describer = solved.pack()
     drift = old_describer not in (None, describer)
-    question = Moments(
+    question = (NoisyMoments if settings.privacy.epsilon else Moments)(
         descriptor=descriptor,
         classes=len(sites.task.classes),
         width=solved.width,
@@ -59,13 +64,22 @@ def solve_head(
         describer=describer,
         old_describer=old_describer if drift else None,
     )
-    add = _added_shares if settings.method.get("keep_shares") else partial(_added, ridge=options.drift_ridge)
+    add: absences.Add = (
+        _added_shares if settings.method.get("keep_shares") else partial(_added, ridge=options.drift_ridge)
+    )
     rule: dict[str, Any] = {"set_aside": set_aside, "minimum_count": options.minimum_count}
+    if settings.method["name"] == "closed-form":  # Its backbone stays, so sums fit whenever they come.
+        add = absences.noting(add)
+        if not (settings.federation.secure_sums or sites.roster.shares):
+            absences.catch_up(add, question.model_copy(update=rule), sites, state)
     aside = partial(set_aside_count, share=set_aside, minimum_count=options.minimum_count)
-    if asked := [site for site, counts in sites.images().items() if any(map(aside, counts))]:
+    asked = [site for site, counts in sites.images().items() if any(map(aside, counts))]
+    if settings.federation.secure_sums and len(asked) < FEWEST_IN_A_SUM:
+        asked = []
+    if asked:
         gaussians = add(question.model_copy(update=rule | {"part": "fitted"}), sites, state, None)
         state.bundles["gaussians"] = Bundle.of(gaussians._asdict())
-        calibrate(_under_head(solved, gaussians, options), sites, state, asked, **rule)
+        calibrate(_under_head(solved, gaussians, options, state), sites, state, asked, **rule)
         question = question.model_copy(update=rule | {"part": "aside"})
     gaussians = add(question, sites, state, dict.fromkeys(asked, Payload()) or None)
     retired, counts = state.values.get(RETIRED, ()), zip(sites.task.names, gaussians.counts, strict=True)
@@ -75,29 +89,29 @@ def solve_head(
             raise FederationError(f"{cause}.")
         warn(f"{cause}, so the model never predicts them.")
     state.bundles |= {"describer": describer, "gaussians": Bundle.of(gaussians._asdict())}
-    return _under_head(solved, gaussians, options)
+    return _under_head(solved, gaussians, options, state)
 
 
 def stored_head(settings: Settings, state: Payload) -> Classifier:
     """The model that the Gaussians in ``state`` give, without asking any site."""
     solved = assemble(settings, {"descriptor": state.values["descriptor"]}, state.bundles["describer"].tensors())
     gaussians = gaussian.Gaussians(**state.bundles["gaussians"].tensors())
-    return calibrated(_under_head(solved, gaussians, HeadOptions.pick(settings.method)), state)
+    return calibrated(_under_head(solved, gaussians, HeadOptions.pick(settings.method), state), state)
 
 
 def pooled_shares(state: Payload) -> gaussian.Gaussians:
     """The Gaussians of all the sites whose shares are in ``state``. A site that was away lacks the later classes."""
     shares = (gaussian.Gaussians(**state.bundles[name].tensors()) for name in sorted(state.bundles) if is_share(name))
-    return reduce(
-        lambda total, share: gaussian.merge(*sorted((total, share), key=lambda each: len(each.counts))), shares
-    )
+    return reduce(_merged, shares)
 
 
 def is_share(name: str) -> bool:
     return name.startswith(SHARE)
 
 
-def _under_head(solved: Classifier, gaussians: gaussian.Gaussians, options: HeadOptions) -> Classifier:
+def _under_head(solved: Classifier, gaussians: gaussian.Gaussians, options: HeadOptions, state: Payload) -> Classifier:
+    if variance := state.values.get(NOISE):
+        gaussians = gaussian.denoised(gaussians, deviation=math.sqrt(variance))
     solved.head.assign(*gaussian.discriminant(gaussians, shrinkage=options.shrinkage, cosine=options.cosine))
     solved.head.centres = gaussians.means.to(solved.head.weight)
     return solved
@@ -117,15 +131,27 @@ def _updated(stored: Bundle | None, moments: gaussian.Moments, ridge: float = 0)
     old = gaussian.Gaussians(**stored.tensors())
     if "cross" in moments and moments["counts"].any():
         old = gaussian.move(old, gaussian.fit_drift(moments, ridge=ridge))
-    return gaussian.merge(old, gaussian.gaussians_of(moments))
+    return _merged(old, gaussian.gaussians_of(moments))
+
+
+def _merged(*both: gaussian.Gaussians) -> gaussian.Gaussians:
+    return gaussian.merge(*sorted(both, key=lambda each: len(each.counts)))
 
 
 def _added(question: Moments, sites: Sites, state: Payload, to: Requests | None, ridge: float) -> gaussian.Gaussians:
-    return _updated(state.bundles.get("gaussians"), _by_label(sites.total(question, to), sites.task), ridge)
+    moments, privacy = sites.total(question, to), sites.settings.privacy
+    if not moments:
+        return gaussian.Gaussians(**state.bundles["gaussians"].tensors())
+    if privacy.epsilon:
+        noises = 1 if sites.settings.federation.secure_sums else len(set(sites.summed) - sites.watch.left_out)
+        variance = noises * coarse_deviation_for(privacy.epsilon, privacy.delta) ** 2
+        state.values[NOISE] = state.values.get(NOISE, 0) + variance
+        moments["counts"].clamp_(min=1)
+    return _updated(state.bundles.get("gaussians"), _by_label(moments, sites.task), ridge)
 
 
 def _added_shares(question: Moments, sites: Sites, state: Payload, to: Requests | None) -> gaussian.Gaussians:
-    for site, moments in sites.each(OwnMoments(**dict(question)), to).items():
+    for site, moments in sites.watch.each(sites.each(OwnMoments(**dict(question)), to)).items():
         share = _updated(state.bundles.get(SHARE + site), _by_label(moments, sites.task))
         state.bundles[SHARE + site] = Bundle.of(share._asdict())
     return pooled_shares(state)
