@@ -22,6 +22,8 @@ class Method:
     summary: str = ""
     needs: str = "nothing"
     leaves_a_site: str = "model weights, class counts"
+    single_replies: bool = False
+    """Whether an exchange needs each site's own answer, which secure sums would hide."""
     advice: str = ""
     """Said at the end of a run."""
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -122,19 +124,23 @@ _ROWS = {
         summary="SR-FDIL, as we read it: images are kept for being typical here and unusual elsewhere",
         needs="each site STORES REAL IMAGES",
         leaves_a_site="model weights, class counts, a GAN's discriminator, the mean score of its images",
+        single_replies=True,
     ),
     "glfc": Method(
         summary="GLFC: exemplars, gradient compensation, and a teacher that the server chooses; not for domains",
         needs="each site STORES REAL IMAGES",
         leaves_a_site="model weights, class counts, gradients from which THE SERVER REBUILDS REAL IMAGES",
+        single_replies=True,
     ),
     "fedweit": Method(
         summary="FedWeIT: a shared base with sparse weights for each site and task; each site has its own predictor",
         leaves_a_site="part of the base, class counts, task weights that other sites get too, its predictor",
+        single_replies=True,
     ),
     "pfeddil": Method(
         summary="pFedDIL, as we read it: each site keeps a model for each kind of task, and mixes their answers",
         leaves_a_site="model weights, class counts, its predictor",
+        single_replies=True,
     ),
 }
 METHODS = {name: _with_own_halves(name, method) for name, method in _ROWS.items()}

@@ -13,6 +13,7 @@ from can_flower.predictor import serialise
 from can_flower.protocol.envelope import Envelope
 from server_app import planning
 from server_app.alone import train_alone
+from server_app.bad_sites import check_bad_sites, check_swapped_classes
 from server_app.evaluator import SHARED, Evaluator, Outcome, accuracy_of, scores_of
 from server_app.memory import most_images, require_memory
 from server_app.runs.directory import RunDirectory, Stage
@@ -56,6 +57,7 @@ class Runner(Trainer):
         cells = Task(stage.tasks, stage.domains).cells
         images = most_images(roster.descriptions.values(), cells) if roster.simulated else 0
         try:
+            check_swapped_classes(self.settings, manifest.tasks)
             require_memory(self.settings, self.model, images=images, tasks=len(manifest.tasks))
         except InputError:
             stage.tasks = []  # Nothing has begun, so the refusal leaves nothing behind.
@@ -69,7 +71,9 @@ class Runner(Trainer):
     def _connect(self) -> None:
         self.strategy.summary()
         say(f"The server works on {self.compute}, and waits for the sites ({self.settings.federation.sites}).")
-        roster = self.sites.roster
+        roster, private = self.sites.roster, self.settings.privacy.epsilon
+        if private:
+            say("The run is private: sites add noise to their sums, which takes the place of method.minimum_count.")
         roster.connect(self.folders)
         if roster.simulated:
             site = next(iter(roster.descriptions.values()))
@@ -87,10 +91,14 @@ class Runner(Trainer):
             raise InputError(f"Deployed sites read folders, but data.source is {self.settings.data.source!r}.")
         elif self.folders or self.settings.report.alone:
             raise InputError("data.site_folders and report.alone are for simulation, and these sites are deployed.")
+        elif self.settings.federation.slow_sites:
+            raise InputError("federation.slow_sites is for simulation, and these sites are deployed.")
+        check_bad_sites(self.settings, roster)
         if not self.evaluator.source(self.sites):
             if self.settings.report.alone:
                 raise InputError("report.alone needs test images, and there are none.")
-            warn("There are no test images. To measure accuracy on a share of the others, set data.holdout=0.1.")
+            remedy = "To measure accuracy on a share of the others, set data.holdout=0.1."
+            warn(f"There are no test images. {'A private run scores on no others.' if private else remedy}")
 
     def _train_alone(self) -> None:
         manifest, roster, tests = self.run.manifest, self.sites.roster, self.evaluator.tests
@@ -103,7 +111,7 @@ class Runner(Trainer):
         self.journal.charge("alone")
 
     def _begin(self, task: Task) -> None:
-        if self.strategy.options.head == "gaussian":
+        if self.strategy.options.head == "gaussian" and not self.settings.privacy.epsilon:
             counts = planning.left_out(self.sites, self.strategy.options.minimum_count)
             self.progress.left_out = {key: self.progress.left_out.get(key, 0) + each for key, each in counts.items()}
 

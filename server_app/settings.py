@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import configs
+from can_flower import yaml_text
 from can_flower.config import HUGGING_FACE, Settings, is_own_backbone
 from can_flower.errors import InputError, suggestion
-from server_app import yaml_text
+from server_app.lateness import check_lateness
 from server_app.methods import METHODS, check_options, find_method
+from server_app.protection import protected
 
 PRESETS = {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yaml"))}
 PATH_KEYS = ("data.path", "data.public", "model.weights")
@@ -140,7 +142,8 @@ def build(layers: Sequence[Layer]) -> Settings:
         place[last] = value
     settings = Settings.parse(nested)
     settings = settings.model_copy(update={"method": check_options(settings.method)})
-    return find_method(settings.method["name"]).strategy_class.adapt_settings(settings)
+    check_lateness(settings)
+    return protected(find_method(settings.method["name"]).strategy_class.adapt_settings(settings))
 
 
 def _backbone_defaults(layer: Layer) -> Layer:

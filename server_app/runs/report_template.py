@@ -57,6 +57,16 @@ To measure it now, put pictures that it was not trained on in <code>FOLDER/&lt;c
 <code>can-flower evaluate DIR FOLDER</code>, where <code>DIR</code> is this run's directory.
 A new run is scored after every task if its data has a <code>test/</code> folder, or with <code>data.holdout=0.1</code>.</p>
 {% endif %}
+{% if results.suspects %}
+<div class="notice" id="suspects">
+{% for site, reason in results.suspects.items() %}
+{% set done = results.defended.get(site) %}
+<p><b><bdi>{{ site }}</bdi></b> looks wrong. {{ reason }}
+{% if done %}The defence left out {{ done.left_out }} of its replies, and reduced {{ done.reduced }}.
+{% elif settings.federation.defence == "none" %}Its replies counted in full. With <code>federation.defence=robust</code> they would not.{% endif %}</p>
+{% endfor %}
+</div>
+{% endif %}
 {% if left_out and left_out.left_out %}
 <p class="notice" id="left-out">The Gaussian head did not see {{ left_out.left_out | thousands }} of {{ left_out.images | thousands }}
 training images ({{ (100 * left_out.left_out / left_out.images) | percent }}%), because their site had fewer than

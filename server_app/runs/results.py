@@ -6,12 +6,14 @@ from typing import Any
 from rich.table import Column, Table
 
 from can_flower import metrics
-from can_flower.console import console, printable, say
+from can_flower.console import console, printable, say, warn
 from can_flower.messages import CALIBRATION
 from can_flower.storage import write_json
 from server_app.methods import METHODS
+from server_app.protection import spent
 from server_app.runs.changes import RESULTS
 from server_app.runs.directory import FORMAT, RunDirectory
+from strategies.aggregation.suspects import DEFENDED, suspects_of
 
 
 def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict[str, Any]:
@@ -34,6 +36,9 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "forgetting": metrics.forgetting(checkpoint.accuracy, _test_images(run)),
         "evaluation": checkpoint.evaluation,
         "sites": checkpoint.sites,
+        "suspects": suspects_of(checkpoint.values),
+        "defended": checkpoint.values.get(DEFENDED, {}),
+        "privacy": spent(run),
         "temperature": (checkpoint.values.get(CALIBRATION) or {}).get("temperature"),
         "left_out": checkpoint.left_out or None,
         "top_k": settings.report.top_k,
@@ -97,6 +102,10 @@ def show_results(results: dict[str, Any]) -> None:
     with_task_id, top_k = percent(results["final_task_id_accuracy"]), percent(results["final_top_k_accuracy"])
     say(f"Given the task {with_task_id}, top-{results['top_k']} {top_k}.")
     _show_sites(results["sites"])
+    for site, reason in results.get("suspects", {}).items():
+        warn(f"{site} looks wrong. {reason}")
+    if (privacy := results["privacy"])["epsilon"]:
+        say(f"Each image has cost epsilon {privacy['epsilon']:.3g}, at delta {privacy['delta']:g}.")
     if results["temperature"] is None:
         say("The probabilities are not calibrated: no or too few images were kept back for that (data.calibration).")
     if results["method"] in METHODS and (advice := METHODS[results["method"]].advice):
