@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from can_flower.config import Published, Settings, is_own_backbone
-from can_flower.console import say
+from can_flower.console import say, warn
 from can_flower.data.tasks import registry
 from can_flower.errors import FederationError, InputError
 from can_flower.imports import require_extra
 from can_flower.models.classifier import with_published
+from server_app import shortage
 from server_app.mending.names import check_new_classes
 from server_app.methods import find_method
 from server_app.runner import Runner
@@ -32,6 +33,7 @@ FROZEN = (
     *("model.name", "model.input_size", "model.interpolation", "model.weights", "model.hidden_layers"),
     *("model.published", *Published.dotted_keys("model.published.")),
     *("data.image_size", "data.mean", "data.std", "data.bits", "report.top_k", "method.patches"),
+    *("method.unit_length", "privacy.epsilon", "privacy.delta"),
 )
 
 
@@ -72,14 +74,18 @@ def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
     with opened(path) as directory:
         stage = directory.manifest.stages[-1]
         settings = build([as_layer(stage.settings), overrides])
-        if changed := [key for key in _changes(stage.settings, settings) if key not in OPERATIONAL]:
-            raise InputError(f"resume cannot change {changed[0]}. It can change: {', '.join(OPERATIONAL)}.")
+        lowered = [] if directory.finished else shortage.lowered(stage.settings, settings)
+        if changed := [key for key in _changes(stage.settings, settings) if key not in (*OPERATIONAL, *lowered)]:
+            allowed = f"It can lower an unfinished run's batch sizes, and change: {', '.join(OPERATIONAL)}"
+            raise InputError(f"resume cannot change {changed[0]}. {allowed}.")
         if directory.finished:
             say("The run has no task left to learn.")
             if settings.report.html:
                 write_sealed_report(directory, path / REPORT)
             return _conclude(directory)
         _require_named(settings, overrides)
+        for key in lowered:
+            warn(f"{key} is lower from here on, so the result will differ. The run records only the new value.")
         stage.settings = settings
         return _carry_out(directory, launch)
 
@@ -139,9 +145,10 @@ def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
         if not directory.planned:
             raise
         way_back = f"\nTo take the extension back: {directory.command('undo')}" if directory.undoable else ""
-        if isinstance(error, FederationError | OSError):
+        advice = f"\n{shortage.advice(stages[-1].settings, error)}" if shortage.is_shortage(error) else ""
+        if advice or isinstance(error, FederationError | OSError):
             way_on = f"To go on from the last checkpoint: {directory.command('resume')}"
-            raise FederationError(f"{error}\n{way_on}{way_back}") from None
+            raise FederationError(f"{error}{advice}\n{way_on}{way_back}") from None
         if isinstance(error, InputError) and way_back:
             raise type(error)(f"{error}{way_back}") from None
         raise
