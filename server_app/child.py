@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 SECONDS_TO_END = 5
+PLAIN_OUTPUT = {"FORCE_COLOR": "", "TTY_COMPATIBLE": "0", "PYTHONIOENCODING": "utf-8"}
 
 
 def write_settings(path: Path, values: Mapping[str, Any]) -> None:
@@ -21,14 +22,21 @@ def write_settings(path: Path, values: Mapping[str, Any]) -> None:
     path.write_text(yaml.safe_dump(values, allow_unicode=True), "utf-8")
 
 
-def start(arguments: Sequence[str], environment: Mapping[str, str], **options: Any) -> subprocess.Popen[Any]:
+def start(
+    arguments: Sequence[str], environment: Mapping[str, str], *, module: str = "server_app.child", **options: Any
+) -> subprocess.Popen[Any]:
     """The child imports what this process would. It stops when its standard input closes, as it does if we die."""
-    command = [sys.executable, "-P", "-m", "server_app.child", *arguments]
+    command = [sys.executable, "-P", "-m", module, *arguments]
     inherited = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     return subprocess.Popen(command, env={**inherited, **environment}, stdin=subprocess.PIPE, **options)
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
+    """The first thing that a child's module calls."""
+    threading.Thread(target=_watch_input, daemon=True).start()
+
+
+def _watch_input() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(SECONDS_TO_END)
@@ -36,7 +44,7 @@ def _end_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     from server_app.cli.main import main
 
     main()

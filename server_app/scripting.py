@@ -25,7 +25,6 @@ from server_app.settings import absolute, anchor, build, flatten, read_layers
 
 RUNTIMES = ("ray", "in-process")
 DEEPEST = 8
-PLAIN_OUTPUT = {"FORCE_COLOR": "", "TTY_COMPATIBLE": "0", "PYTHONIOENCODING": "utf-8"}
 
 _one_at_a_time = threading.Lock()
 """Runs in this process share torch's generator and thread count."""
@@ -100,8 +99,13 @@ def _run_apart(settings: Settings, path: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="can-flower-") as folder:
         child.write_settings(config := Path(folder, "settings.yaml"), settings.model_dump(mode="json"))
         arguments = ["run", str(config), "--out", str(path)]
-        pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8", "errors": "replace"}
-        with child.start(arguments, PLAIN_OUTPUT, start_new_session=True, **pipe) as process:
+        pipe: dict[str, Any] = {
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+            "encoding": "utf-8",
+            "errors": "replace",
+        }
+        with child.start(arguments, child.PLAIN_OUTPUT, start_new_session=True, **pipe) as process:
             assert process.stdin and process.stdout
             try:
                 for line in process.stdout:

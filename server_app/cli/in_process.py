@@ -1,4 +1,4 @@
-"""A Flower Grid whose nodes are calls to the real ClientApp, one after another."""
+"""A Flower Grid whose nodes are calls to the real ClientApp."""
 
 import copy
 import uuid
@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 from can_flower import internals
 from client_app import warm
 from client_app.app import app
+from server_app.cli.crew import Crew, helper_count
 from server_app.runner import Runner
 
 
@@ -70,8 +71,37 @@ class InProcessGrid(Grid):
         self.run = run
 
 
+class CrewGrid(InProcessGrid):
+    """Helper processes take some of the messages."""
+
+    def __init__(self, helpers: int) -> None:
+        super().__init__()
+        self.crew = Crew(helpers, self.nodes)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        identifiers = list(super().push_messages(messages))
+        for identifier in identifiers:
+            self.crew.add(identifier, self.unread.pop(identifier))
+        return identifiers
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        wanted = list(message_ids)
+        while taken := self.crew.next_own(wanted):
+            self.crew.hand_in(taken[0], copy.deepcopy(self.deliver(taken[1])))
+        return [reply for reply in self.crew.replies(wanted) if reply]
+
+
 def launch(runner: Runner) -> None:
+    """The caller keeps its current GPU, and gets back the memory."""
+    current = torch.cuda.current_device() if runner.compute.device.type == "cuda" else None
+    helpers = helper_count(runner.settings, runner.compute)
+    grid = CrewGrid(helpers) if helpers else InProcessGrid()
     try:
-        runner.drive(InProcessGrid())
+        runner.drive(grid)
     finally:
+        if isinstance(grid, CrewGrid):
+            grid.crew.dismiss()
         warm.clear()
+        if current is not None:
+            runner.compute.empty_cache()
+            torch.cuda.set_device(current)
