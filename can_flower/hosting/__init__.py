@@ -1,0 +1,1 @@
+"""What `serve` and `join` share. Nothing here imports torch."""

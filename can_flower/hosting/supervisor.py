@@ -1,0 +1,86 @@
+"""Keeps a host's processes running, and leaves none behind, however the command ends."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+
+from can_flower.console import say, warn
+from can_flower.errors import InputError
+from can_flower.hosting.kit import LOOPBACK
+
+Part = Callable[[int], None]
+"""Runs for ever. It is told how often it was started before."""
+
+BAD_INPUT = 2
+SECONDS_TO_END = 5
+LONGEST_PAUSE = 10
+
+
+def bypass_proxies_for_this_host() -> None:
+    listed = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
+    if listed != "*":
+        os.environ["no_proxy"] = f"{listed},{LOOPBACK},localhost".lstrip(",")
+
+
+def supervise(parts: Mapping[str, Part]) -> None:
+    """Run the parts until Ctrl-C. When one ends, all start again, unless its cause was an ``InputError``."""
+    bypass_proxies_for_this_host()
+    context, starts, pause = multiprocessing.get_context("fork"), 0, 0.0
+    causes = context.SimpleQueue()
+    with suppress(KeyboardInterrupt):
+        while True:
+            started, running = time.monotonic(), list[BaseProcess]()
+            try:
+                for name, part in parts.items():
+                    running.append(context.Process(target=_live, args=(part, starts, causes.put), name=name))
+                    running[-1].start()
+                while not (ended := [each for each in running if each.exitcode is not None]):
+                    time.sleep(0.2)
+            finally:
+                _end(running)
+            if not causes.empty():
+                raise InputError(causes.get())
+            starts += 1
+            pause = 0.5 if time.monotonic() - started > 2 * LONGEST_PAUSE else min(pause + 1, LONGEST_PAUSE)
+            code = ended[0].exitcode or 0
+            how = f" ({signal.strsignal(-code)})" if code < 0 else ""
+            warn(f"The {ended[0].name} stopped{how}, and is started again.")
+            time.sleep(pause)
+    say("Stopped.")
+
+
+def _live(part: Part, starts: int, report: Callable[[str], None]) -> None:
+    """Each part leads a group of processes, so that those which it starts can be ended with it."""
+    os.setsid()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        part(starts)
+    except InputError as error:
+        report(str(error)[:4000])  # More might fill the pipe, which is read only after this process has ended.
+        sys.exit(BAD_INPUT)
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _end(processes: list[BaseProcess]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        groups = [each.pid for each in processes if each.pid]
+        for group in groups:
+            with suppress(ProcessLookupError):
+                os.killpg(group, number)
+        end = time.monotonic() + SECONDS_TO_END
+        while any(each.is_alive() for each in processes) and time.monotonic() < end:
+            time.sleep(0.05)
