@@ -1,0 +1,66 @@
+"""How commands on the server's host reach a running `serve`: by the address that `flwr run` reads too."""
+
+import json
+import time
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from can_flower.errors import FederationError
+from can_flower.hosting import kit as files
+from can_flower.hosting.kit import Address, Kit
+from can_flower.storage import write_atomically
+
+STATUS_ROUTE, RUN_ROUTE = "/can-flower/status", "/can-flower/run"
+SECONDS_TO_ANSWER = 60
+SERVED = "CAN_FLOWER_SERVED"
+"""Set in the environment of each ServerApp that `serve` starts for `flwr run`."""
+
+
+def _file(kit: Kit) -> Path:
+    return kit.path / files.FLOWER_HOME / "config.toml"
+
+
+def publish(kit: Kit, address: Address) -> None:
+    authority = json.dumps(str(kit.path / files.AUTHORITY), ensure_ascii=False)
+    lines = ["[superlink]", 'default = "federation"', "[superlink.federation]", f'address = "{address}"']
+    write_atomically(_file(kit), "\n".join([*lines, f"root-certificates = {authority}\n"]).encode())
+
+
+def address_of(kit: Kit) -> str:
+    return tomllib.loads(_file(kit).read_text("utf-8"))["superlink"]["federation"]["address"]
+
+
+def _client(kit: Kit) -> httpx.Client:
+    address = f"https://{address_of(kit)}"
+    return httpx.Client(base_url=address, verify=kit.trust(), trust_env=False, timeout=SECONDS_TO_ANSWER)
+
+
+def ask_status(kit: Kit, patience: float = 0) -> dict[str, Any]:
+    """``patience`` is the seconds to wait for a `serve` that is just starting."""
+    end, cause = time.monotonic() + patience, ""
+    while True:
+        with suppress(FileNotFoundError, KeyError, tomllib.TOMLDecodeError):
+            try:
+                with _client(kit) as client:
+                    answer = client.get(STATUS_ROUTE)
+                if answer.is_error:
+                    raise FederationError(answer.text)
+                return answer.json()
+            except httpx.TransportError as error:
+                cause = "" if "refused" in str(error) else f" ({error})"
+        if time.monotonic() >= end:
+            raise FederationError(f"No server answers for this kit{cause}. Start one: can-flower serve {kit.path}")
+        time.sleep(0.2)
+
+
+@contextmanager
+def lent_run(kit: Kit, directory: Path) -> Iterator[str]:
+    """The token of a run on the SuperLink, which ends with this block."""
+    with _client(kit) as client, client.stream("POST", RUN_ROUTE, content=json.dumps(str(directory))) as answer:
+        lines = answer.raise_for_status().iter_lines()  # Kept, since dropping it closes the connection.
+        yield next(lines)

@@ -1,0 +1,140 @@
+"""Writing kits, and changing who belongs to a federation. A running `serve` follows each change."""
+
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import yaml
+from cryptography.hazmat.primitives.serialization import PrivateFormat
+
+from can_flower.config import normal_name
+from can_flower.console import say
+from can_flower.errors import InputError, suggestion
+from can_flower.hosting import keys
+from can_flower.hosting import kit as files
+from can_flower.hosting.kit import SERVER, Address, Kit
+from can_flower.storage import write_atomically
+from server_app.hosting import certificates
+
+Newcomers = Mapping[str, Path | None]
+"""Each site's name, and the file of its public key if it brings one."""
+
+MOST_SITES = 10_000
+
+
+def server_kit(path: Path) -> Kit:
+    """``path`` is the server's kit, or the folder that holds it."""
+    return Kit.open(path / SERVER if (path / SERVER / files.SETTINGS).exists() else path, server=True)
+
+
+def found(folder: Path, address: Address, sites: Newcomers, policy: str) -> None:
+    if address.number and address.number.is_unspecified:
+        raise InputError(f"--server is the address at which sites reach the server, and {address.host} is none.")
+    kit = Kit(folder / SERVER, address, SERVER)
+    brought = _checked(kit, {}, sites)
+    with _new_kit(kit.path, server=str(address)):
+        authority_key = keys.new_key()
+        keys.write_private(kit.path / files.AUTHORITY_KEY, authority_key, PrivateFormat.PKCS8)
+        keys.write_new(kit.path / files.AUTHORITY, certificates.new_authority(authority_key))
+        keys.write_private(kit.path / files.SERVER_KEY, keys.new_key(), PrivateFormat.PKCS8)
+        _certify(kit)
+        _write_sites(kit, brought, policy)
+    say(f"The server's kit is {kit.path}. Send each site its own kit, by a way that keeps it secret.")
+
+
+def add(kit: Kit, sites: Newcomers, policy: str) -> None:
+    _write_sites(kit, _checked(kit, kit.sites(), sites), policy)
+
+
+def remove(kit: Kit, names: list[str]) -> None:
+    registered = {normal_name(file.stem): file for file in (kit.path / files.SITES).glob("*.pub")}
+    for name in set(names) - registered.keys():
+        raise InputError(f"{kit.path} has no site {name!r}.{suggestion(name, registered)}")
+    for name in names:
+        registered[name].unlink()
+        say(f"The server no longer accepts {name}'s key.")
+
+
+def renew(kit: Kit) -> None:
+    _certify(kit)
+    expires = certificates.read_certificate(kit.path / files.CERTIFICATE).not_valid_after_utc
+    say(f"The certificate is for {kit.address.host}, and lasts until {expires:%Y-%m-%d}.")
+
+
+def make_key(path: Path) -> None:
+    public, key = path.with_name(f"{path.name}.pub"), keys.new_key()
+    _require_new(path)
+    _require_new(public)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    keys.write_private(path, key)
+    keys.write_new(public, keys.public_text(key.public_key()))
+    say(f"Keep {path}, and send {public} to the server. Its fingerprint is {keys.fingerprint(key.public_key())}.")
+
+
+def _certify(kit: Kit) -> None:
+    authority = certificates.read_certificate(kit.path / files.AUTHORITY)
+    signer, key = (keys.read_private(kit.path / name) for name in (files.AUTHORITY_KEY, files.SERVER_KEY))
+    if signer.public_key() != authority.public_key():
+        raise InputError(f"{kit.path / files.AUTHORITY_KEY} is not the key of {files.AUTHORITY}.")
+    certificate = certificates.new_certificate(kit.address, key.public_key(), authority, signer)
+    write_atomically(kit.path / files.CERTIFICATE, certificate)
+
+
+def _checked(kit: Kit, present: dict[str, keys.PublicKey], sites: Newcomers) -> dict[str, keys.PublicKey | None]:
+    """Kits are copied to systems on which names differ by more than case."""
+    if len(present) + len(sites) > MOST_SITES:
+        raise InputError(f"A federation has at most {MOST_SITES:,} sites.")
+    taken, owners = {name.casefold() for name in present}, {keys.public_text(key): n for n, key in present.items()}
+    brought: dict[str, keys.PublicKey | None] = {}
+    for name, file in sites.items():
+        if not re.fullmatch(r"\w([\w .-]{0,58}\w)?", name) or name.casefold() == SERVER:
+            rule = "up to 60 letters and digits, with _ - . or spaces between them"
+            raise InputError(f"{name!r} cannot be a site's name. It must be {rule}, and not {SERVER!r}.")
+        if name.casefold() in taken:
+            raise InputError(f"There is a site named {name!r} already.")
+        taken.add(name.casefold())
+        _require_new(kit.path.parent / name)
+        brought[name] = key = keys.read_public(file) if file else None
+        if key and (owner := owners.setdefault(keys.public_text(key), name)) != name:
+            raise InputError(f"{file} is the key of the site {owner} already.")
+    return brought
+
+
+def _write_sites(kit: Kit, brought: Mapping[str, keys.PublicKey | None], policy: str) -> None:
+    """All or none of the kits are written, and only then are their keys registered."""
+    public: dict[str, keys.PublicKey] = {}
+    with ExitStack() as written:
+        for name, key in brought.items():
+            path = written.enter_context(_new_kit(kit.path.parent / name, server=str(kit.address), site=name))
+            keys.write_new(path / files.AUTHORITY, kit.authority())
+            keys.write_new(path / files.POLICY, policy.encode())
+            if key is None:
+                keys.write_private(path / files.SITE_KEY, private := keys.new_key())
+                key = private.public_key()
+            public[name] = key
+    for name, key in public.items():
+        write_atomically(kit.path / files.SITES / f"{name}.pub", keys.public_text(key))
+        own = f" It has no key: {name} puts its own there, as {files.SITE_KEY}." if brought[name] else ""
+        say(f"Wrote {kit.path.parent / name}, for the key {keys.fingerprint(key)}.{own}")
+
+
+def _require_new(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise InputError(f"{path} exists, and is never overwritten.")
+
+
+@contextmanager
+def _new_kit(path: Path, **contents: str) -> Iterator[Path]:
+    _require_new(path)
+    try:
+        path.mkdir(mode=0o700, parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot make {path}: {error.strerror}.") from None
+    try:
+        keys.write_new(path / files.SETTINGS, yaml.safe_dump(contents, allow_unicode=True).encode())
+        yield path
+    except BaseException:
+        shutil.rmtree(path)
+        raise
