@@ -1,0 +1,163 @@
+"""The gate before the SuperLink. Whatever it does not know to be allowed is refused.
+
+The federation's port serves only registered sites' own requests, wherever they seem to come from: a proxy or
+a tunnel makes any stranger look local. All else is on a second port, on loopback, for the server's own user.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from can_flower.console import say
+from can_flower.hosting import greeting
+from can_flower.hosting.greeting import Greeting, Welcome
+from can_flower.hosting.kit import LOOPBACK
+from can_flower.internals import signatures, superlink
+from server_app.hosting.control import RUN_ROUTE, STATUS_ROUTE
+from server_app.hosting.members import Member, Members
+
+SECONDS_HELD = 10
+"""A SuperNode waits 30 seconds for an answer."""
+ESTABLISHED = "01"
+
+
+def refusal(text: str, status: int = 401) -> Response:
+    return PlainTextResponse(text, status, {"connection": "close"})
+
+
+def user_of(client: tuple[str, int], server: tuple[str, int]) -> int | None:
+    """The user whose open connection this is, within this host. Linux lists a closed one as root's."""
+    ends = [
+        f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}" for host, port in (client, server)
+    ]
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+    return next((int(row[7]) for row in rows if row[1:4] == [*ends, ESTABLISHED]), None)
+
+
+class Gate:
+    def __init__(self, members: Members, control_port: int) -> None:
+        self.members, self.link, self.control = members, members.link, (LOOPBACK, control_port)
+        self.release = greeting.release()
+        self._directories: dict[int, str] = {}
+        self._own_connections: dict[int, object] = {}
+        self._pushed = asyncio.Event()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self.link.app(scope, receive, send)
+        with suppress(ClientDisconnect):
+            serve = self._serve_own_user if scope["server"] == self.control else self._serve_site
+            if answer := await serve(Request(scope, receive), send):
+                await answer(scope, receive, send)
+
+    async def _serve_site(self, request: Request, send: Send) -> Response | None:
+        """No body is read before its sender is known."""
+        route, member = (
+            request.scope["path"],
+            self.members.by_identity.get(signatures.claimed_identity(request.headers)),
+        )
+        ahead = signatures.seconds_ahead(request.headers, member.key) if member else None
+        if member is None or ahead is None:
+            return refusal("This port serves only the sites whose keys are registered.")
+        if request.method != "POST" or route not in {greeting.ROUTE, *superlink.SITE_ROUTES}:
+            return refusal("A site may not ask for this.", 403)
+        if timely := signatures.is_timely(ahead):
+            member.seen_at(request.client.host if request.client else "")
+        else:
+            member.note(f"its clock is {abs(ahead):.0f} s {'ahead' if ahead > 0 else 'behind'}")
+        if route == greeting.ROUTE:
+            return await self._welcome(request, member, ahead)
+        if not timely:
+            return refusal(f"The request's time is {ahead:+.0f} s from the server's. Set the site's clock.")
+        receive, node = request.receive, member.node
+        if route == superlink.ACTIVATE:
+            self.members.start_anew(member)
+        elif route in (superlink.PULL, superlink.PUSH):
+            if not superlink.speaks_for(route, body := await request.body(), node):
+                return refusal("This is not the site's own request.")
+            if route == superlink.PULL:
+                await self._hold(node, request.receive)
+            receive = _replaying(body, request.receive)
+        await self.link.app(request.scope, receive, send)
+        return None
+
+    async def _welcome(self, request: Request, member: Member, ahead: float) -> Response:
+        replaced = False
+        if signatures.is_timely(ahead):
+            with suppress(ValidationError):  # The site learns from the answer that its release is another.
+                said = Greeting.model_validate_json(await request.body())
+                member.note(None if said.release == self.release else f"it has release {said.release!r}")
+                replaced = not member.problem and self.members.is_replaced(member, said)
+        return JSONResponse(
+            Welcome(release=self.release, site=member.name, ahead=ahead, replaced=replaced).model_dump()
+        )
+
+    async def _hold(self, node: int, receive: Receive) -> None:
+        """Keep a pull open until there is a message. A site that hangs up meanwhile is offline."""
+        self.link.set_online(node, True)
+        waiting, hung_up = asyncio.ensure_future(self._message_for(node)), asyncio.ensure_future(receive())
+        done, _ = await asyncio.wait([waiting, hung_up], timeout=SECONDS_HELD, return_when=asyncio.FIRST_COMPLETED)
+        waiting.cancel(), hung_up.cancel()
+        if hung_up in done:
+            self.link.set_online(node, False)
+            raise ClientDisconnect
+
+    async def _message_for(self, node: int) -> None:
+        while not self.link.has_message_for(node):
+            await self._pushed.wait()
+
+    async def _serve_own_user(self, request: Request, send: Send) -> Response | None:
+        route, client = request.scope["path"], request.scope["client"]
+        if self._own_connections.get(client[1]) is not client:  # The same object for all requests of one connection.
+            if user_of(client, self.control) not in (os.geteuid(), 0):
+                return refusal("This port serves only the user who started `can-flower serve`.", 403)
+            self._own_connections[client[1]] = client
+        if route == STATUS_ROUTE:
+            runs = [{"id": str(run), "directory": self._directories.get(run)} for run in self.link.runs()]
+            return JSONResponse({"sites": self.members.status(), "runs": runs})
+        if route == RUN_ROUTE:
+            await self._lend_run(request, send)
+            return None
+        await self.link.app(request.scope, request.receive, send)
+        if route in superlink.SERVER_PUSHES:
+            self._pushed.set()
+            self._pushed = asyncio.Event()
+        return None
+
+    async def _lend_run(self, request: Request, send: Send) -> None:
+        """The run lasts as long as the connection, so it ends with its command, however that ends."""
+        directory = json.loads(await request.body())
+        run, token = self.link.start_run()
+
+        async def lines() -> AsyncIterator[str]:
+            yield f"{token}\n"
+            while True:
+                await asyncio.sleep(SECONDS_HELD)
+                self.link.keep_run(run)
+
+        self._directories[run] = directory
+        say(f"A run has begun in {directory}.")
+        try:
+            await StreamingResponse(lines())(request.scope, request.receive, send)
+        finally:
+            self.link.stop_run(run)
+            say(f"The run in {self._directories.pop(run)} has ended.")
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay

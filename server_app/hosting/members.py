@@ -1,0 +1,80 @@
+"""The sites that a running server knows, kept in step with the keys in its kit."""
+
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from can_flower.console import say, warn
+from can_flower.hosting import keys
+from can_flower.hosting.greeting import Greeting
+from can_flower.hosting.kit import Kit
+from can_flower.internals import signatures
+from can_flower.internals.superlink import Link
+
+
+@dataclass
+class Member:
+    name: str
+    key: keys.PublicKey
+    node: int
+    online: bool = False
+    """As it was last announced."""
+    address: str | None = None
+    last_seen: str | None = None
+    problem: str | None = None
+    instance: str = ""
+    started: float = 0
+    """When the `join` of that instance began, on this process's monotonic clock."""
+
+    def seen_at(self, address: str) -> None:
+        self.address, self.last_seen = address.removeprefix("::ffff:"), datetime.now(UTC).isoformat("T", "seconds")
+
+    def note(self, problem: str | None) -> None:
+        if problem and not self.problem:
+            warn(f"{self.name} cannot join: {problem}.")
+        self.problem = problem
+
+
+class Members:
+    def __init__(self, kit: Kit, link: Link) -> None:
+        self.kit, self.link = kit, link
+        self.by_identity: dict[str, Member] = {}
+        self._complaints: set[str] = set()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follow the kit, and say who has come or gone."""
+        complaints: set[str] = set()
+        listed = {signatures.identity(key): (name, key) for name, key in self.kit.sites(complaints.add).items()}
+        for complaint in sorted(complaints - self._complaints):
+            warn(f"{complaint} It is left out.")
+        self._complaints = complaints
+        for identity, member in list(self.by_identity.items()):
+            if listed.get(identity) != (member.name, member.key):
+                self.link.forget(self.by_identity.pop(identity).node)
+                say(f"{member.name} was removed.")
+            elif member.online != self.link.is_online(member.node):
+                member.online = not member.online
+                say(f"{member.name} is online, at {member.address}." if member.online else f"{member.name} is offline.")
+        for identity, (name, key) in listed.items():
+            if identity not in self.by_identity:
+                self.by_identity[identity] = Member(name, key, self.link.register(name, key))
+
+    def start_anew(self, member: Member) -> None:
+        """A site that starts is a new node, so that neither it nor a round waits for its old self to time out."""
+        self.link.forget(member.node)
+        member.node, member.problem = self.link.register(member.name, member.key), None
+
+    def is_replaced(self, member: Member, greeting: Greeting) -> bool:
+        """Of two hosts with one kit, the one that started later stays."""
+        started = time.monotonic() - greeting.age
+        if greeting.instance != member.instance and started < member.started and self.link.is_online(member.node):
+            return True
+        member.instance, member.started = greeting.instance, started
+        return False
+
+    def status(self) -> dict[str, dict[str, Any]]:
+        self.refresh()
+        fields = ("online", "address", "last_seen", "problem")
+        return {each.name: {field: getattr(each, field) for field in fields} for each in self.by_identity.values()}
