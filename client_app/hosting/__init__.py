@@ -1,0 +1,1 @@
+"""A site's host: `can-flower join`, and what it checks first."""

@@ -1,0 +1,116 @@
+"""What `join` checks before it starts. Each failure names its cause."""
+
+import socket
+import ssl
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import chain
+from pathlib import Path
+
+import httpx
+from pydantic import ValidationError
+
+from can_flower.config import DataSettings
+from can_flower.console import warn
+from can_flower.errors import InputError
+from can_flower.hosting import greeting, keys
+from can_flower.hosting.greeting import Greeting, Welcome
+from can_flower.hosting.kit import AUTHORITY, SETTINGS, Kit
+from can_flower.internals import signatures
+
+SECONDS_TO_ANSWER = 15
+OUT_OF_DATE, OTHER_NAME = (9, 10), (62, 64)
+"""OpenSSL's codes for a certificate that is not yet or no longer valid, or is for another host."""
+
+
+class UnreachableError(InputError):
+    """Nothing answers at the server's address."""
+
+
+class DismissedError(InputError):
+    """Waiting will not mend this."""
+
+
+def check_images(root: Path) -> None:
+    """One readable training image is enough here. Whether there are domains is the run's choice."""
+    from can_flower.data import splits, survey
+
+    try:
+        _require_image(root, DataSettings(source="folders"))
+    except InputError as error:
+        if any(splits.is_plain(folder.name) for folder in survey.subfolders(root)):
+            raise
+        try:
+            _require_image(root, DataSettings(source="folders", domains=True))
+        except InputError:
+            raise error from None
+        warn(f"{root} can serve only runs with data.domains=true. For others: {error}")
+
+
+def _require_image(root: Path, data: DataSettings) -> None:
+    from can_flower.data import layouts
+    from can_flower.data.pictures import decode
+
+    listing = layouts.find_split(root, "train", data)
+    for path in chain(*listing.files.values()) if listing else ():
+        with suppress(InputError):
+            decode(path, 8)
+            return
+    raise InputError(f"The folder {root} has no readable training image. {layouts.ADVICE}")
+
+
+def check_server(kit: Kit, key: keys.PrivateKey, said: Greeting) -> None:
+    welcome = _greet(kit, key, said)
+    if not signatures.is_timely(welcome.ahead):
+        limits = f"{signatures.MOST_AHEAD} s ahead or {signatures.MOST_BEHIND} s behind"
+        how = f"{abs(welcome.ahead):,.0f} s {'ahead of' if welcome.ahead > 0 else 'behind'}"
+        raise InputError(f"This host's clock is {how} the server's, and may be at most {limits}. Set both by NTP.")
+    if welcome.release != said.release:
+        releases = f"The server has release {welcome.release} of can-flower, and this site {said.release}."
+        raise InputError(f"{releases} Install the same one.")
+    if welcome.site != kit.name:
+        raise DismissedError(f"The server knows this key as {welcome.site}'s, but the kit is {kit.name}'s.")
+    if welcome.replaced:
+        raise DismissedError(f"Another host has joined as {kit.name}, with the same key, and takes this one's place.")
+
+
+def _greet(kit: Kit, key: keys.PrivateKey, said: Greeting) -> Welcome:
+    try:
+        with httpx.Client(verify=kit.trust(), timeout=SECONDS_TO_ANSWER) as client:
+            url = f"https://{kit.address}{greeting.ROUTE}"
+            answer = client.post(url, json=said.model_dump(), headers=signatures.sign(key))
+    except httpx.TransportError as error:
+        raise _explained(kit, error) from None
+    if answer.status_code == httpx.codes.UNAUTHORIZED:
+        raise DismissedError(
+            f"The server does not accept {kit.name}'s key, {keys.fingerprint(key.public_key())}: it was removed, "
+            "or never added. Ask the server's operator."
+        )
+    try:
+        return Welcome.model_validate_json(answer.content)
+    except ValidationError:
+        found = f"The server at {kit.address} answers with HTTP {answer.status_code}"
+        raise InputError(f"{found}, and is not `can-flower serve` of this release, {said.release}.") from None
+
+
+def _explained(kit: Kit, error: BaseException) -> InputError:
+    while not isinstance(error, OSError) and (deeper := error.__cause__ or error.__context__):
+        error = deeper
+    if isinstance(error, ssl.SSLCertVerificationError):
+        start = f"The certificate of the server at {kit.address}"
+        if error.verify_code in OUT_OF_DATE:
+            now = f"this host's clock, which says {datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+            return InputError(f"{start} is not valid by {now}. Set the clock, or have the certificate renewed.")
+        if error.verify_code in OTHER_NAME:
+            return InputError(f"{start} is for another name than {kit.address.host}.")
+        return InputError(f"{start} is not signed by {kit.path / AUTHORITY}. Is this another federation's kit?")
+    if isinstance(error, socket.gaierror):
+        cause = f"the name {kit.address.host} is not known here"
+    elif isinstance(error, ConnectionRefusedError):
+        cause = "nothing listens there. Is `can-flower serve` running?"
+    elif isinstance(error, TimeoutError):
+        cause = f"no answer within {SECONDS_TO_ANSWER} s. Is a firewall in the way?"
+    else:
+        cause = f"{'what listens there does not speak TLS: ' * isinstance(error, ssl.SSLError)}{error}"
+    where = f"the server at {kit.address}, the address in {kit.path / SETTINGS}"
+    return UnreachableError(f"Cannot reach {where}: {cause}{'.' * (not cause.endswith('?'))}")

@@ -1,0 +1,109 @@
+"""`can-flower join`: a SuperNode that answers with the code installed here, and is started again when it ends."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, Message
+
+from can_flower.console import say, warn
+from can_flower.errors import InputError, RefusalError
+from can_flower.hosting import keys
+from can_flower.hosting import kit as files
+from can_flower.hosting.greeting import Greeting, release
+from can_flower.hosting.kit import Kit
+from can_flower.hosting.supervisor import supervise
+from can_flower.internals.supernode import run_supernode
+from can_flower.storage import write_atomically
+from client_app import outbound
+from client_app.app import app
+from client_app.hosting.checks import DismissedError, UnreachableError, check_images, check_server
+from client_app.node import Node
+
+SECONDS_FOR_A_NEW_SERVER = 10
+SECONDS_BETWEEN_TRIES = 2
+JOINED = "joined"
+"""In the state folder: the address at which the site last found its server."""
+
+
+def join(kit: Kit, key_file: Path | None, options: dict[str, Any]) -> None:
+    """``options`` are keys of the node config. The process that stays to supervise imports no torch."""
+    own = {"name": kit.name, "policy": str(kit.path / files.POLICY), "audit": str(kit.path / files.AUDIT)}
+    config = {"state": str(kit.path / files.STATE)} | options | own
+    Node.parse(config, "--")
+    if not Path(config["data"]).is_dir():
+        raise InputError(f"--data: {config['data']} is not a folder.")
+    if not (key_file or (kit.path / files.SITE_KEY).exists()):
+        raise InputError(f"{kit.path} has no key. Put the site's own there as {files.SITE_KEY}, or name it with --key.")
+    key = keys.read_private(key_file := key_file or kit.path / files.SITE_KEY)
+    if key_file.stat().st_mode & 0o077:
+        warn(f"Other users may read {key_file}. Run chmod 600 on it.")
+    kit.trust()
+    with kit.held("join"):
+        supervise({"SuperNode": Resident(kit, key, config).run})
+
+
+@dataclass
+class Resident:
+    kit: Kit
+    key: keys.PrivateKey
+    config: dict[str, Any]
+    instance: str = field(default_factory=lambda: secrets.token_hex(16))
+    started: float = field(default_factory=time.monotonic)
+    release: str = field(default_factory=release)
+
+    def run(self, restarts: int) -> None:
+        if not restarts:
+            self._check_host()
+        import client_app.handlers  # noqa: F401, so that the first message does not wait for torch
+
+        self._reach_server(patient=restarts > 0)
+        say(f"{self.kit.name} has joined {self.kit.address}, and waits for work.")
+        run_supernode(str(self.kit.address), self.kit.authority(), self.key, self.config, answer)
+
+    def _check_host(self) -> None:
+        from can_flower.devices import choose_device
+        from client_app.masks import own_fingerprint
+        from client_app.policy import read_policy
+
+        read_policy(Path(self.config["policy"]))
+        check_images(Path(self.config["data"]))
+        choose_device(self.config.get("device", "auto"))
+        try:
+            say(f"The fingerprint of {self.kit.name}'s masking key is {own_fingerprint(Path(self.config['state']))}.")
+        except OSError as error:
+            raise InputError(f"Cannot use the state folder {self.config['state']}: {error.strerror}.") from None
+
+    def _reach_server(self, *, patient: bool) -> None:
+        """A first start stops at any fault, except that a server which was found before is waited for."""
+        record, address = Path(self.config["state"]) / JOINED, str(self.kit.address).encode()
+        known, end, told = record.is_file() and record.read_bytes() == address, time.monotonic(), set[str]()
+        while True:
+            said = Greeting(instance=self.instance, age=time.monotonic() - self.started, release=self.release)
+            try:
+                check_server(self.kit, self.key, said)
+                break
+            except DismissedError:
+                raise
+            except InputError as error:
+                hopeful = known or time.monotonic() < end + SECONDS_FOR_A_NEW_SERVER
+                if not (patient or (hopeful and isinstance(error, UnreachableError))):
+                    raise
+                if (cause := str(error)[:25]) not in told:  # The rest may have figures that change.
+                    told.add(cause)
+                    warn(f"{error} Trying again.")
+            time.sleep(SECONDS_BETWEEN_TRIES)
+        if not known:
+            write_atomically(record, address)
+
+
+def answer(message: Message, context: Context) -> Message:
+    """A message of a kind that the ClientApp does not know must not end the site."""
+    try:
+        return app(message, context)
+    except ValueError:
+        refusal = RefusalError("it answers only the messages of can-flower.")
+        kind = message.metadata.message_type
+        return Message(outbound.failure(dict(context.node_config), refusal, kind), reply_to=message)
