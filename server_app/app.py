@@ -1,5 +1,6 @@
 """The Flower ServerApp, which ``flwr run`` starts in simulation and in deployment."""
 
+import os
 import shlex
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,10 @@ from flwr.serverapp import Grid, ServerApp
 
 from can_flower.console import say
 from can_flower.errors import FederationError, InputError
+from can_flower.internals.grid import CheckedGrid, HttpGrid
 from server_app import actions
+from server_app.hosting.control import SERVED
+from server_app.hosting.names import NamedGrid
 from server_app.runs.directory import note_refusal
 from server_app.settings import absolute, load_settings, parse_overrides
 
@@ -18,6 +22,8 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    if isinstance(grid, HttpGrid):  # On a stock SuperLink a node's registered name is free text, if it has one.
+        grid = NamedGrid(grid) if SERVED in os.environ else CheckedGrid(grid)
     try:
         act(grid, **{key: str(value) for key, value in context.run_config.items()})
     except (InputError, FederationError, OSError) as error:

@@ -4,6 +4,7 @@ import errno
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from server_app.methods import METHODS
 from server_app.settings import absolute, load_settings, parse_overrides
 
 if TYPE_CHECKING:
+    from can_flower.hosting.kit import Kit
     from server_app.actions import Launch
 
 Handler = Callable[[Namespace], None]
@@ -24,11 +26,17 @@ def run(arguments: Namespace) -> None:
     config, overrides = arguments.config, arguments.overrides
     if "=" in config and not Path(config).is_file():
         config, overrides = "demo", [config, *overrides]
-    settings = load_settings(config, overrides, Path.cwd())
+    if arguments.federation is None:
+        settings = load_settings(config, overrides, Path.cwd())
+    else:
+        from server_app.hosting.running import settings_for
+
+        settings = settings_for(_kit(arguments), config, overrides, Path.cwd())
     from server_app import actions
 
     path = _path(arguments.out) if arguments.out else actions.fresh_directory(Path.cwd(), settings)
-    actions.run(settings, path, _launch(arguments.runtime))
+    with _launcher(arguments) as launch:
+        actions.run(settings, path, launch)
 
 
 def resume(arguments: Namespace) -> None:
@@ -36,7 +44,8 @@ def resume(arguments: Namespace) -> None:
     from server_app import actions
 
     overrides = parse_overrides(arguments.overrides, Path.cwd())
-    actions.resume(_path(arguments.directory), overrides, _launch(arguments.runtime))
+    with _launcher(arguments) as launch:
+        actions.resume(_path(arguments.directory), overrides, launch)
 
 
 def extend(arguments: Namespace) -> None:
@@ -44,7 +53,12 @@ def extend(arguments: Namespace) -> None:
     from server_app import actions
 
     overrides = parse_overrides(arguments.overrides, Path.cwd())
-    actions.extend(_path(arguments.directory), overrides, _launch(arguments.runtime))
+    if arguments.federation is not None:
+        from server_app.hosting.running import count_of_sites
+
+        overrides = count_of_sites(_kit(arguments)) | overrides
+    with _launcher(arguments) as launch:
+        actions.extend(_path(arguments.directory), overrides, launch)
 
 
 def predict(arguments: Namespace) -> None:
@@ -176,7 +190,17 @@ def _path(text: str) -> Path:
     return absolute(text, Path.cwd(), "The path")
 
 
-def _launch(runtime: str) -> "Launch":
+def _kit(arguments: Namespace) -> "Kit":
+    from server_app.hosting.kits import server_kit
+
+    return server_kit(_path(arguments.federation))
+
+
+def _launcher(arguments: Namespace) -> "AbstractContextManager[Launch]":
+    if arguments.federation is not None:
+        from server_app.hosting.running import launcher
+
+        return launcher(_kit(arguments))
     from server_app.cli import in_process, simulation
 
-    return simulation.launch if runtime == "ray" else in_process.launch
+    return nullcontext(in_process.launch if arguments.runtime == "in-process" else simulation.launch)

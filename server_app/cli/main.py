@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from can_flower.console import console, say
 from can_flower.errors import FederationError, InputError
-from server_app.cli import commands, evaluation
+from server_app.cli import commands, evaluation, hosting
 
 
 def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -31,7 +31,9 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
         subparser.add_argument("directory", metavar="DIR")
     for subparser in (run, resume, extend):
         subparser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
-        subparser.add_argument("--runtime", choices=("ray", "in-process"), default="ray")
+        place = subparser.add_mutually_exclusive_group()
+        place.add_argument("--runtime", choices=("ray", "in-process"), help="of a simulation; by default ray")
+        place.add_argument("--federation", metavar="KIT", help="the server's kit, to work with its deployed sites")
     predict, export = command(commands.predict), command(commands.export)
     for subparser in (predict, export):
         subparser.add_argument("directory", metavar="DIR")
@@ -62,6 +64,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     withdraw.add_argument("site", metavar="SITE")
     for subparser in (classes, withdraw):
         subparser.add_argument("--backbone", metavar="FILE.py:FUNCTION", help="for a model on your own backbone")
+    hosting.add_arguments(command)
     command(commands.worker).add_argument("socket", metavar="SOCKET")
     command(commands.methods)
     return parser, subparsers.choices
@@ -69,7 +72,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
 
 def execute(arguments: Sequence[str]) -> int:
     parser, subparsers = build_parsers()
-    if arguments and arguments[0] in subparsers:
+    if arguments and arguments[0] in subparsers.keys() - {"federation"}:  # Which has actions of its own.
         parsed = subparsers[arguments[0]].parse_intermixed_args(arguments[1:])
     else:
         parsed = parser.parse_args(arguments)
