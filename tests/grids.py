@@ -1,5 +1,7 @@
 """In-process Grids that record, fail or stand for deployed hosts."""
 
+from collections import defaultdict
+
 from can_flower.messages import decode
 from client_app import warm
 from server_app.cli.in_process import InProcessGrid
@@ -20,6 +22,20 @@ class Recording(InProcessGrid):
     def deliver(self, message):
         reply = super().deliver(message)
         self.traffic += [message, reply]
+        return reply
+
+
+class Counting(InProcessGrid):
+    """``waits`` has what a site waited for on the pretend GPUs, for each message, by exchange or under "round"."""
+
+    def __init__(self, gpus):
+        super().__init__()
+        self.gpus, self.waits = gpus, defaultdict(list)
+
+    def deliver(self, message):
+        before, envelope = len(self.gpus.waits), decode(message.content)[1]
+        reply = super().deliver(message)
+        self.waits["round" if envelope["round"] else envelope["exchange"]].append(self.gpus.waits[before:])
         return reply
 
 

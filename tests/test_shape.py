@@ -51,7 +51,7 @@ def test_each_reply_passes_the_gate_and_is_decoded_once(method, config, tmp_path
         opened.append(decode(content))
         return opened[-1]
 
-    monkeypatch.setattr(outbound, "reply", noting(outbound.reply, left, lambda site, payload: payload))
+    monkeypatch.setattr(outbound, "reply", noting(outbound.reply, left, lambda site, kind, payload: payload))
     monkeypatch.setattr(delivery, "decode", decoding)
     monkeypatch.setattr(Bundle, "tensors", noting(Bundle.tensors, unpacked, lambda bundle: bundle))
 

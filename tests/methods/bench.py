@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from can_flower.compute import Compute
 from can_flower.data.tasks import Task
 from can_flower.imports import import_object
 from can_flower.messages import ANSWER, Payload
@@ -61,3 +62,11 @@ def learner_of(method, history=SECOND, *, bundles=None, values=None, state=None,
     model, random = model_of(settings, len(task.names)), torch.Generator().manual_seed(0)
     job = Job("site", settings, task, round, request, model, data, dict(state or {}), support.CPU, random)
     return import_object(find_method(method).learner_address)(job)
+
+
+def placed(learner, settings):
+    """The same job under these settings, on the device that they name."""
+    job, compute = learner.job, Compute.choose(settings.training).activate()
+    data, model = support.image_set(job.data.pixels, job.data.labels, compute), compute.place(job.model)
+    random = torch.Generator(compute.device).manual_seed(0)
+    return type(learner)(replace(job, settings=settings, compute=compute, data=data, model=model, random=random))

@@ -13,8 +13,9 @@ from can_flower.messages import decode
 from server_app.cli.in_process import InProcessGrid
 from server_app.methods import METHODS
 from tests import support
-from tests.grids import Hosts, Killed, Recording
+from tests.grids import Counting, Hosts, Killed, Recording
 from tests.methods.leaks import leaks_in
+from tests.pretend_gpu import pretend_gpus
 
 BRIEF = ("training.epochs=1", "tasks.classes=[[red,green],[blue,pink]]")
 
@@ -161,6 +162,26 @@ def test_it_learns_domains_that_mix_old_and_new_classes_or_refuses_at_once(metho
 
     assert [domain for task in results["domains"] for domain in task] == ["day", "dusk", "night"]
     assert results["final_accuracy"] is not None and is_finite(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "size",
+    [
+        pytest.param(["training={rounds: 1, epochs: 1, batch_size: 8}"], id="brief"),
+        pytest.param(["training={epochs: 3, batch_size: 4, precision: bfloat16}"], id="long", marks=pytest.mark.slow),
+    ],
+)
+def test_it_works_on_a_pretend_gpu_and_waits_at_most_five_times_in_a_round(method, config, tmp_path, size):
+    sites = 2 if method.endswith("cfed") else 1
+    support.write_folders(tmp_path / "data", ["red", "green", "blue", "pink"], train=5 * sites, test=1)
+    data = f"data.path={tmp_path}/data", f"federation.sites={sites}", "federation.dirichlet=null", BRIEF[1]
+
+    with pretend_gpus(2) as gpus:
+        grid = Counting(gpus)
+        results = support.train(config, tmp_path / "run", method, *data, *size, "training.device=cuda:1", grid=grid)
+
+    assert gpus.launches and results["final_accuracy"] is not None and is_finite(tmp_path / "run")
+    assert not [waits for waits in grid.waits["round"] if not 0 < len(waits) <= 5]
 
 
 @pytest.mark.parametrize("device", [support.CUDA])

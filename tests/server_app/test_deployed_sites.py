@@ -178,34 +178,35 @@ def test_two_sites_with_one_name_are_refused(deploy, hosts, tmp_path, capsys):
 
 
 def test_another_protocol_is_refused_by_either_side(deploy, hosts, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 4, and the server 5"):
-        patch.setattr(delivery, "PROTOCOL", 5)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 5, and the server 6"):
+        patch.setattr(delivery, "PROTOCOL", 6)
         deploy()
 
     def newer(message):
         payload, envelope = decode(message.content)
-        message.content = encode(payload, envelope | {"protocol": 5})
+        message.content = encode(payload, envelope | {"protocol": 6})
         return Hosts.deliver(hosts, message)
 
     hosts.deliver = newer
-    with pytest.raises(InputError, match="north: it speaks protocol 4, and the server 5"):
+    with pytest.raises(InputError, match="north: it speaks protocol 5, and the server 6"):
         deploy()
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"data": "/no/such"}, "north: /no/such is not a folder"),
-        ({"data": "relative"}, "north: node-config.data: relative must be an absolute path"),
+        ({"data": "/no/such"}, "/no/such is not a folder"),
+        ({"data": "relative"}, "node-config.data: relative must be an absolute path"),
         ({"devise": "cpu"}, "'node-config.devise'. The nearest is 'node-config.device'"),
-        ({"device": "cuda:99"}, "north: The device is 'cuda:99'"),
+        ({"device": "cuda:99"}, "The device is 'cuda:99'"),
     ],
 )
-def test_a_site_that_is_set_up_wrongly_is_named(deploy, hosts, change, message):
+def test_a_site_that_is_set_up_wrongly_is_named(deploy, hosts, capsys, change, message):
     hosts.nodes[2] |= change
 
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=r"north: .* The site's own log has the details"):
         deploy()
+    assert message in capsys.readouterr().err
 
 
 def test_too_few_sites_are_named(deploy):

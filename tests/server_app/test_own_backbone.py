@@ -110,7 +110,7 @@ def test_a_run_goes_on_and_a_model_opens_only_with_code_that_the_caller_names(co
     assert bytes(tmp_path) not in support.weights(run)
 
 
-def test_a_deployed_site_imports_only_the_file_that_its_operator_names(config, tmp_path, monkeypatch):
+def test_a_deployed_site_imports_only_the_file_that_its_operator_names(config, tmp_path, monkeypatch, capsys):
     hosts = Hosts(tmp_path, ["north"])
     overrides = [*QUICK, "model.name=net.py:build", "data.source=folders", "data.path=null", "tasks.count=1"]
 
@@ -122,14 +122,15 @@ def test_a_deployed_site_imports_only_the_file_that_its_operator_names(config, t
 
     hosts.deliver = deliver
     for named, message in [
-        ({}, "north: the run's backbone is code, net.py:build, which runs at a site only if its --node-config"),
-        ({"backbone": "moved/net.py:build"}, "north: node-config.backbone: moved/net.py must be an absolute path"),
+        ({}, "the run's backbone is code, net.py:build, which runs at a site only if its --node-config"),
+        ({"backbone": "moved/net.py:build"}, "node-config.backbone: moved/net.py must be an absolute path"),
         ({"backbone": f"{tmp_path}/moved/net.py"}, "must be FILE.py:FUNCTION"),
         ({"backbone": f"{tmp_path}/absent.py:build"}, "there is no file"),
     ]:
         hosts.nodes[2] |= named
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(InputError, match="north: "):
             support.train(config, tmp_path / "run", *overrides, grid=hosts)
+        assert message in capsys.readouterr().err
 
     hosts.nodes[2]["backbone"] = f"{tmp_path}/moved/net.py:build"
     results = support.train(

@@ -35,7 +35,7 @@ def strategy_among(names, history, answer=None, **overrides):
     model.head.grow(len(task.names))
     strategy = find_method(settings.method["name"]).strategy_class(settings, model, CPU)
     delivery = Delivery(grid, Envelope(settings=settings, run="0" * 32))
-    strategy.task, strategy.sites = task, Sites(Roster(delivery, {}), model)
+    strategy.task, strategy.sites = task, Sites(Roster(delivery, {}), model, strategy.state)
     strategy.sites.roster.connect()
     strategy.sites.begin(task)
     return strategy
