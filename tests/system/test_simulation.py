@@ -85,11 +85,16 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes(config, tmp_path, environm
     assert support.weights(tmp_path / "run") == support.weights(tmp_path / "whole")
 
 
-def test_a_bare_flwr_run_trains_the_demo(tmp_path, environment):
+@pytest.mark.parametrize("tasks", [2, pytest.param(5, marks=pytest.mark.slow)])
+def test_a_bare_flwr_run_trains_the_demo(tmp_path, environment, tasks):
+    """Five tasks are the demo as it is. Two are its beginning."""
     checkout = tmp_path / "can-flower"
     for name in ("can_flower", "client_app", "configs", "server_app", "strategies"):
         shutil.copytree(support.ROOT / name, checkout / name)
     shutil.copy(support.ROOT / "pyproject.toml", checkout)
+    if tasks == 2:
+        demo = checkout / "configs/demo.yaml"
+        demo.write_text(demo.read_text().replace("classes: null", "classes: 4").replace("count: 5", "count: 2"))
     command = [*loopback_only(), support.ROOT / "scripts/offline", "flwr", "run", ".", "--stream"]
     environment["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = free_port()
 
@@ -98,7 +103,7 @@ def test_a_bare_flwr_run_trains_the_demo(tmp_path, environment):
     assert "Finished: " in done.stdout, done.stdout + done.stderr
     (run,) = (checkout / "runs").iterdir()
     assert support.results(run)["final_accuracy"] >= 60
-    assert len(support.results(run)["tasks"]) == 5
+    assert len(support.results(run)["tasks"]) == tasks
 
 
 def test_the_wheel_carries_the_presets_and_runs_outside_the_checkout(tmp_path):
