@@ -1,9 +1,10 @@
-"""A real SuperLink and SuperNodes, started by the commands in docs/deployment.md."""
+"""A real SuperLink and SuperNodes, started by the commands in README.md and docs/flower.md."""
 
 import contextlib
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -11,13 +12,17 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
 ROOT = Path(__file__).parent.parent
-GUIDE = (ROOT / "docs" / "deployment.md").read_text()
-BLOCKS = dict(re.findall(r"<!-- block: (\S+) -->\n```sh\n(.*?)```", GUIDE, re.DOTALL))
+PAGES = (ROOT / "README.md").read_text() + (ROOT / "docs" / "flower.md").read_text()
+BLOCKS = dict(re.findall(r"<!-- block: (\S+) -->\n```sh\n(.*?)```", PAGES, re.DOTALL))
+COMMANDS = {line.split()[1]: shlex.join(shlex.split(line, comments=True)) for line in BLOCKS["deployment"].splitlines()}
+COMMANDS |= {"resume": COMMANDS["extend"].replace("extend", "resume"), "flwr": BLOCKS["flwr"].strip()}
+BY_HAND = BLOCKS["by-hand"].replace("\\\n", "").splitlines()
+COMMANDS |= zip(("superlink", "address", "register", "worker", "supernode"), BY_HAND, strict=True)
 
 
 def free_port() -> str:
@@ -52,20 +57,18 @@ def kill_marked(mark: str) -> None:
 
 
 class Federation:
-    """With ``isolated``, each host is a network namespace with one link, to a bridge in the server's."""
+    """Each host has a folder with its own kit alone, and a site's images in ``images/``.
+
+    With ``isolated``, each host is also a network namespace with one link, to a bridge in the server's.
+    """
 
     def __init__(self, root: Path, *, isolated: bool = False) -> None:
         self.root, self.isolated = root, isolated
         self.namespaces: dict[str, str] = {}
-        self.out = root / "run"
-        self.variables = {
-            "SERVER": "10.231.0.1" if isolated else "127.0.0.1",
-            "LISTEN": "0.0.0.0" if isolated else "127.0.0.1",
-            "PORT": free_port(),
-            "RUN": str(self.out),
-            "DEVICE": "cpu",
-            "OMP_NUM_THREADS": "1",
-        }
+        self.processes: dict[tuple[str, str], subprocess.Popen[bytes]] = {}
+        self.out, self.port = root / "run", free_port()
+        self.address = f"{'10.231.0.1' if isolated else '127.0.0.1'}:{self.port}"
+        self.variables = {"OMP_NUM_THREADS": "1"}
 
     def __enter__(self) -> Self:
         return self
@@ -78,8 +81,11 @@ class Federation:
     def ip(self, host: str, command: str) -> None:
         subprocess.run(["ip", "-n", self.namespaces[host], *command.split()], check=True)
 
+    def kit(self, host: str) -> Path:
+        return self.root / host / "kits" / host
+
     def add_host(self, host: str) -> None:
-        (self.root / host / "keys").mkdir(parents=True)
+        (self.root / host / "kits").mkdir(parents=True, exist_ok=True)
         if not self.isolated:
             return
         self.namespaces[host] = f"can-flower-{os.getpid()}-{host}"
@@ -93,71 +99,90 @@ class Federation:
         self.ip(host, f"address add 10.231.0.{len(self.namespaces)}/24 dev wire")
         self.ip(host, "link set dev wire up")
 
-    def start(self, host: str, block: str, script: str = "{}", **variables: str) -> subprocess.Popen[bytes]:
-        """Run a block of the guide on a host. ``script`` may wrap it."""
+    def shell(self, host: str, name: str, script: str, folder: Path | None = None) -> subprocess.Popen[bytes]:
+        """Run a script on a host. ``name`` is that of its log, and marks its processes."""
         home = self.root / host
-        environment = {**os.environ, **self.variables, **variables, "CAN_FLOWER_TEST": f"{home}/{block}/"}
+        environment = {**os.environ, **self.variables, "CAN_FLOWER_TEST": f"{home}/{name}/"}
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment |= {"SITE": host, "NODE_PORT": free_port(), "FLWR_HOME": str(home / "flwr")}
-        environment |= {"KEYS": str(home / "keys"), "DATA": str(home / "data"), "STATE": str(home / "state")}
+        environment |= {"KIT": str(self.kit(host)), "FLWR_HOME": str(self.kit(host) / "flwr"), "RUN": str(self.out)}
+        environment |= {"SERVER": self.address, "PORT": self.port, "NODE_PORT": free_port(), "SITE": host}
+        environment |= {"DATA": str(home / "images"), "STATE": str(home / "state")}
         prefix = ["ip", "netns", "exec", self.namespaces[host]] if self.isolated else []
-        with (home / f"{block}.log").open("ab") as log:
-            command = [*prefix, "bash", "-ec", script.replace("{}", BLOCKS[block])]
-            return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
+        with (home / f"{name}.log").open("wb") as log:
+            command = [*prefix, "bash", "-ec", script]
+            process = subprocess.Popen(command, cwd=folder or home, env=environment, stdout=log, stderr=log)
+        self.processes[host, name] = process
+        return process
 
-    def call(self, host: str, block: str, script: str = "{}", **variables: str) -> None:
-        assert self.start(host, block, script, **variables).wait(900) == 0, self.log(host, block)
+    def start(self, host: str, name: str, *words: object, config: object = "folders") -> subprocess.Popen[bytes]:
+        """Run a command of the docs, with this federation's names in place of the example's, and more ``words``."""
+        command = COMMANDS[name]
+        own = {"fl.example.org:8000": self.address, "kits/north": f"kits/{host}", "folders": config}
+        own |= {"runs/birds": self.out, "0.0.0.0": "0.0.0.0" if self.isolated else "127.0.0.1"}
+        for example, value in own.items():
+            command = command.replace(f" {example}", f" {shlex.quote(str(value))}")
+        script = f"{command} {shlex.join(map(str, words))}"
+        return self.shell(host, name, script, ROOT if "scripts/" in command else None)
 
-    def kill(self, host: str, block: str) -> None:
-        kill_marked(f"{self.root / host}/{block}/")
+    def call(self, host: str, name: str, *words: object, code: int = 0, config: object = "folders") -> str:
+        """Returns what the command printed."""
+        assert self.start(host, name, *words, config=config).wait(900) == code, self.log(host, name)
+        return self.log(host, name)
 
-    def log(self, host: str, block: str) -> str:
-        return (self.root / host / f"{block}.log").read_text(errors="replace")
+    def flower_run(self, action: str, config: object, overrides: str, folder: Path = ROOT) -> str:
+        """``flwr run`` on the app in ``folder``."""
+        self.variables |= {"ACTION": action, "CONFIG": str(config), "OVERRIDES": overrides}
+        command = COMMANDS["flwr"].replace("run . ", f"run {shlex.quote(str(folder))} ")
+        assert self.shell("server", "flwr", command, ROOT).wait(900) == 0, self.log("server", "flwr")
+        return self.log("server", "flwr")
 
-    def set_up(self, sites: Sequence[str], strangers: Sequence[str] = ()) -> None:
-        """Steps 2 to 5. The keys of ``strangers`` never reach the server."""
+    def running(self, host: str, name: str = "") -> list[psutil.Process]:
+        return marked(f"{self.root / host}/{name}{'/' * bool(name)}")
+
+    def kill(self, host: str, name: str) -> None:
+        kill_marked(f"{self.root / host}/{name}/")
+
+    def log(self, host: str, name: str) -> str:
+        return (self.root / host / f"{name}.log").read_text(errors="replace")
+
+    def status(self) -> dict[str, Any]:
+        return json.loads(self.call("server", "status", "--json"))
+
+    def set_up(self, sites: Sequence[str]) -> None:
+        """Write the kits, hand them out, and start the server."""
         self.add_host("server")
-        self.call("server", "certificates")
-        for site in [*sites, *strangers]:
+        command = COMMANDS["federation"].replace("fl.example.org:8000", self.address)
+        assert self.shell("server", "init", command.replace("north,south,west", ",".join(sites))).wait(60) == 0
+        for site in sites:
             self.add_host(site)
-            self.call(site, "site-key")
-            shutil.copy(self.root / "server/keys/ca.crt", self.root / site / "keys")
-            if site in sites:
-                shutil.copy(self.root / site / "keys" / f"{site}.pub", self.root / "server/keys/sites")
-        self.start_link()
+            shutil.move(self.root / "server/kits" / site, self.kit(site))
+        self.start_server()
 
-    def start_link(self) -> None:
-        (self.root / "server/superlink.log").unlink(missing_ok=True)
-        self.start("server", "superlink")
-        wait_for(lambda: "Uvicorn running" in self.log("server", "superlink"), "the SuperLink")
-        self.call("server", "register")
+    def start_server(self) -> None:
+        self.start("server", "serve")
+        wait_for(lambda: "Serving" in self.log("server", "serve"), "the server", 120)
 
-    def start_site(self, site: str, *, worker: bool = True) -> None:
-        """The SuperNode restarts whenever it exits, as under systemd."""
-        loop = "while true; do\n" + BLOCKS["supernode"].rstrip() + " || sleep 5\ndone"
-        if worker:
-            (self.root / site / "worker.log").unlink(missing_ok=True)
-            self.start(site, "worker")
-            wait_for(lambda: "listening" in self.log(site, "worker"), "the worker")
-        self.start(site, "supernode", loop if worker else re.sub(" worker='.*?'", "", loop))
-
-    def stop_site(self, site: str) -> None:
-        """As systemd does it. A SuperNode that signs off can come back at once; a killed one waits a minute."""
-        nodes = [
-            each
-            for each in marked(f"{self.root / site}/supernode/")
-            if "flower-supernode" in each.name() + " ".join(each.cmdline()[:2])
-        ]
-        for node in nodes:
-            node.terminate()
-        psutil.wait_procs(nodes, timeout=30)
-        kill_marked(f"{self.root / site}/")
-
-    def server_processes(self) -> list[psutil.Process]:
-        found = marked(f"{self.root}/server/superlink/")
-        return [process for process in found if any("flwr-serverapp" in word for word in process.cmdline())]
+    def start_site(self, site: str, device: str = "cpu") -> None:
+        self.start(site, "join", "--device", device)
 
     def checkpoint(self) -> tuple[int | None, int | None]:
         path = self.out / "checkpoint.json"
         checkpoint = json.loads(path.read_text()) if path.exists() else {}
         return checkpoint.get("task"), checkpoint.get("round")
+
+
+class StockFederation(Federation):
+    """Flower's own SuperLink and SuperNodes, started by hand."""
+
+    def start_server(self) -> None:
+        self.start("server", "superlink")
+        wait_for(lambda: "Uvicorn running" in self.log("server", "superlink"), "the SuperLink")
+        self.call("server", "address")
+        self.call("server", "register")
+
+    def start_site(self, site: str, device: str = "cpu", *, worker: bool = False) -> None:
+        command = COMMANDS["supernode"].replace("device='auto'", f"device='{device}'")
+        if worker:
+            self.start(site, "worker")
+            wait_for(lambda: "listening" in self.log(site, "worker"), "the worker")
+        self.shell(site, "supernode", command if worker else re.sub(" worker='.*?'", "", command), ROOT)

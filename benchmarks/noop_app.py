@@ -1,4 +1,4 @@
-"""A Flower app whose rounds only echo a payload: the floor for a deployed round."""
+"""A Flower app whose rounds only echo a payload: what a round costs on stock Flower."""
 
 import json
 import time

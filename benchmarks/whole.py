@@ -20,13 +20,14 @@ import yaml
 from PIL import Image
 
 from benchmarks import noop_app
-from benchmarks.federation import ROOT, Federation, marked
+from benchmarks.federation import ROOT, Federation, StockFederation, marked, wait_for
 from benchmarks.parts import Figures
 from benchmarks.workload import CLASSES, Workload, noise
 from can_flower.compute import available_cores
+from server_app.scripting import RUNTIMES
 
 ALL_CORES = f"training.threads={available_cores()}"
-"""In-process, sites take turns, so each may have every core."""
+"""In-process, this gives one process, in which the sites take turns."""
 SAMPLING_SECONDS = 5
 """Reading the memory of Ray's processes takes CPU from them, so it is done seldom."""
 
@@ -105,15 +106,14 @@ def last_task_seconds(out: Path) -> float:
 def deployment(workload: Workload, folder: Path) -> Iterator[Federation]:
     sites = [f"site-{index}" for index in range(workload.settings.federation.sites)]
     with Federation(folder) as federation:
-        federation.variables["DEVICE"] = workload.settings.training.device
         federation.set_up(sites)
         for index, site in enumerate(sites):
             for first in (0, CLASSES):
                 pixels, labels = noise(workload.images, workload.settings.data.image_size, first)
                 for number, (image, label) in enumerate(zip(np.roll(pixels, index, axis=1), labels, strict=True)):
-                    (folder / site / f"data/train/{label}").mkdir(parents=True, exist_ok=True)
-                    Image.fromarray(image).save(folder / site / f"data/train/{label}/{number}.png")
-            federation.start_site(site)
+                    (folder / site / f"images/train/{label}").mkdir(parents=True, exist_ok=True)
+                    Image.fromarray(image).save(folder / site / f"images/train/{label}/{number}.png")
+            federation.start_site(site, workload.settings.training.device)
         yield federation
 
 
@@ -123,13 +123,13 @@ def task(workload: Workload, folder: Path, *, deployed: bool) -> Figures:
     arguments = (settings.model.name, settings.training.device, settings.training.rounds, folder / "usual")
     measured = {"usual": python(folder, "-m", "benchmarks.usual_task", *arguments)}
     seconds = {"usual": float((folder / "usual").read_text())}
-    for runtime, overrides in [("in-process", [ALL_CORES]), ("ray", [])]:
-        measured[runtime], results = run(config, folder / runtime, runtime, *overrides)
+    for runtime in RUNTIMES:
+        measured[runtime], results = run(config, folder / runtime, runtime)
         seconds[runtime] = last_task_seconds(folder / runtime)
     if deployed:
         with deployment(workload, folder / "hosts") as federation:
             config = write_config(workload, folder, folders=True)
-            process = federation.start("server", "run", CONFIG=str(config), OVERRIDES="training.threads=1")
+            process = federation.start("server", "run", "training.threads=1", config=config)
             measured["deployed"], seconds["deployed"] = (
                 watch(process, f"{federation.root}/"),
                 last_task_seconds(federation.out),
@@ -144,8 +144,27 @@ def task(workload: Workload, folder: Path, *, deployed: bool) -> Figures:
     }
 
 
-def deployed_round(workload: Workload, folder: Path, rounds: int = 4) -> Figures:
-    """Two sites that train on ten images, against Flower echoing as many bytes. The first round is left out."""
+def stock_round(size: int, folder: Path, rounds: int) -> float:
+    """Seconds for Flower's own SuperLink and two SuperNodes to echo that many bytes."""
+    (folder / "noop").mkdir(parents=True)
+    shutil.copy(noop_app.__file__, folder / "noop")
+    (folder / "noop/pyproject.toml").write_text(noop_app.PROJECT)
+    config = f"size={size} rounds={rounds} out='{folder}/noop.json'"
+    command = ["scripts/offline", "flwr", "run", f"{folder}/noop", "--stream", "--run-config", config]
+    with StockFederation(folder / "hosts") as federation:
+        federation.set_up(sites := ["north", "south"])
+        for site in sites:
+            federation.start_site(site)
+        wait_for(lambda: all("SuperNode ID" in federation.log(site, "supernode") for site in sites), "the SuperNodes")
+        federation.shell("server", "flwr", shlex.join(command), ROOT).wait()
+    return statistics.mean(json.loads((folder / "noop.json").read_text())[1:])
+
+
+def deployed_round(workload: Workload, folder: Path, rounds: int = 8) -> Figures:
+    """Two sites under `serve` and `join` that train on ten images, which is next to no work.
+
+    It is set against stock Flower echoing as many bytes. The first round of each is left out.
+    """
     settings = workload.settings
     small = replace(
         workload,
@@ -154,23 +173,16 @@ def deployed_round(workload: Workload, folder: Path, rounds: int = 4) -> Figures
     )
     overrides = f"method.name=finetune training.rounds={rounds} training.epochs=1 training.threads=1 tasks.count=1"
     with deployment(small, folder / "hosts") as federation:
-        federation.call("server", "run", CONFIG=str(write_config(small, folder, folders=True)), OVERRIDES=overrides)
-        size = (federation.out / "model.safetensors").stat().st_size
-        (folder / "noop").mkdir()
-        shutil.copy(noop_app.__file__, folder / "noop")
-        (folder / "noop/pyproject.toml").write_text(noop_app.PROJECT)
-        config = f"size={size} rounds={rounds} out='{folder}/noop.json'"
-        command = ["scripts/offline", "flwr", "run", f"{folder}/noop", "federation", "--stream", "--run-config", config]
-        federation.call("server", "run", shlex.join(command))
-    ours = statistics.mean(round_seconds(federation.out, 1)[1:])
-    floor = statistics.mean(json.loads((folder / "noop.json").read_text())[1:])
+        federation.call("server", "run", *overrides.split(), config=write_config(small, folder, folders=True))
+    size = (federation.out / "model.safetensors").stat().st_size
+    ours, stock = statistics.mean(round_seconds(federation.out, 1)[1:]), stock_round(size, folder / "stock", rounds)
     run(write_config(small, folder), folder / "alone", "in-process", *overrides.split())
     return {
         "payload, MB": size / 1e6,
-        "no-op, s": floor,
+        "stock no-op, s": stock,
         "product, s": ours,
         "product without Flower, s": statistics.mean(round_seconds(folder / "alone", 1)[1:]),
-        "product / no-op, time": ours / floor,
+        "product / stock no-op, time": ours / stock,
     }
 
 
@@ -224,8 +236,8 @@ def images_scaling(workload: Workload, folder: Path) -> Figures:
 def preset_runs(preset: str, data: Path, device: str, folder: Path) -> Figures:
     """A preset on real CIFAR-100, whole, with start-up."""
     figures: Figures = {}
-    for name, threads in [("in-process", [ALL_CORES]), ("ray", [])]:
-        overrides = [f"data.path={data}", "data.calibration=0", f"training.device={device}", *threads]
+    overrides = [f"data.path={data}", "data.calibration=0", f"training.device={device}"]
+    for name in RUNTIMES:
         measured, results = run(preset, folder / name, name, *overrides)
         figures |= {f"{name}, s": measured.seconds, f"{name}, peak MB": measured.megabytes}
         figures |= {f"{name}, peak GPU MB": measured.gpu_megabytes, f"{name}, accuracy": results["final_accuracy"]}
