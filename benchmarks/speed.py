@@ -26,12 +26,13 @@ def measurements(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple
     for model in arguments.models:
         workload = Workload.named(model, device, **{"training.compile": arguments.compile})
         brief = {"training.rounds": min(3, workload.settings.training.rounds)}
-        repeats = 3 if model == "resnet18" else 9
+        repeats = 9 if model == "resnet18" else 25
         yield f"local {model}", partial(parts.local_training, workload, repeats)
+        yield f"synthesis {model}", partial(parts.synthesis, workload, 5)
         if Compute.choose(workload.settings.training).bfloat16:
             in_float32 = Workload.named(model, device, **{"training.precision": "float32"})
             yield f"local {model} float32", partial(parts.local_training, in_float32, repeats)
-        yield f"synthesis {model}", partial(parts.synthesis, workload, 3)
+            yield f"synthesis {model} float32", partial(parts.synthesis, in_float32, 5)
         yield f"averaging {model}", partial(parts.averaging, workload, 9)
         yield (
             f"task {model}",

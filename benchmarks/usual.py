@@ -102,6 +102,11 @@ def accuracy(model: Classifier, pictures: Pictures, settings: Settings) -> float
     return correct / len(pictures)
 
 
+class PlainGenerator(Generator):
+    def decoded(self, maps: Tensor) -> Tensor:
+        return self.decode(maps)
+
+
 class Synthesis:
     """Eqs. 3 to 5 with the BatchNorm prior. Class c has the expert ``c % len(experts)``."""
 
@@ -134,7 +139,7 @@ class Synthesis:
 
     def run(self) -> Tensor:
         settings, schedule, classes = self.settings, self.settings.method["synthesis"], len(self.server.head.bias)
-        generator = Generator(settings.data.image_size, GeneratorSettings.pick(schedule)).to(self.device)
+        generator = PlainGenerator(settings.data.image_size, GeneratorSettings.pick(schedule)).to(self.device)
         crop = transforms.RandomCrop(settings.data.image_size, settings.data.augmentation.padding)
         augment = transforms.Compose([crop, transforms.RandomHorizontalFlip()])
         class_codes, pool = torch.randn(classes, 256, device=self.device), []
