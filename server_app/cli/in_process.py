@@ -102,6 +102,6 @@ def launch(runner: Runner) -> None:
         if isinstance(grid, CrewGrid):
             grid.crew.dismiss()
         warm.clear()
+        runner.compute.empty_cache()
         if current is not None:
-            runner.compute.empty_cache()
             torch.cuda.set_device(current)

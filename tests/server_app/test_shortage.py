@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from can_flower import allocator
 from can_flower.errors import FederationError, InputError
+from client_app import warm
 from client_app.learners.base import Learner
 from strategies.methods.can import Synthesis
 from tests import support
@@ -75,3 +77,14 @@ def test_caches_are_emptied_outside_the_rounds(config, tmp_path):
 
     assert "empty_cache" not in grid.waits["round"][0] and grid.waits["end"][0][-1] == "empty_cache"
     assert gpus.waits[-1] == "empty_cache"  # The server's, after the task.
+
+
+def test_a_run_that_fails_on_the_cpu_gives_back_what_its_sites_kept(config, tmp_path, monkeypatch):
+    limit(monkeypatch, "site-1", ON_A_CPU)
+    still_kept = []
+    monkeypatch.setattr(allocator, "give_back_freed_memory", lambda: still_kept.append(bool(warm._slots)))
+
+    with pytest.raises(FederationError, match="site-1 ran out"):
+        support.train(config, tmp_path, "method.name=finetune", "training.device=cpu", *BRIEF)
+
+    assert still_kept[-2:] == [True, False]
