@@ -4,7 +4,7 @@ That shows only early in a task, while all have much to learn. Later, honest cha
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -22,22 +22,31 @@ OPPOSED = {1: -0.15, 2: -0.2, 3: -0.2}
 OPPOSED_WITHOUT_NEW_CLASSES = {1: -0.3}
 AGREEMENT = 0.05
 """The mean cosine between two of the others, below which they are no measure."""
+MOST_OTHERS = 4
+"""A cosine to a sum grows with the number of its terms, so it is scaled to this many."""
+LOPSIDED = 0.9
+"""A site with more of its images in one class draws every image to that class, against what the others learn."""
 
 
-def direction_findings(updates: Mapping[str, Update], sent: Tensors, task: Task, number: int) -> dict[str, Finding]:
-    """One site at a time, the most opposed first."""
+def direction_findings(
+    updates: Mapping[str, Update], sent: Tensors, task: Task, number: int, counts: Mapping[str, Sequence[int]]
+) -> dict[str, Finding]:
+    """One site at a time, the most opposed first. ``counts`` has each site's images of the task's classes."""
     limit = (OPPOSED if len(task.names) > task.old_count else OPPOSED_WITHOUT_NEW_CLASSES).get(number)
     floating = [name for name, each in sent.items() if name.startswith("backbone.") and each.is_floating_point()]
     weights = {name: sent[name] for name in floating if not is_statistic(name)}
     statistics = {name: sent[name] for name in floating if is_statistic(name)}
+    lopsided = {site for site, own in counts.items() if max(own) > LOPSIDED * sum(own)}
     updates, findings = dict(updates), dict[str, Finding]()
     while limit and weights and len(updates) >= FEWEST_COMPARED:
-        opposed = [(own, site) for site, (own, others) in cosines(updates, weights).items() if others > AGREEMENT]
-        cosine, site = min(opposed, default=(0, ""))
-        if cosine >= limit:
+        measured = cosines(updates, weights).items()
+        opposed = {site: own for site, (own, others) in measured if own < limit and others > AGREEMENT}
+        flipped = set(opposed) if len(task.classes) < 2 else set()
+        if opposed and statistics and number == 1:  # Labels do not enter these, so only a flipped sign turns them.
+            flipped |= {site for site, (own, _) in cosines(updates, statistics).items() if own < 0}
+        if not (wrong := sorted(opposed.keys() - (lopsided - flipped))):
             break
-        # Labels do not enter BatchNorm's statistics, so wrong ones leave those much as the others have them.
-        if (statistics and number == 1 and cosines(updates, statistics)[site][0] < 0) or len(task.classes) < 2:
+        if (site := min(wrong, key=opposed.__getitem__)) in flipped:
             findings[site] = Finding("flipped", "its change points against the others', as if its sign were flipped")
         else:
             pair = " and ".join(f"'{name}'" for name in _most_opposed(updates, site, sent, task))
@@ -50,7 +59,8 @@ def direction_findings(updates: Mapping[str, Update], sent: Tensors, task: Task,
 def cosines(updates: Mapping[str, Update], sent: Tensors) -> dict[str, tuple[float, float]]:
     """For each site, the cosine to the sum of the others' directions, and the mean cosine between two of those.
 
-    Idle sites are not among the others, and there must be two who are.
+    Idle sites are not among the others, and there must be two who are. Of more than ``MOST_OTHERS``, the sum is that
+    of so many average ones.
     """
 
     def direction(update: Update) -> Tensor:
@@ -62,8 +72,10 @@ def cosines(updates: Mapping[str, Update], sent: Tensors) -> dict[str, tuple[flo
         if (count := len(busy) - (site in busy)) >= FEWEST_COMPARED - 1:
             own = direction(update)
             others = total - own * (site in busy)
-            square = float(others.square().sum())
-            found[site] = float((own * others).sum()) / math.sqrt(square or 1), (square - count) / (count * (count - 1))
+            agreement = (float(others.square().sum()) - count) / (count * (count - 1))
+            terms = min(count, MOST_OTHERS)
+            length = math.sqrt(max(0, terms + terms * (terms - 1) * agreement))
+            found[site] = terms * float((own * others).sum()) / count / (length or 1), agreement
     return found
 
 

@@ -59,8 +59,8 @@ class Watch:
         # A late reply was trained at the rate of an earlier round.
         rate = learning_rate(training, max(0, min(number, training.rounds) - 1 - self.settings.federation.staleness))
         judged = dict(self.trusted(updates.items()))
-        images = {site: sum(each.images_of(task)) for site, each in self.roster.descriptions.items()}
-        images = {site: count for site, count in images.items() if count and site not in left_out}
+        counts = {site: each.images_of(task) for site, each in self.roster.descriptions.items()}
+        images = {site: sum(own) for site, own in counts.items() if any(own) and site not in left_out}
         images |= {site: update.examples for site, update in judged.items()}
         lengths = {site: changes.measure(update, start, rate) for site, update in judged.items()}
         busy = {site: lengths[site] for site, update in judged.items() if abs(update.loss) >= changes.IDLE_LOSS}
@@ -68,7 +68,7 @@ class Watch:
         peaks = changes.raised(earlier, busy)
         findings = changes.variance_findings(judged, start) | changes.length_findings(lengths, peaks, images)
         sound = {site: update for site, update in judged.items() if site not in findings}
-        findings |= direction_findings(sound, start[MODEL], task, number)
+        findings |= direction_findings(sound, start[MODEL], task, number, counts)
         self.name(count_findings(images))
         self.name(findings)
         long = changes.length_shares(lengths, peaks)

@@ -164,6 +164,17 @@ def test_cosines_are_to_the_sum_of_the_others_directions():
     assert found["idle"] == pytest.approx((-1.6 / (1.6**2 + 1.8**2) ** 0.5, (0.6 + 0.8 + 0) / 3))
 
 
+@pytest.mark.parametrize("others", [4, 5, 49])
+def test_a_cosine_does_not_grow_with_the_number_of_sites(others):
+    axes = torch.eye(others + 2, dtype=torch.float64)
+    changes = {str(site): 0.5 * axes[0] + 0.75**0.5 * axes[site + 2] for site in range(others)}
+    changes["odd"] = -0.6 * axes[0] + 0.8 * axes[1]
+    updates = {site: Update({"w": each}, 1, 1.0, None) for site, each in changes.items()}
+
+    # Four of the others add up to 2 on the first axis, and to a squared length of 4 + 4 × 0.75.
+    assert cosines(updates, {"w": 0 * axes[0]})["odd"] == pytest.approx((-0.6 * 2 / 7**0.5, 0.25))
+
+
 @pytest.mark.parametrize(("number", "mean", "named"), [(1, 1, True), (4, (4 - 1) / 5, False)])
 def test_a_flipped_sign_shows_early_in_a_task(number, mean, named):
     strategy = among()
@@ -183,6 +194,27 @@ def test_an_opposed_change_names_the_classes_that_it_opposes_most():
     conclude(strategy, dict.fromkeys(SITES, honest) | {"b": opposed}, 1)
 
     assert list(suspects(strategy)) == ["b"] and "'cat' and 'owl', which may be swapped" in suspects(strategy)["b"]
+
+
+@pytest.mark.parametrize(
+    ("holding", "statistics", "named"),
+    [
+        ({"cat": 90, "owl": 10}, 1, ["b", "c"]),
+        ({"cat": 91, "owl": 9}, 1, ["c"]),
+        ({"cat": 100}, 1, ["c"]),
+        ({"cat": 100}, -1, ["b", "c"]),
+    ],
+)
+def test_a_site_of_nearly_one_class_may_oppose_the_others_unless_its_statistics_do_too(holding, statistics, named):
+    strategy = among(list("abcdefghij"), holdings={"b": holding})
+
+    def opposed(mean):
+        changes = {"running_mean": mean, "running_var": max(mean, 0)}
+        return {name: each * changes.get(name.split(".")[-1], -1) for name, each in filled(strategy, 1).items()}
+
+    conclude(strategy, dict.fromkeys("adefghij", 1) | {"b": opposed(statistics), "c": opposed(1)}, 1)
+
+    assert sorted(suspects(strategy)) == named
 
 
 def test_a_method_that_combines_gets_the_defended_updates():

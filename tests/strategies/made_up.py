@@ -16,15 +16,18 @@ from strategies.sites import Sites
 from tests.support import CPU
 
 
-def strategy_among(names, history, answer=None, **overrides):
-    """``answer(site, exchange, request)`` gives the payload, or the answer's tensors, that a site replies with."""
+def strategy_among(names, history, answer=None, holdings=None, **overrides):
+    """``answer(site, exchange, request)`` gives the payload, or the answer's tensors, that a site replies with.
+
+    A site that is not in ``holdings`` has one image of each class.
+    """
     settings = build([{"model.name": "cnn", "data.image_size": 8, "federation.sites": len(names)}, overrides])
     task = Task(history)
 
     def client(message: Message, context: Context):
         site, (request, envelope) = context.node_config["name"], decode(message.content)
         if message.metadata.message_type == "query.describe":
-            counts = dict.fromkeys(task.names, 1)
+            counts = (holdings or {}).get(site) or dict.fromkeys(task.names, 1)
             payload = Payload({"name": site, "device": "cpu", "gpu": False, "counts": counts, "notes": []})
         elif not isinstance(payload := answer(site, envelope["exchange"], request), Payload):
             payload = Payload(bundles={ANSWER: Bundle.of(payload)})
