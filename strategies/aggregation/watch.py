@@ -68,9 +68,11 @@ class Watch:
         peaks = changes.raised(earlier, busy)
         findings = changes.variance_findings(judged, start) | changes.length_findings(lengths, peaks, images)
         sound = {site: update for site, update in judged.items() if site not in findings}
-        findings |= direction_findings(sound, start[MODEL], task, number, counts)
+        opposed = direction_findings(sound, start[MODEL], task, number, counts)
+        named = suspects.condemned(self.state.values, task.index + 1)  # Later rounds cannot tell the cause as well.
         self.name(count_findings(images))
-        self.name(findings)
+        self.name(findings | {site: each for site, each in opposed.items() if site not in named})
+        findings |= opposed
         long = changes.length_shares(lengths, peaks)
         usual = {site: own for site, own in busy.items() if site not in findings and site not in long}
         self.state.values[PEAKS] = changes.raised(earlier, usual)

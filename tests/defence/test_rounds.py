@@ -184,6 +184,17 @@ def test_a_flipped_sign_shows_early_in_a_task(number, mean, named):
     assert ("sign were flipped" in suspects(strategy).get("e", "")) == named
 
 
+def test_a_site_named_for_its_sign_is_not_then_blamed_for_its_labels():
+    strategy = among(defence="none")
+    flipped = {name: each * 0 if "_var" in name else each for name, each in filled(strategy, -1).items()}
+
+    for number in (1, 2):
+        strategy.model.load(filled(strategy, 0))
+        conclude(strategy, dict.fromkeys(SITES, 1) | {"e": flipped}, number)
+
+    assert suspects(strategy) == {"e": "In task 1, its change points against the others', as if its sign were flipped."}
+
+
 def test_an_opposed_change_names_the_classes_that_it_opposes_most():
     strategy = among(defence="none")
     honest = filled(strategy, 1)
