@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from can_flower.console import warn
 from can_flower.messages import COMPANION, MODEL, Bundle, Payload, Tensors
+from strategies.aggregation.changes import is_statistic
 from strategies.aggregation.totals import Update
 from strategies.federation.arrivals import DeployedArrivals, Reply, SimulatedArrivals
 from strategies.federation.delivery import MALFORMED
@@ -25,7 +26,7 @@ def rebased(trained: Tensors, sent: Tensors, current: Tensors, share: float) -> 
     """
     moved = {}
     for name, tensor in trained.items():
-        start = current[name] if name.endswith(("running_mean", "running_var")) else sent[name]
+        start = current[name] if is_statistic(name) else sent[name]
         step = share * (tensor.double() - start.double())
         moved[name] = (current[name] + (step if tensor.is_floating_point() else step.round())).to(tensor.dtype)
     return moved
