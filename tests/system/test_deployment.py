@@ -22,6 +22,12 @@ FOLDERS = "data.source=folders data.path=null federation.sites=2 federation.wait
 ALONE = FOLDERS.replace("sites=2", "sites=1")
 
 
+def set_up_two_sites(federation):
+    federation.set_up(["north", "south"])
+    support.write_folders(federation.root / "north/images", ["red", "green"], test=0)
+    support.write_folders(federation.root / "south/images", ["green", "blue"], test=0, seed=1)
+
+
 def twins(root, *sites):
     """Nodes in this process, with the sites' own images."""
     folders = [{"data": str(root / site / "images"), "state": str(root / "twin" / site)} for site in sites]
@@ -31,9 +37,7 @@ def twins(root, *sites):
 def test_kits_lead_to_a_finished_and_extended_run_with_the_weights_of_an_in_process_one(config, tmp_path_factory):
     root = tmp_path_factory.mktemp("hosts")
     with Federation(root) as federation:
-        federation.set_up(["north", "south"])
-        support.write_folders(root / "north/images", ["red", "green"], test=0)
-        support.write_folders(root / "south/images", ["green", "blue"], test=0, seed=1)
+        set_up_two_sites(federation)
         federation.start_site("north")
         federation.start_site("south")
 
@@ -70,9 +74,7 @@ def test_kits_lead_to_a_finished_and_extended_run_with_the_weights_of_an_in_proc
 def test_a_stock_superlink_and_supernodes_give_the_same_weights(config, tmp_path_factory):
     root = tmp_path_factory.mktemp("hosts")
     with StockFederation(root) as federation:
-        federation.set_up(["north", "south"])
-        support.write_folders(root / "north/images", ["red", "green"], test=0)
-        support.write_folders(root / "south/images", ["green", "blue"], test=0, seed=1)
+        set_up_two_sites(federation)
         federation.start_site("north", worker=True)
         federation.start_site("south")
 
