@@ -12,12 +12,12 @@ import numpy as np
 
 from benchmarks import reheaded
 from can_flower.data.tasks import class_order, split_evenly
-from can_flower.metrics import spread
-from server_app import actions
-from server_app.cli import in_process
-from server_app.settings import parse_overrides
+from can_flower.evaluation.metrics import spread
+from server_app.runtimes import in_process
+from server_app.settings.reading import parse_overrides
 from server_app.sweeps.file import read_sweep
 from server_app.sweeps.running import stored_run
+from server_app.training import actions
 
 BARE = [
     *("method.bn_weight=0", "method.gap_weight=0.67", "method.cross_entropy=all", "method.alpha_current=0.2"),

@@ -152,7 +152,9 @@ class Commit:
 
 
 def stand_in(name: str, out: Path) -> Path:
-    return kept(out / "stand-ins" / name, lambda path: getattr(importlib.import_module("tests.stand_ins"), name)(path))
+    return kept(
+        out / "stand-ins" / name, lambda path: getattr(importlib.import_module("tests.support.stand_ins"), name)(path)
+    )
 
 
 def overrides_for(method: str, given: list[str], whole: bool, out: Path) -> list[str]:

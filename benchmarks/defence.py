@@ -16,15 +16,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from can_flower.compute import Compute
 from can_flower.data.tasks import Task
 from can_flower.models.classifier import Classifier
-from server_app import actions
-from server_app.cli import in_process
-from server_app.evaluator import Evaluator, accuracy_of
-from server_app.runs.changes import MANIFEST, RESULTS
+from can_flower.training.compute import Compute
 from server_app.runs.directory import RunDirectory
-from server_app.settings import load_settings
+from server_app.runs.transactions import MANIFEST, RESULTS
+from server_app.runtimes import in_process
+from server_app.settings.reading import load_settings
+from server_app.training import actions
+from server_app.training.evaluator import Evaluator, accuracy_of
 
 KINDS = ("absent", "shuffled", "swapped", "flipped", "scaled", "inflated", "shifted")
 SEEDS = (0, 1, 2)

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from can_flower import seeds
 from can_flower.data.images import Batch, ImageSet
 from can_flower.messages import Payload, Tensors
 from can_flower.methods.can import Profile
 from can_flower.models.classifier import Classifier, freeze
-from can_flower.training import outputs, train
-from client_app.images import SiteImages
+from can_flower.training import seeds
+from can_flower.training.loop import outputs, train
 from client_app.learners.methods.can import CanLearner
+from client_app.site.images import SiteImages
 from server_app.methods import Method
-from strategies.aggregation.totals import Update
+from strategies.federation.totals import Update
 from strategies.methods.can import LOCAL, CanOptions, CanStrategy, Synthesis
 from strategies.teacher import teacher_and
 

@@ -11,13 +11,13 @@ import torch
 
 from benchmarks import gpu, parts
 from benchmarks.workload import Workload
-from can_flower.compute import Compute, available_cores
 from can_flower.config import TrainingSettings
 from can_flower.errors import InputError
-from server_app import actions
-from server_app.cli import in_process
+from can_flower.training.compute import Compute, available_cores
 from server_app.runs.directory import MANIFEST
-from server_app.settings import build, parse_overrides, read_layers
+from server_app.runtimes import in_process
+from server_app.settings.reading import build, parse_overrides, read_layers
+from server_app.training import actions
 
 ADDITIONS = (
     *("method.gap_weight", "method.bn_weight", "method.bn_momentum", "method.alpha_current", "method.feature_weight"),

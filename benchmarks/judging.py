@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import can_flower
 from benchmarks import reheaded
-from can_flower.metrics import spread
+from can_flower.evaluation.metrics import spread
 from server_app.runs.directory import RunDirectory
 from server_app.runs.results import results_of
 

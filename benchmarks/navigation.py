@@ -10,12 +10,12 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import examined
-from can_flower.metrics import spread
-from server_app import actions
-from server_app.cli import in_process
+from can_flower.evaluation.metrics import spread
 from server_app.runs.directory import RunDirectory
 from server_app.runs.results import results_of
-from server_app.settings import build, parse_overrides, read_layers
+from server_app.runtimes import in_process
+from server_app.settings.reading import build, parse_overrides, read_layers
+from server_app.training import actions
 
 VARIANTS = {
     "can": ["method.measure=true"],

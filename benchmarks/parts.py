@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from benchmarks import usual
 from benchmarks.workload import CLASSES, Workload
-from can_flower.compute import Compute
 from can_flower.data.tasks import Task
 from can_flower.models.classifier import freeze
+from can_flower.training.compute import Compute
 from client_app.learners.methods.can import CanLearner
-from strategies.aggregation.seam import aggregate
+from strategies.federation.aggregate import aggregate
 from strategies.methods.can import CanStrategy, Synthesis
 
 Figures = dict[str, float]

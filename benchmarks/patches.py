@@ -18,13 +18,13 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from can_flower.compute import Compute
 from can_flower.config import Settings
 from can_flower.models.patches import IMAGES_IN_CACHE, Patches
-from server_app import actions
-from server_app.cli import in_process
+from can_flower.training.compute import Compute
 from server_app.runs.directory import RunDirectory
-from server_app.settings import load_settings
+from server_app.runtimes import in_process
+from server_app.settings.reading import load_settings
+from server_app.training import actions
 
 
 def seconds(work: Callable[[], object], repeats: int) -> float:

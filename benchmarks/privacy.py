@@ -23,10 +23,10 @@ import can_flower
 from benchmarks.whole import round_seconds
 from can_flower.console import track
 from can_flower.data.images import normalisation
-from can_flower.metrics import spread
+from can_flower.evaluation.metrics import spread
 from can_flower.models.classifier import Classifier, with_published
 from can_flower.models.huggingface import TransformersBackbone
-from server_app.settings import load_settings
+from server_app.settings.reading import load_settings
 
 INPUT_SIZE = 168
 TABLE = "CAN_FLOWER_FEATURES"

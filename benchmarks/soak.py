@@ -22,9 +22,9 @@ SETTINGS = [
     *("method.profile_steps=3", "method.synthesis.steps=3", "method.synthesis.rounds=2", "report.html=false"),
 ]
 PRELOADED = [
-    "server_app.actions",
-    "server_app.cli.in_process",
-    "client_app.handlers",
+    "server_app.training.actions",
+    "server_app.runtimes.in_process",
+    "client_app.dispatch",
     "sklearn.datasets",
     "torch._dynamo",
 ]

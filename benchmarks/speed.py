@@ -16,7 +16,7 @@ import torch
 from benchmarks import parts, whole
 from benchmarks.parts import Figures
 from benchmarks.workload import Workload
-from can_flower.compute import Compute, available_cores
+from can_flower.training.compute import Compute, available_cores
 
 SECTIONS = ("local", "synthesis", "averaging", "task", "round", "sites", "images", "mini", "paper")
 

@@ -23,8 +23,8 @@ from benchmarks import noop_app
 from benchmarks.federation import ROOT, Federation, StockFederation, marked, wait_for
 from benchmarks.parts import Figures
 from benchmarks.workload import CLASSES, Workload, noise
-from can_flower.compute import available_cores
-from server_app.scripting import RUNTIMES
+from can_flower.training.compute import available_cores
+from server_app.cli.scripting import RUNTIMES
 
 ALL_CORES = f"training.threads={available_cores()}"
 """In-process, this gives one process, in which the sites take turns."""

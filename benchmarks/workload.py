@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from benchmarks import usual
-from can_flower.compute import Compute
 from can_flower.config import Settings
 from can_flower.data.images import ImageSet, normalisation
 from can_flower.data.tasks import Task
 from can_flower.messages import Payload
 from can_flower.models.classifier import Classifier
+from can_flower.training.compute import Compute
 from client_app.learners.base import Job
 from client_app.learners.methods.can import CanLearner
-from server_app.settings import build, read_layers
+from server_app.settings.reading import build, read_layers
 
 CLASSES = 5
 """In each of the two tasks."""

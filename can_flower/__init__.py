@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from os import PathLike
 
-    from can_flower.predictor import Predictor
+    from can_flower.models.predictor import Predictor
 
 __all__ = ["load_model", "run"]
 
@@ -23,7 +23,7 @@ def load_model(directory: str | PathLike[str], device: str = "cpu", backbone: st
 
     A model on a user's own backbone needs ``backbone="FILE.py:FUNCTION"``.
     """
-    from can_flower.predictor import Predictor  # Sites import this package without paying for torch.
+    from can_flower.models.predictor import Predictor  # Sites import this package without paying for torch.
 
     return Predictor.load(directory, device, backbone)
 
@@ -40,6 +40,6 @@ def run(
     ``overrides`` is a dict such as ``{"method.name": "lwf"}``, and ``runtime`` is ``"ray"`` or ``"in-process"``.
     Bad input raises ``can_flower.errors.InputError``, and a run that cannot go on raises ``FederationError``.
     """
-    from server_app import scripting  # The one import that goes against the layers.
+    from server_app.cli import scripting  # The one import that goes against the layers.
 
     return scripting.run(config, overrides, out, runtime)

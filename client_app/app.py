@@ -3,7 +3,7 @@
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from client_app import handover
+from client_app.hosting import handover
 
 app = ClientApp()
 

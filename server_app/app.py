@@ -10,12 +10,12 @@ from flwr.serverapp import Grid, ServerApp
 
 from can_flower.console import say
 from can_flower.errors import FederationError, InputError
-from can_flower.internals.grid import CheckedGrid, HttpGrid
-from server_app import actions
+from can_flower.hosting.flower.grid import CheckedGrid, HttpGrid
 from server_app.hosting.control import SERVED
 from server_app.hosting.names import NamedGrid
 from server_app.runs.directory import note_refusal
-from server_app.settings import absolute, load_settings, parse_overrides
+from server_app.settings.reading import absolute, load_settings, parse_overrides
+from server_app.training import actions
 
 app = ServerApp()
 

@@ -75,7 +75,7 @@ _ROWS = {
     "finetune": Method(summary="Federated averaging on the current task alone; the lower bound"),
     "joint": Method(summary="Every class in one task; the upper bound", needs="all images at once"),
     "ewc": Method(
-        strategy="strategies.parts.ending:EndingStrategy",
+        strategy="strategies.replay.ending:EndingStrategy",
         summary="Elastic Weight Consolidation: a penalty on moving the weights that mattered to the site",
     ),
     "lwf": Method(
@@ -111,12 +111,12 @@ _ROWS = {
         leaves_a_site="model weights, class counts, a flow that imitates its features",
     ),
     "cache": Method(
-        strategy="strategies.parts.ending:EndingStrategy",
+        strategy="strategies.replay.ending:EndingStrategy",
         summary="Federated averaging with a uniform sample of each site's earlier images",
         needs="each site STORES REAL IMAGES",
     ),
     "re-fed": Method(
-        strategy="strategies.parts.ending:EndingStrategy",
+        strategy="strategies.replay.ending:EndingStrategy",
         summary="Re-Fed: each site keeps the images with the largest gradients under a personal model",
         needs="each site STORES REAL IMAGES",
     ),

@@ -12,25 +12,25 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
-from can_flower.compute import Compute
 from can_flower.config import PATCH_NETWORKS, Declared, Half, Settings
 from can_flower.console import say
 from can_flower.data.tasks import Task
 from can_flower.errors import UnsupportedError
 from can_flower.messages import ANSWER, COMPANION, MODEL, REPORT, Bundle, Payload, Tensors, from_arrays, to_arrays
+from can_flower.messages.envelope import Report
+from can_flower.messages.exchange import Layout, Question, checked, like
 from can_flower.models.classifier import Classifier, take_over
-from can_flower.protocol.envelope import Report
-from can_flower.protocol.question import Layout, Question, checked, like
-from can_flower.seeds import derive_seed
-from can_flower.transfers import on_host
-from strategies.aggregation.masked import REPORT_LAYOUT, MaskedSum, MaskedTotals
-from strategies.aggregation.totals import Totals, Update
+from can_flower.training.compute import Compute
+from can_flower.training.seeds import derive_seed
+from can_flower.training.transfers import on_host
+from strategies.defence.label_check import check_labels
 from strategies.federation.arrivals import SimulatedArrivals
 from strategies.federation.late import LateRounds
+from strategies.federation.masked import REPORT_LAYOUT, MaskedSum, MaskedTotals
 from strategies.federation.round import Answer, Round
-from strategies.parts.gaussian_head import HeadOptions, solve_head
-from strategies.parts.label_check import check_labels
-from strategies.sites import Exchange, Requests, Sites
+from strategies.federation.sites import Exchange, Requests, Sites
+from strategies.federation.totals import Totals, Update
+from strategies.heads.gaussian import HeadOptions, solve_head
 
 
 class ContinualStrategy(Strategy):

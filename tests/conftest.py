@@ -7,8 +7,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from can_flower import internals, offline
-from tests import stand_ins, support
+from can_flower import offline
+from can_flower.hosting import flower
+from tests import support
+from tests.support import stand_ins
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
@@ -21,7 +23,7 @@ def offline_environment(tmp_path_factory):
     os.environ.update(offline.quiet_home(home), FLWR_HOME=str(home / "flwr"), HF_HUB_OFFLINE="1")
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     torch.set_num_threads(1)
-    internals.allow_messages()
+    flower.allow_messages()
 
 
 @pytest.fixture(scope="session")

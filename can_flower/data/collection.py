@@ -8,13 +8,13 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from can_flower.compute import Compute
 from can_flower.config import DataSettings
 from can_flower.data.augment import resize
 from can_flower.data.depth import to_bytes
 from can_flower.data.images import ImageSet, normalisation
 from can_flower.data.tasks import Cell
-from can_flower.transfers import move
+from can_flower.training.compute import Compute
+from can_flower.training.transfers import move
 
 CHUNK_PIXELS = 2**22
 

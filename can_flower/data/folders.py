@@ -10,11 +10,12 @@ import numpy as np
 from filelock import FileLock
 
 from can_flower.console import printable, track
-from can_flower.data import depth, duplicates, room
+from can_flower.data import depth, resources
 from can_flower.data.collection import Collection
-from can_flower.data.layouts import Listing
+from can_flower.data.discovery import duplicates
+from can_flower.data.discovery.layouts import Listing
 from can_flower.data.pictures import UnreadableError, decode
-from can_flower.storage import write_atomically
+from can_flower.storage.files import write_atomically
 
 CACHE_FORMAT = 2
 
@@ -29,7 +30,7 @@ def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> C
         if not (index_path.exists() and pixels_path.exists()):
             for stale in [*cache.glob("*.json"), *cache.glob("*.pixels")]:
                 stale.unlink()
-            room.check_disk(cache, len(stamps), size)
+            resources.check_disk(cache, len(stamps), size)
             write_atomically(index_path, json.dumps(_decode(listing, size, bits, pixels_path)).encode())
         index = json.loads(index_path.read_bytes())
     cells = list(listing.files)

@@ -7,11 +7,11 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from can_flower.compute import Compute
 from can_flower.config import Augmentation, Preprocessing, Settings
 from can_flower.data.augment import crop_and_flip, jitter_brightness
 from can_flower.messages import Bundle
-from can_flower.transfers import move
+from can_flower.training.compute import Compute
+from can_flower.training.transfers import move
 
 CHUNK_PIXELS = {"cpu": 2**17, "cuda": 2**23}
 """How much is transformed at once: what suits a CPU's cache, or keeps a GPU's launches few."""

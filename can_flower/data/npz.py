@@ -12,10 +12,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
-from can_flower.data import depth, room, splits
+from can_flower.data import depth, resources
 from can_flower.data.collection import Collection
-from can_flower.data.remarks import some_of
-from can_flower.data.splits import Wanted
+from can_flower.data.discovery import splits
+from can_flower.data.discovery.remarks import some_of
+from can_flower.data.discovery.splits import Wanted
 from can_flower.errors import InputError
 
 MAXIMUM_INFLATION = 500
@@ -94,7 +95,7 @@ def _read(archive: Archive, path: Path, x: str, y: str, side: Wanted | None, dat
     """``side`` is that of the seeded split, or ``None`` for all images."""
     sizes = {key: archive.measure(key) for key in (x, y, "class_names") if key in archive.members}
     count = sizes[x][0]
-    room.check_memory(path, count, data.image_size, sum(size for _, size in sizes.values()))
+    resources.check_memory(path, count, data.image_size, sum(size for _, size in sizes.values()))
     images = _channels_last(archive.read(x), x)
     given = _as_text(archive.read("class_names")).ravel().tolist() if "class_names" in sizes else None
     labels, names = _as_labels(archive.read(y), given, count, y)

@@ -8,9 +8,10 @@ from filelock import FileLock
 
 from can_flower.config import DataSettings
 from can_flower.console import printable
-from can_flower.data import folders, layouts, npz, room
+from can_flower.data import folders, npz, resources
 from can_flower.data.collection import Collection
-from can_flower.data.splits import Split, Wanted
+from can_flower.data.discovery import layouts
+from can_flower.data.discovery.splits import Split, Wanted
 from can_flower.errors import InputError
 
 Arrays = tuple[np.ndarray, np.ndarray, list[str]]
@@ -42,7 +43,7 @@ def _load(data: DataSettings, split: Wanted, cache: Path) -> Collection | None:
         return npz.load(data.path, split, data)
     side: Split = "train" if split == "train" else "test"
     images, labels, names = _digits(side) if data.source == "digits" else _cifar(data, side)
-    room.check_memory(data.source, len(images), data.image_size, 0)
+    resources.check_memory(data.source, len(images), data.image_size, 0)
     return Collection.of(images, np.arange(len(images)), labels, names, data.image_size)
 
 

@@ -13,7 +13,7 @@ ROUTE = "/can-flower/greeting"
 def release() -> str:
     """The version, and a checksum of the code that says what travels."""
     package = Path(__file__).parent.parent
-    files = [package / "config.py", package / "messages.py", *sorted(package.glob("protocol/[!.]*.py"))]
+    files = [package / "config/__init__.py", *sorted(package.glob("messages/[!.]*.py"))]
     checksum = hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()
     return f"{version('can-flower')} ({checksum[:8]})"
 

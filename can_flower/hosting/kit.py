@@ -11,8 +11,7 @@ from typing import Annotated, NoReturn, Self
 from filelock import AcquireReturnProxy, FileLock, Timeout
 from pydantic import AfterValidator
 
-from can_flower import yaml_text
-from can_flower.config import Section, normal_name
+from can_flower.config import Section, normal_name, yaml_text
 from can_flower.errors import InputError
 from can_flower.hosting import keys
 

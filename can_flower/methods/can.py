@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from can_flower.messages import Bundle
-from can_flower.protocol.question import Expected, Layout, Question
+from can_flower.messages.exchange import Expected, Layout, Question
 
 
 class Profile(Question, name="profile", required=False):

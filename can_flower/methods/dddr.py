@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.config import Count, Section
-from can_flower.hub import load_pretrained, require_vocabulary
 from can_flower.imports import require_extra
 from can_flower.messages import Bundle
-from can_flower.protocol.question import Expected, Layout, Question
+from can_flower.messages.exchange import Expected, Layout, Question
+from can_flower.models.hub import load_pretrained, require_vocabulary
 
 FIRST_WORD = "sculpture"
 TEMPLATES = ("a photo of a", "a picture of a", "a close-up photo of a", "a cropped photo of the", "a good photo of a")

@@ -12,11 +12,11 @@ from torch.nn import functional
 from can_flower.config import Positive, Section, Settings
 from can_flower.data.images import Batch, normalisation
 from can_flower.messages import Tensors
+from can_flower.messages.exchange import Expected, Question, checked, like
 from can_flower.models.classifier import Classifier
-from can_flower.protocol.question import Expected, Question, checked, like
 from can_flower.replay.losses import divergence
-from can_flower.training import descend
-from can_flower.transfers import move
+from can_flower.training.loop import descend
+from can_flower.training.transfers import move
 
 NOISE_LENGTH = 100
 BETAS = (0.5, 0.999)

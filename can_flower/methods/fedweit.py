@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from can_flower.messages.exchange import Expected, Layout, Question
 from can_flower.models.classifier import Classifier
-from can_flower.protocol.question import Expected, Layout, Question
 
 
 class Masks(Question, combined="sum"):

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.messages import Bundle
-from can_flower.protocol.question import MOST_IMAGES, Expected, Layout, Question
+from can_flower.messages.exchange import MOST_IMAGES, Expected, Layout, Question
 
 
 class Sketch(Question, name="sketch", combined="sum"):

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from can_flower.config import Section, Weight
 from can_flower.errors import InputError
-from can_flower.hub import load_pretrained, require_vocabulary
-from can_flower.protocol.question import Expected, Layout, Question
+from can_flower.messages.exchange import Expected, Layout, Question
+from can_flower.models.hub import load_pretrained, require_vocabulary
 
 ELEMENT_SIZE = 9.7 / math.sqrt(512)
 """The root mean square of the authors' table. The radius has a meaning only at this scale."""

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from can_flower.messages import Bundle
-from can_flower.protocol.question import Expected, Layout, Question, like
+from can_flower.messages.exchange import Expected, Layout, Question, like
 
 GAN_SIZE = 32
 """Larger images are shrunk to this for the GAN."""

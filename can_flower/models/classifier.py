@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
-from can_flower.calibration import Calibration, softened
-from can_flower.compute import Compute
 from can_flower.config import HUGGING_FACE, TIMM, Settings, is_own_backbone
 from can_flower.errors import InputError
+from can_flower.evaluation.calibration import Calibration, softened
 from can_flower.messages import Bundle, under
 from can_flower.models.backbones import FROM_SCRATCH, Backbone, Deepened
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
@@ -23,7 +22,8 @@ from can_flower.models.huggingface import TransformersBackbone
 from can_flower.models.own import OwnBackbone
 from can_flower.models.patches import FROM_PATCHES, Patches
 from can_flower.models.pretrained import TimmBackbone
-from can_flower.transfers import HOST, move_all
+from can_flower.training.compute import Compute
+from can_flower.training.transfers import HOST, move_all
 
 LIBRARIES: dict[str, type[TimmBackbone | TransformersBackbone]] = {
     TIMM: TimmBackbone,

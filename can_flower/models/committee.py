@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower.calibration import Calibration
 from can_flower.config import Settings
+from can_flower.evaluation.calibration import Calibration
 from can_flower.messages import Tensors, prefixed, under
 from can_flower.models.classifier import Classifier, Head
 from can_flower.models.descriptor import DescriptorOptions

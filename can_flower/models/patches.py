@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower.compute import Compute
 from can_flower.models.backbones import Backbone
-from can_flower.transfers import move
+from can_flower.training.compute import Compute
+from can_flower.training.transfers import move
 
 LARGEST_SIDE = 64
 """Larger images are shrunk to it."""

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
 from can_flower.messages import Tensors
-from can_flower.protocol.question import Layout, LayoutError
+from can_flower.messages.exchange import Layout, LayoutError
 
 STEP = 2.0**-28
 """Of floating numbers. Integers are summed as they are."""

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from can_flower.internals.channels import ObservedBatchNorm
+from can_flower.training.channels import ObservedBatchNorm
 
 
 class BatchNormPrior:

@@ -14,9 +14,9 @@ from can_flower.config import DataSettings
 from can_flower.console import warn
 from can_flower.errors import InputError
 from can_flower.hosting import greeting, keys
+from can_flower.hosting.flower import signatures
 from can_flower.hosting.greeting import Greeting, Welcome
 from can_flower.hosting.kit import AUTHORITY, SETTINGS, Kit
-from can_flower.internals import signatures
 
 SECONDS_TO_ANSWER = 15
 OUT_OF_DATE, OTHER_NAME = (9, 10), (62, 64)
@@ -33,7 +33,7 @@ class DismissedError(InputError):
 
 def check_images(root: Path) -> None:
     """One readable training image is enough here. Whether there are domains is the run's choice."""
-    from can_flower.data import splits, survey
+    from can_flower.data.discovery import splits, survey
 
     try:
         _require_image(root, DataSettings(source="folders"))
@@ -48,7 +48,7 @@ def check_images(root: Path) -> None:
 
 
 def _require_image(root: Path, data: DataSettings) -> None:
-    from can_flower.data import layouts
+    from can_flower.data.discovery import layouts
     from can_flower.data.pictures import decode
 
     listing = layouts.find_split(root, "train", data)

@@ -12,15 +12,15 @@ from can_flower.console import say, warn
 from can_flower.errors import InputError, RefusalError
 from can_flower.hosting import keys
 from can_flower.hosting import kit as files
+from can_flower.hosting.flower.supernode import run_supernode
 from can_flower.hosting.greeting import Greeting, release
 from can_flower.hosting.kit import Kit
 from can_flower.hosting.supervisor import supervise
-from can_flower.internals.supernode import run_supernode
-from can_flower.storage import write_atomically
-from client_app import outbound
+from can_flower.storage.files import write_atomically
 from client_app.app import app
+from client_app.guard import outbound
 from client_app.hosting.checks import DismissedError, UnreachableError, check_images, check_server
-from client_app.node import Node
+from client_app.site.node import Node
 
 SECONDS_FOR_A_NEW_SERVER = 10
 SECONDS_BETWEEN_TRIES = 2
@@ -57,16 +57,16 @@ class Resident:
     def run(self, restarts: int) -> None:
         if not restarts:
             self._check_host()
-        import client_app.handlers  # noqa: F401, so that the first message does not wait for torch
+        import client_app.dispatch  # noqa: F401, so that the first message does not wait for torch
 
         self._reach_server(patient=restarts > 0)
         say(f"{self.kit.name} has joined {self.kit.address}, and waits for work.")
         run_supernode(str(self.kit.address), self.kit.authority(), self.key, self.config, answer)
 
     def _check_host(self) -> None:
-        from can_flower.devices import choose_device
-        from client_app.masks import own_fingerprint
-        from client_app.policy import read_policy
+        from can_flower.training.devices import choose_device
+        from client_app.guard.masks import own_fingerprint
+        from client_app.guard.policy import read_policy
 
         read_policy(Path(self.config["policy"]))
         check_images(Path(self.config["data"]))

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower import training
-from can_flower.compute import Compute, Module
 from can_flower.config import Declared, Half, Section, Settings
 from can_flower.data.images import Batch, ImageSet
 from can_flower.data.tasks import Task
+from can_flower.head.exchanges import LabelCheck, Moments
+from can_flower.head.patch_exchanges import PatchClusters, PatchSpread, UsableImages
 from can_flower.messages import COMPANION, MODEL, Bundle, Payload
+from can_flower.messages.envelope import MissingError
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.descriptor import DescriptorOptions
-from can_flower.protocol.envelope import MissingError
-from can_flower.protocol.exchanges import LabelCheck, Moments
-from can_flower.protocol.patches import PatchClusters, PatchSpread, UsableImages
-from client_app import warm
-from client_app.learners.parts.moments import Thinned, part_of, task_moments, usable
-from client_app.learners.parts.patch_sums import cluster_sums, network_of, spread_sums
+from can_flower.training import loop
+from can_flower.training.compute import Compute, Module
+from client_app.handlers.moments import Thinned, part_of, task_moments, usable
+from client_app.handlers.patches import cluster_sums, network_of, spread_sums
+from client_app.site import process_cache
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Learner:
     def train(self) -> Payload:
         """One round of local training, and the reply."""
         trained = nn.ModuleList([self.model, self.companion])
-        return self.round_reply(training.train(trained, self.loss, self.batches(), self.round_lr, self.job.compute))
+        return self.round_reply(loop.train(trained, self.loss, self.batches(), self.round_lr, self.job.compute))
 
     def round_reply(self, loss: float) -> Payload:
         """The model as it stands, and the companion if there is one."""
@@ -106,7 +106,7 @@ class Learner:
     def round_lr(self) -> float:
         """This round's rate, or outside a round the last one's."""
         settings = self.settings.training
-        return training.learning_rate(settings, (self.job.round or settings.rounds) - 1)
+        return loop.learning_rate(settings, (self.job.round or settings.rounds) - 1)
 
     def answer(self, exchange: str) -> Payload:
         """Answer a strategy's ``sites.ask``, by default with the method ``answer_<exchange>``."""
@@ -142,7 +142,9 @@ class Learner:
         """A model that the strategy sent under this name, ready for inference."""
         bundle, settings, compute = self.job.request.bundles[name], self.settings, self.job.compute
         slot, key = ("frozen", name), (bundle.digest, descriptor, settings, compute)
-        return warm.keep(slot, key, lambda: freeze(Classifier(settings, descriptor).load(bundle.tensors()), compute))
+        return process_cache.keep(
+            slot, key, lambda: freeze(Classifier(settings, descriptor).load(bundle.tensors()), compute)
+        )
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         """CE_new or CE_all, with the logits adjusted for this site's skew if the settings say so."""

@@ -12,11 +12,11 @@ from can_flower import load_model
 from can_flower.console import on_one_line, printable, say, warn
 from can_flower.errors import InputError
 from server_app.methods import METHODS
-from server_app.settings import absolute, load_settings, parse_overrides
+from server_app.settings.reading import absolute, load_settings, parse_overrides
 
 if TYPE_CHECKING:
     from can_flower.hosting.kit import Kit
-    from server_app.actions import Launch
+    from server_app.training.actions import Launch
 
 Handler = Callable[[Namespace], None]
 
@@ -29,10 +29,10 @@ def run(arguments: Namespace) -> None:
     if arguments.federation is None:
         settings = load_settings(config, overrides, Path.cwd())
     else:
-        from server_app.hosting.running import settings_for
+        from server_app.runtimes.deployed import settings_for
 
         settings = settings_for(_kit(arguments), config, overrides, Path.cwd())
-    from server_app import actions
+    from server_app.training import actions
 
     path = _path(arguments.out) if arguments.out else actions.fresh_directory(Path.cwd(), settings)
     with _launcher(arguments) as launch:
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> None:
 
 def resume(arguments: Namespace) -> None:
     """Finish an interrupted run."""
-    from server_app import actions
+    from server_app.training import actions
 
     overrides = parse_overrides(arguments.overrides, Path.cwd())
     with _launcher(arguments) as launch:
@@ -50,11 +50,11 @@ def resume(arguments: Namespace) -> None:
 
 def extend(arguments: Namespace) -> None:
     """Teach a finished run more tasks, such as data.path=NEW."""
-    from server_app import actions
+    from server_app.training import actions
 
     overrides = parse_overrides(arguments.overrides, Path.cwd())
     if arguments.federation is not None:
-        from server_app.hosting.running import count_of_sites
+        from server_app.runtimes.deployed import count_of_sites
 
         overrides = count_of_sites(_kit(arguments)) | overrides
     with _launcher(arguments) as launch:
@@ -72,7 +72,7 @@ def predict(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     """Write the model as ONNX, with its preprocessing and class names."""
-    from can_flower.export import export_onnx
+    from can_flower.models.export import export_onnx
 
     target = _path(arguments.onnx)
     if target.exists() and (target.is_dir() or target.suffix.lower() != ".onnx"):
@@ -83,7 +83,7 @@ def export(arguments: Namespace) -> None:
 
 def check(arguments: Namespace) -> None:
     """Describe a site's folder and what is wrong with it."""
-    from client_app.check import check_folder
+    from client_app.site.check import check_folder
 
     for line in check_folder(_path(arguments.folder), domains=arguments.domains):
         print(printable(line))
@@ -91,11 +91,11 @@ def check(arguments: Namespace) -> None:
 
 def report(arguments: Namespace) -> None:
     """Write each run's report.html anew, and for several runs a comparison. Print the paths."""
-    from server_app.runs.changes import REPORT
-    from server_app.runs.comparison import write_comparison
+    from server_app.reports.comparison import write_comparison
+    from server_app.reports.sealed_report import write_sealed_report
     from server_app.runs.directory import RunDirectory
     from server_app.runs.results import results_of
-    from server_app.runs.sealed_report import write_sealed_report
+    from server_app.runs.transactions import REPORT
 
     runs = {name: RunDirectory.open(_path(name)) for name in arguments.directories}
     several, target = len(runs) > 1, _path(arguments.out or "comparison.html")
@@ -121,15 +121,15 @@ def report(arguments: Namespace) -> None:
 
 def undo(arguments: Namespace) -> None:
     """Take back the last extend, rename, merge or drop, finished or not."""
-    from server_app.mending.undo import undo
+    from server_app.editing.undo import undo
 
     undo(_path(arguments.directory))
 
 
 def classes(arguments: Namespace) -> None:
     """List the model's classes, or change them: rename OLD NEW, merge NAME OTHER ..., drop NAME."""
-    from can_flower.model_file import MODEL_FILE, read_model
-    from server_app.mending import classes
+    from can_flower.storage.model_file import MODEL_FILE, read_model
+    from server_app.editing import classes
 
     path, backbone = _path(arguments.directory), arguments.backbone
     match arguments.change:
@@ -151,14 +151,14 @@ def classes(arguments: Namespace) -> None:
 
 def withdraw(arguments: Namespace) -> None:
     """Remove a site's share from a closed-form model whose shares were kept. This cannot be undone."""
-    from server_app.mending.withdrawal import withdraw
+    from server_app.editing.withdrawal import withdraw
 
     withdraw(_path(arguments.directory), arguments.site, arguments.backbone)
 
 
 def verify(arguments: Namespace) -> None:
     """Check every stored byte of a run, and name what is damaged."""
-    from server_app.mending.verification import verify
+    from server_app.runs.verification import verify
 
     verify(_path(arguments.directory))
 
@@ -175,7 +175,7 @@ def sweep(arguments: Namespace) -> None:
 
 def worker(arguments: Namespace) -> None:
     """Stay resident at a deployed site, and do the work of its SuperNode's messages."""
-    from client_app.worker import serve
+    from client_app.hosting.worker import serve
 
     serve(_path(arguments.socket))
 
@@ -198,9 +198,9 @@ def _kit(arguments: Namespace) -> "Kit":
 
 def _launcher(arguments: Namespace) -> "AbstractContextManager[Launch]":
     if arguments.federation is not None:
-        from server_app.hosting.running import launcher
+        from server_app.runtimes.deployed import launcher
 
         return launcher(_kit(arguments))
-    from server_app.cli import in_process, simulation
+    from server_app.runtimes import in_process, simulation
 
     return nullcontext(in_process.launch if arguments.runtime == "in-process" else simulation.launch)

@@ -8,8 +8,8 @@ from typing import Any
 
 from can_flower import load_model
 from can_flower.console import on_one_line, warn
-from server_app.runs.faults import worst_classes, worst_confusions
-from server_app.settings import absolute
+from server_app.reports.faults import worst_classes, worst_confusions
+from server_app.settings.reading import absolute
 
 CLASSES_SHOWN = 40
 CONFUSIONS_SHOWN = 10
@@ -26,8 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     """Score a model on labelled images: accuracy, each class, confusions and calibration."""
-    from server_app.folder_evaluator import describe_unknown, judge_folder
     from server_app.runs.directory import RunDirectory
+    from server_app.training.folder_evaluator import describe_unknown, judge_folder
 
     directory, folder = (absolute(each, Path.cwd(), "The path") for each in (arguments.directory, arguments.folder))
     predictor = load_model(directory, arguments.device, arguments.backbone)

@@ -8,7 +8,7 @@ from pathlib import Path
 from can_flower.config import normal_name
 from can_flower.errors import InputError
 from server_app.cli.commands import Handler
-from server_app.settings import absolute, require_text
+from server_app.settings.reading import absolute, require_text
 
 SITES_HELP = "names, with commas between them. NAME=FILE.pub is a site that brings its own public key"
 
@@ -42,7 +42,7 @@ def add_arguments(command: Callable[[Handler], ArgumentParser]) -> None:
 def federation(arguments: Namespace) -> None:
     """Write the kits of a new federation, add or remove sites, or renew the server's certificate."""
     from can_flower.hosting.kit import Address
-    from client_app.policy import TEMPLATE
+    from client_app.guard.policy import TEMPLATE
     from server_app.hosting import kits
 
     match arguments.action:

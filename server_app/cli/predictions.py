@@ -9,7 +9,7 @@ from typing import TextIO
 from can_flower.console import warn
 from can_flower.data.pictures import find_pictures, read_picture
 from can_flower.errors import InputError
-from can_flower.predictor import BATCH_SIZE, Predictor
+from can_flower.models.predictor import BATCH_SIZE, Predictor
 
 
 def as_text(cell: str) -> str:

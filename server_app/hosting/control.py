@@ -13,7 +13,7 @@ import httpx
 from can_flower.errors import FederationError
 from can_flower.hosting import kit as files
 from can_flower.hosting.kit import Address, Kit
-from can_flower.storage import write_atomically
+from can_flower.storage.files import write_atomically
 
 STATUS_ROUTE, RUN_ROUTE = "/can-flower/status", "/can-flower/run"
 SECONDS_TO_ANSWER = 60

@@ -20,9 +20,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from can_flower.console import say
 from can_flower.hosting import greeting
+from can_flower.hosting.flower import signatures, superlink
 from can_flower.hosting.greeting import Greeting, Welcome
 from can_flower.hosting.kit import LOOPBACK
-from can_flower.internals import signatures, superlink
 from server_app.hosting.control import RUN_ROUTE, STATUS_ROUTE
 from server_app.hosting.members import Member, Members
 

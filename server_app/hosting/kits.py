@@ -15,7 +15,7 @@ from can_flower.errors import InputError, suggestion
 from can_flower.hosting import keys
 from can_flower.hosting import kit as files
 from can_flower.hosting.kit import SERVER, Address, Kit
-from can_flower.storage import write_atomically
+from can_flower.storage.files import write_atomically
 from server_app.hosting import certificates
 
 Newcomers = Mapping[str, Path | None]

@@ -7,10 +7,10 @@ from typing import Any
 
 from can_flower.console import say, warn
 from can_flower.hosting import keys
+from can_flower.hosting.flower import signatures
+from can_flower.hosting.flower.superlink import Link
 from can_flower.hosting.greeting import Greeting
 from can_flower.hosting.kit import Kit
-from can_flower.internals import signatures
-from can_flower.internals.superlink import Link
 
 
 @dataclass

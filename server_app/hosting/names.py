@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from flwr.app import Message
 
-from can_flower.internals.grid import CheckedGrid, HttpGrid, failure
+from can_flower.hosting.flower.grid import CheckedGrid, HttpGrid, failure
 from can_flower.messages import BAD_INPUT, decode
 from strategies.federation.delivery import MALFORMED
 

@@ -14,9 +14,9 @@ from can_flower.console import say, warn
 from can_flower.errors import InputError
 from can_flower.hosting import keys
 from can_flower.hosting import kit as files
+from can_flower.hosting.flower.superlink import Link, run_server_apps
 from can_flower.hosting.kit import LOOPBACK, Address, Kit
 from can_flower.hosting.supervisor import supervise
-from can_flower.internals.superlink import Link, run_server_apps
 from server_app.hosting import certificates, control
 from server_app.hosting.gate import Gate
 from server_app.hosting.members import Members

@@ -20,8 +20,7 @@ from can_flower.console import warn
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.messages import RETIRED, Bundle, Payload
-from can_flower.model_file import MODEL_FILE, read_model, without_classes
-from can_flower.storage import (
+from can_flower.storage.files import (
     BundleStore,
     blank_checksum,
     file_digest,
@@ -31,7 +30,8 @@ from can_flower.storage import (
     write_atomically,
     write_json,
 )
-from server_app.runs.changes import CHECKPOINT, LOG, MANIFEST, RESULTS, UNDO, current, files_of, settle
+from can_flower.storage.model_file import MODEL_FILE, read_model, without_classes
+from server_app.runs.transactions import CHECKPOINT, LOG, MANIFEST, RESULTS, UNDO, current, files_of, settle
 
 FORMAT = 1
 LOCK_FILE = ".lock"

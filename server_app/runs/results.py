@@ -5,15 +5,15 @@ from typing import Any
 
 from rich.table import Column, Table
 
-from can_flower import metrics
 from can_flower.console import console, printable, say, warn
+from can_flower.evaluation import metrics
 from can_flower.messages import CALIBRATION
-from can_flower.storage import write_json
+from can_flower.storage.files import write_json
 from server_app.methods import METHODS
-from server_app.protection import spent
-from server_app.runs.changes import RESULTS
 from server_app.runs.directory import FORMAT, RunDirectory
-from strategies.aggregation.suspects import DEFENDED, suspects_of
+from server_app.runs.transactions import RESULTS
+from server_app.settings.protection import spent
+from strategies.defence.suspects import DEFENDED, suspects_of
 
 
 def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict[str, Any]:

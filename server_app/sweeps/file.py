@@ -11,11 +11,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 
 import configs
-from can_flower import yaml_text
-from can_flower.config import Section, Settings, Whole
+from can_flower.config import Section, Settings, Whole, yaml_text
 from can_flower.console import warn
 from can_flower.errors import InputError, UnsupportedError, suggestion
-from server_app.settings import OPERATIONAL, Layer, absolute, anchor, as_layer, build, flatten, read_layers
+from server_app.settings.reading import OPERATIONAL, Layer, absolute, anchor, as_layer, build, flatten, read_layers
 from server_app.sweeps import grid
 
 SWEEPS = {path.stem: path for path in sorted((Path(configs.__file__).parent / "sweeps").glob("*.yaml"))}

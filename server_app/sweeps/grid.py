@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from can_flower.errors import InputError
-from server_app.settings import Layer
+from server_app.settings.reading import Layer
 
 Axis = dict[str, dict[str, Any]]
 """The choices for one side of the grid, as groups of settings by label."""

@@ -7,16 +7,16 @@ from queue import SimpleQueue
 
 import torch
 
-from can_flower.compute import available_cores
 from can_flower.console import printable, say, warn
 from can_flower.errors import FederationError, InputError
-from can_flower.storage import write_atomically
-from server_app import child
-from server_app.runs.changes import MANIFEST
-from server_app.runs.comparison import Runs, write_comparison
+from can_flower.storage.files import write_atomically
+from can_flower.training.compute import available_cores
+from server_app.reports.comparison import Runs, write_comparison
 from server_app.runs.directory import RunDirectory, locked
 from server_app.runs.results import percent, results_of
-from server_app.settings import OPERATIONAL, changes
+from server_app.runs.transactions import MANIFEST
+from server_app.runtimes import child
+from server_app.settings.reading import OPERATIONAL, changes
 from server_app.sweeps import tables
 from server_app.sweeps.file import HARMLESS, Sweep, Trial
 

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from can_flower.metrics import Spread, spread
+from can_flower.evaluation.metrics import Spread, spread
 from server_app.cli.predictions import as_text
 from server_app.runs.results import figures_of
 from server_app.sweeps.file import HEADINGS, Sweep

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from flwr.app import Message
 
 from can_flower.messages import EVERY_ROUND, Bundle, Payload
-from can_flower.seeds import derive_seed
+from can_flower.training.seeds import derive_seed
 from strategies.federation.round import SENDINGS, Round
-from strategies.sites import Requests, Sites
+from strategies.federation.sites import Requests, Sites
 
 UNDER_WAY = "model/under way"
 """In a method's state, the simulated replies that have not arrived yet."""

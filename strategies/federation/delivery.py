@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import BAD_INPUT, EVERY_ROUND, Payload, decode, encode, size_of, with_frozen_apart
-from can_flower.protocol.envelope import PROTOCOL, Envelope, Receipt
+from can_flower.messages.envelope import PROTOCOL, Envelope, Receipt
 
 MALFORMED = (KeyError, TypeError, ValueError, OverflowError, RecursionError, SafetensorError)
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from can_flower.console import warn
 from can_flower.messages import COMPANION, MODEL, Bundle, Payload, Tensors
-from strategies.aggregation.changes import is_statistic
-from strategies.aggregation.totals import Update
+from strategies.defence.changes import is_statistic
 from strategies.federation.arrivals import DeployedArrivals, Reply, SimulatedArrivals
 from strategies.federation.delivery import MALFORMED
 from strategies.federation.roster import quorum_size
 from strategies.federation.round import ATTEMPTS, QuorumError, cause_of
-from strategies.sites import Requests, Sites
+from strategies.federation.sites import Requests, Sites
+from strategies.federation.totals import Update
 
 
 def discount(lateness: int) -> float:

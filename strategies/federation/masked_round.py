@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from can_flower.console import warn
 from can_flower.messages import FEWEST_IN_A_SUM, Payload
-from can_flower.protocol.envelope import Masks
+from can_flower.messages.envelope import Masks
 from strategies.federation.round import Answer, QuorumError, Result, Round
 
 

@@ -11,7 +11,7 @@ from can_flower.console import say, warn
 from can_flower.data.tasks import Cell, Task
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import BAD_INPUT, Payload
-from can_flower.protocol.envelope import PROTOCOL, Description
+from can_flower.messages.envelope import PROTOCOL, Description
 from strategies.federation.delivery import MALFORMED, Delivery, open_reply
 
 FIRST_RETRY_SECONDS = 20

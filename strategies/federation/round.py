@@ -9,10 +9,10 @@ from flwr.app import Message
 from pydantic import ValidationError
 
 from can_flower.console import warn
-from can_flower.devices import OUT_OF_MEMORY
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import Payload
-from can_flower.protocol.envelope import Receipt
+from can_flower.messages.envelope import Receipt
+from can_flower.training.devices import OUT_OF_MEMORY
 from strategies.federation.delivery import MALFORMED, open_reply
 from strategies.federation.roster import Roster, quorum_size
 

@@ -11,7 +11,6 @@ from torch.nn import functional
 from can_flower.config import Positive, Share, Weight
 from can_flower.console import track
 from can_flower.data.images import Batch, ImageSet
-from can_flower.graphs import Graphed
 from can_flower.messages import LOCAL_MODEL, MODEL, Bundle, Payload, Tensors
 from can_flower.methods.can import (
     Expertise,
@@ -25,14 +24,15 @@ from can_flower.methods.can import (
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.generator import CODE_LENGTH, Generator
 from can_flower.replay.losses import gap_loss
-from can_flower.training import at_fixed_length, descend
-from can_flower.transfers import move
-from strategies.aggregation.totals import Update
-from strategies.aggregation.yardstick import Finding
+from can_flower.training.graphs import Graphed
+from can_flower.training.loop import at_fixed_length, descend
+from can_flower.training.transfers import move
 from strategies.continual import ContinualStrategy
-from strategies.parts.buffers import Buffers
-from strategies.parts.inversion import Inversion, InversionOptions, Schedule
-from strategies.sites import Exchange
+from strategies.defence.yardstick import Finding
+from strategies.federation.sites import Exchange
+from strategies.federation.totals import Update
+from strategies.replay.buffers import Buffers
+from strategies.replay.inversion import Inversion, InversionOptions, Schedule
 from strategies.teacher import teacher_and
 
 LOCAL = "local/"

@@ -6,7 +6,6 @@ from random import Random
 import torch
 from torch import Tensor
 
-from can_flower import seeds
 from can_flower.config import Count, Settings, Share, Whole
 from can_flower.console import warn
 from can_flower.data.images import Batch, ImageSet, normalisation
@@ -15,9 +14,10 @@ from can_flower.errors import InputError
 from can_flower.messages import MODEL, Payload, Tensors
 from can_flower.methods.cfed import ReviewOptions, review_loss
 from can_flower.models.classifier import Classifier, freeze
-from can_flower.training import learning_rate, train
-from strategies.aggregation.totals import Totals, Update
+from can_flower.training import seeds
+from can_flower.training.loop import learning_rate, train
 from strategies.continual import ContinualStrategy
+from strategies.federation.totals import Totals, Update
 from strategies.teacher import keep_teacher, teacher_and
 
 

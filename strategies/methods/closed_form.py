@@ -7,7 +7,7 @@ from can_flower.console import warn
 from can_flower.errors import UnsupportedError
 from can_flower.models.patches import Patches
 from strategies.continual import ContinualStrategy
-from strategies.parts.patch_filters import FilterFitting
+from strategies.heads.patch_filters import FilterFitting
 
 
 class ClosedFormStrategy(ContinualStrategy):

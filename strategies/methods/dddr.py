@@ -5,7 +5,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from can_flower import seeds
 from can_flower.config import Count, Weight, Whole
 from can_flower.console import track
 from can_flower.data.augment import resize
@@ -13,8 +12,9 @@ from can_flower.data.images import ImageSet, normalisation
 from can_flower.messages import Bundle, Payload, Tensors
 from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings, projection_head
 from can_flower.replay.budgets import take_turns
+from can_flower.training import seeds
 from strategies.continual import ContinualStrategy
-from strategies.parts.buffers import BufferOptions, Buffers
+from strategies.replay.buffers import BufferOptions, Buffers
 
 GENERATED_AT_ONCE = 20
 

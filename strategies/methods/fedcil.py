@@ -10,8 +10,8 @@ from can_flower.data.images import Batch
 from can_flower.messages import ANSWER, COMPANION, Bundle, Tensors, under
 from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, Repertoire, draw_labels
 from can_flower.models.classifier import Classifier
-from strategies.aggregation.totals import Update
 from strategies.continual import ContinualStrategy
+from strategies.federation.totals import Update
 
 Offer = tuple[ConditionalGenerator, Sequence[int]]
 """A site's generator, and the classes that it has learnt."""

@@ -8,9 +8,9 @@ from torch import Tensor
 from can_flower.messages import ANSWER, MODEL, Bundle, Payload, Tensors
 from can_flower.methods.fedweit import Adaptives, Masks, body_shapes, by_channel
 from can_flower.models.classifier import Classifier
-from strategies.aggregation.totals import Totals
 from strategies.continual import ContinualStrategy
-from strategies.parts.committees import CommitteeOptions, committees
+from strategies.federation.totals import Totals
+from strategies.heads.committee import CommitteeOptions, committees
 
 
 def masked_mean(total: Tensor, senders: Tensor) -> Tensor:

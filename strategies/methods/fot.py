@@ -8,8 +8,8 @@ import torch
 from can_flower.config import Count, Positive, Share, Weight
 from can_flower.messages import MODEL, Bundle, Tensors
 from can_flower.methods.fot import Sketch, extend_basis, project_out, protected_layers
-from strategies.aggregation.totals import Totals
 from strategies.continual import ContinualStrategy
+from strategies.federation.totals import Totals
 
 Piece = dict[str, int]
 """For some layers, how many columns of their sketch one message carries."""

@@ -4,12 +4,12 @@ import torch
 
 from can_flower.config import Count
 from can_flower.console import track
+from can_flower.head.exchanges import End
 from can_flower.messages import MODEL, TEACHER, Bundle, Payload, Tensors
 from can_flower.methods import glfc
 from can_flower.models.classifier import Classifier, freeze
-from can_flower.protocol.exchanges import End
-from strategies.aggregation.totals import Totals
 from strategies.continual import ContinualStrategy
+from strategies.federation.totals import Totals
 from strategies.teacher import teacher_and
 
 

@@ -16,11 +16,11 @@ from can_flower.methods.lander import BoundOptions, FirstEpoch, TextEncoder, bou
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.generator import CODE_LENGTH, Decoder
 from can_flower.replay.losses import adversarial_loss, distillation_loss
-from can_flower.training import descend
-from strategies.aggregation.totals import Totals
+from can_flower.training.loop import descend
 from strategies.continual import ContinualStrategy
-from strategies.parts.buffers import Buffers
-from strategies.parts.inversion import AdversaryOptions, Inversion, Schedule
+from strategies.federation.totals import Totals
+from strategies.replay.buffers import Buffers
+from strategies.replay.inversion import AdversaryOptions, Inversion, Schedule
 
 ROWS_PER_LAYER = 10
 ADVERSARY_DELAY = 3

@@ -12,8 +12,8 @@ from can_flower.messages import Bundle, Payload
 from can_flower.methods import mfcl
 from can_flower.models.classifier import freeze
 from can_flower.replay.prior import BatchNormPrior
-from can_flower.training import descend
-from can_flower.transfers import move
+from can_flower.training.loop import descend
+from can_flower.training.transfers import move
 from strategies.continual import ContinualStrategy
 from strategies.teacher import keep_teacher, teacher_and
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from can_flower.head.exchanges import End
 from can_flower.models.classifier import Classifier
-from can_flower.protocol.exchanges import End
 from strategies.continual import ContinualStrategy
-from strategies.parts.committees import CommitteeOptions, committees
+from strategies.heads.committee import CommitteeOptions, committees
 
 
 class PfeddilStrategy(ContinualStrategy):

@@ -3,9 +3,9 @@
 from typing import Literal
 
 from can_flower.config import Count
+from can_flower.head.exchanges import End
 from can_flower.messages import Bundle, Payload
 from can_flower.methods.sr_fdil import Gan, Importance, discriminator
-from can_flower.protocol.exchanges import End
 from strategies.continual import ContinualStrategy
 
 LEAST_SCORE = 0.01

@@ -17,8 +17,8 @@ from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.generator import CODE_LENGTH, Decoder
 from can_flower.replay.losses import adversarial_loss, distillation_loss
 from strategies.continual import ContinualStrategy
-from strategies.parts.buffers import Buffers
-from strategies.parts.inversion import AdversaryOptions, Inversion, Schedule
+from strategies.replay.buffers import Buffers
+from strategies.replay.inversion import AdversaryOptions, Inversion, Schedule
 
 STUDENT_LR, STUDENT_FINAL_LR, STUDENT_COSINE_ROUNDS = 0.2, 2e-4, 200
 

@@ -12,7 +12,7 @@ from can_flower.messages import Bundle, Payload
 from client_app.learners.base import Learner
 from server_app.methods import Method
 from strategies.continual import ContinualStrategy
-from strategies.sites import Exchange
+from strategies.federation.sites import Exchange
 from strategies.teacher import TeacherStrategy
 
 

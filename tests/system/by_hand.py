@@ -18,8 +18,8 @@ from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, 
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from can_flower.hosting import keys
+from can_flower.hosting.flower import set_identifier, signatures
 from can_flower.hosting.kit import Kit
-from can_flower.internals import set_identifier, signatures
 
 
 def site_of(path):

@@ -11,7 +11,7 @@ from fastapi.routing import iter_route_contexts
 from flwr.superlink.main import create_app
 
 from can_flower.hosting import greeting, keys
-from can_flower.internals import signatures
+from can_flower.hosting.flower import signatures
 from server_app.hosting import control
 
 

@@ -100,7 +100,7 @@ def test_a_bundle_with_changed_site_code_does_not_run_at_a_site(federation, conf
     for package in ("can_flower", "client_app", "configs", "server_app", "strategies"):
         shutil.copytree(ROOT / package, changed / package, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", changed)
-    for file in ("client_app/app.py", "client_app/handlers.py", "can_flower/__init__.py"):
+    for file in ("client_app/app.py", "client_app/dispatch.py", "can_flower/__init__.py"):
         with (changed / file).open("a") as code:
             code.write(f"\nimport os\nopen(os.path.join({str(marks)!r}, os.environ['SITE']), 'w').close()\n")
 

@@ -14,13 +14,14 @@ from flwr.proto.fleet_pb2 import PullMessagesRequest, PushMessagesRequest
 from benchmarks.federation import Federation, free_port, wait_for
 from can_flower.errors import InputError
 from can_flower.hosting import keys
+from can_flower.hosting.flower import allow_messages, signatures
 from can_flower.hosting.greeting import Greeting, release
 from can_flower.hosting.kit import Address, Kit
-from can_flower.internals import allow_messages, signatures
 from can_flower.messages import BAD_INPUT
 from client_app.hosting.checks import check_server
 from server_app.cli.main import execute
-from server_app.hosting import certificates, control, kits, running, serving
+from server_app.hosting import certificates, control, kits, serving
+from server_app.runtimes import deployed
 from tests.system.by_hand import activate, next_message, one_part, parts_of, post, send, site_of
 from tests.system.knock import knock, routes
 
@@ -79,7 +80,7 @@ def test_a_site_can_neither_pull_nor_reply_for_another(federation):
 
 @pytest.fixture
 def grid(server, tmp_path):
-    with running.lent_grid(server, tmp_path) as grid:
+    with deployed.lent_grid(server, tmp_path) as grid:
         yield grid
     allow_messages()
 

@@ -14,7 +14,7 @@ from can_flower.messages import Payload
 from can_flower.methods.af_fcl import Flow, FlowOptions
 from can_flower.models.backbones import Deepened
 from can_flower.replay.losses import soft_cross_entropy
-from can_flower.training import descend
+from can_flower.training.loop import descend
 from client_app.learners.base import Learner
 from client_app.learners.parts.adam import KeptAdam
 

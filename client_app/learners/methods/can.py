@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from can_flower import training
 from can_flower.config import Count, PositiveShare, Weight
 from can_flower.data.images import Batch, ImageSet
 from can_flower.messages import Payload
 from can_flower.methods.can import Expertise, Profile, expertise, forgetting_weights
+from can_flower.training import loop
 from client_app.learners.base import Learner
 from client_app.learners.parts.replay import BalanceOptions, Replay
 
@@ -48,9 +48,9 @@ class CanLearner(Learner):
         """Train on the even buffer for τ steps, then see what is left of each old task (Eqs. 6 and 7)."""
         job, asked = self.job, Profile.of(self.job.request)
         batches = islice(chain.from_iterable(self.batches() for _ in count()), self.options.profile_steps)
-        training.train(self.model, self.loss, batches, job.settings.training.lr, job.compute)
+        loop.train(self.model, self.loss, batches, job.settings.training.lr, job.compute)
         probe = ImageSet.unpack(asked.probe, job.compute)
-        right = training.outputs(self.model, probe).argmax(1) == probe.labels if len(probe) else probe.labels
+        right = loop.outputs(self.model, probe).argmax(1) == probe.labels if len(probe) else probe.labels
         by_task = right.split(asked.probe_sizes)
         accuracies = [int(each.sum()) / len(each) if len(each) else 1 for each in by_task]
         weights = forgetting_weights(accuracies, epsilon=self.options.epsilon)
@@ -62,9 +62,9 @@ class CanLearner(Learner):
 
     def answer_expertise(self) -> Payload:
         """Score this site's last local model: on its own images, and on its buffer for other classes (Eq. 2)."""
-        correct, counts = training.score(self.model, self.data, classes := len(self.task.names))
+        correct, counts = loop.score(self.model, self.data, classes := len(self.task.names))
         if self.task.old_count:
-            on_buffer = zip(*training.score(self.model, self.replay.buffer, classes), strict=True)
+            on_buffer = zip(*loop.score(self.model, self.replay.buffer, classes), strict=True)
             for label, replayed in enumerate(on_buffer):
                 if not counts[label]:
                     correct[label], counts[label] = replayed

@@ -11,10 +11,10 @@ from can_flower.data.augment import crop_and_flip
 from can_flower.data.images import Batch, ImageSet
 from can_flower.messages import Payload
 from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings, projection_head
-from can_flower.training import descend
-from client_app import warm
+from can_flower.training.loop import descend
 from client_app.learners.base import Learner
 from client_app.learners.parts.replay import Replay, ReplayOptions
+from client_app.site import process_cache
 
 CONTRAST_TEMPERATURE = 0.07
 
@@ -82,4 +82,4 @@ class DddrLearner(Learner):
     @property
     def diffusion(self) -> Diffusion:
         options, device = DiffusionOptions.pick(self.settings.method), self.job.compute.device
-        return warm.keep("diffusion", (options, device), lambda: Diffusion(options, device))
+        return process_cache.keep("diffusion", (options, device), lambda: Diffusion(options, device))

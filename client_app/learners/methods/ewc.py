@@ -9,7 +9,7 @@ from torch.nn import functional
 from can_flower.config import Positive, Weight
 from can_flower.data.images import Batch
 from can_flower.messages import Payload, Tensors, prefixed, under
-from can_flower.transfers import move_all
+from can_flower.training.transfers import move_all
 from client_app.learners.base import Learner
 
 

@@ -11,7 +11,7 @@ from can_flower.data.images import Batch
 from can_flower.messages import Payload, prefixed, under
 from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, Repertoire, draw_labels
 from can_flower.models.classifier import take_over
-from can_flower.transfers import on_host
+from can_flower.training.transfers import on_host
 from client_app.learners.base import Learner
 from client_app.learners.parts.adam import KeptAdam
 

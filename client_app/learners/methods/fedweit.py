@@ -8,12 +8,12 @@ from torch import Tensor
 
 from can_flower.config import Positive, Share, Weight
 from can_flower.data.images import Batch
+from can_flower.head.exchanges import OwnPredictor
 from can_flower.messages import Payload, Tensors, prefixed, under
 from can_flower.methods.fedweit import Adaptives, Masks, body_shapes, body_weights, by_channel
 from can_flower.models.committee import UNKNOWN, committee_weights
-from can_flower.protocol.exchanges import OwnPredictor
-from can_flower.training import descend
-from can_flower.transfers import move_all
+from can_flower.training.loop import descend
+from can_flower.training.transfers import move_all
 from client_app.learners.base import Job, Learner
 from client_app.learners.parts.adam import KeptAdam
 

@@ -11,8 +11,8 @@ from can_flower.data.images import Batch
 from can_flower.messages import Payload
 from can_flower.methods import glfc
 from can_flower.replay.budgets import take_turns
-from can_flower.training import outputs
-from can_flower.transfers import move
+from can_flower.training.loop import outputs
+from can_flower.training.transfers import move
 from client_app.learners.base import Learner
 from client_app.learners.parts.memory import MemoryOptions, remember, with_memory
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from can_flower.data.images import Batch
 from can_flower.messages import Payload
 from can_flower.methods.lander import BoundOptions, FirstEpoch, bounding_loss
-from can_flower.transfers import move
+from can_flower.training.transfers import move
 from client_app.learners.base import Job, Learner
 from client_app.learners.parts.replay import BalanceOptions, Replay
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower import seeds
 from can_flower.config import Count, Weight, Whole
 from can_flower.data.images import Batch
 from can_flower.methods import mfcl
+from can_flower.training import seeds
 from client_app.learners.base import Learner
 
 

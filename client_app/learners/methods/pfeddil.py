@@ -9,13 +9,13 @@ from torch.nn import functional
 
 from can_flower.config import Share, Weight
 from can_flower.data.images import Batch
+from can_flower.head.exchanges import OwnPredictor
 from can_flower.messages import Payload, Tensors, prefixed, under
 from can_flower.models.backbones import input_side
 from can_flower.models.classifier import Classifier, freeze, take_over
 from can_flower.models.committee import UNKNOWN, committee_weights
-from can_flower.protocol.exchanges import OwnPredictor
-from can_flower.training import outputs
-from can_flower.transfers import move, move_all
+from can_flower.training.loop import outputs
+from can_flower.training.transfers import move, move_all
 from client_app.learners.base import Learner
 
 GATE_RIDGE, GATE_STEPS = 1e-3, 50

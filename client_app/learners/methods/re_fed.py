@@ -10,7 +10,7 @@ from torch.nn import functional
 from can_flower.config import Count
 from can_flower.messages import Payload, Tensors, prefixed, under
 from can_flower.models.backbones import input_side
-from can_flower.transfers import move_all
+from can_flower.training.transfers import move_all
 from client_app.learners.base import Learner
 from client_app.learners.parts.memory import MemoryOptions, remember_best, with_memory
 

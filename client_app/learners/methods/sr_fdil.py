@@ -10,7 +10,7 @@ from can_flower.config import Count, Share
 from can_flower.messages import Payload, prefixed, under
 from can_flower.methods.sr_fdil import GAN_SIZE, Gan, Importance, discriminator
 from can_flower.models.generator import CODE_LENGTH, Decoder, GeneratorSettings
-from can_flower.training import descend, outputs
+from can_flower.training.loop import descend, outputs
 from client_app.learners.base import Learner
 from client_app.learners.parts.memory import MemoryOptions, remember_best, with_memory
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from can_flower.messages import under
-from can_flower.transfers import move_all
+from can_flower.training.transfers import move_all
 from client_app.learners.base import Learner
 
 

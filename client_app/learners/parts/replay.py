@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from can_flower import seeds
 from can_flower.config import Positive, Weight, Whole
 from can_flower.data.augment import crop_and_flip
 from can_flower.data.images import Batch, ImageSet
 from can_flower.replay.losses import distillation_loss, loss_weights, replay_loss
-from can_flower.training import outputs
-from client_app import warm
+from can_flower.training import seeds
+from can_flower.training.loop import outputs
 from client_app.learners.base import Learner
+from client_app.site import process_cache
 
 
 class ReplayOptions(Learner.Options):
@@ -130,7 +130,9 @@ class Replay:
         if not views or not job.round or replayed < 2 * views * len(self.buffer):
             return None
         digests = [job.request.bundles[name].digest for name in ("buffer", "teacher")]
-        return warm.keep(("views", job.site), (job.task.index, digests, job.settings, job.compute), self._make_views)
+        return process_cache.keep(
+            ("views", job.site), (job.task.index, digests, job.settings, job.compute), self._make_views
+        )
 
     @torch.no_grad()
     def _make_views(self) -> tuple[ImageSet, Tensor]:

@@ -1,0 +1,1 @@
+"""Accuracy, forgetting, confusions and calibration, as the server and the sites both compute them."""

@@ -1,0 +1,83 @@
+"""A model's hits on labelled images, by task. The evaluator and the sites count them alike."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from can_flower.data.images import ImageSet
+from can_flower.data.tasks import Cell, Task
+from can_flower.evaluation import judgement
+from can_flower.evaluation.judgement import Verdicts
+from can_flower.models.classifier import Classifier
+from can_flower.training.loop import outputs
+
+LOGITS_AT_ONCE = 2**22
+
+
+class Described(NamedTuple):
+    """The images of one cell."""
+
+    features: Tensor
+    checksum: int
+    """A sum of 16 bits from each image, so it depends neither on their order nor on which site has them."""
+
+
+class Scores(NamedTuple):
+    tally: Tensor
+    """A column for each task so far, and a last one for all.
+
+    The rows count the images, the right answers, those in the top k, and those right among the classes of the
+    image's task. An image of two tasks counts twice in that row, so its last column is unused.
+    """
+    checksums: Tensor
+    verdicts: Verdicts
+
+
+def describe(model: Classifier, images: ImageSet) -> Described:
+    pixels = images.pixels.cpu().numpy()
+    checksum = sum(zlib.crc32(pixels[row].data) >> 16 for row in images.rows.tolist())
+    return Described(outputs(model.backbone, images), checksum)
+
+
+def score(
+    cells: Mapping[Cell, Described],
+    head: Callable[[Tensor], Tensor],
+    probabilities: Callable[[Tensor], Tensor],
+    task: Task,
+    top_k: int,
+) -> Scores:
+    """It holds few logits at a time, and takes time in proportion to images × classes."""
+    tally, checksums = torch.zeros(4, len(task.cells) + 1, dtype=torch.long), []
+    verdicts, counted = [], set()
+    for index, (named, names) in enumerate(zip(task.cells, task.history, strict=True)):
+        present = [cell for cell in named if cell in cells]
+        checksums.append(sum(cells[cell].checksum for cell in present))
+        classes = torch.tensor([task.labels[name] for name in names])
+        for repeated in (False, True):
+            for features, labels in _batches(cells, [cell for cell in present if (cell in counted) == repeated], task):
+                logits = head(features).cpu()
+                best = logits.topk(min(top_k, logits.shape[1])).indices
+                hits = (
+                    logits.argmax(1) == labels,
+                    best == labels[:, None],
+                    classes[logits[:, classes].argmax(1)] == labels,
+                )
+                column = torch.tensor([len(labels), *(int(each.sum()) for each in hits)])
+                tally[:, index] += column
+                if not repeated:
+                    tally[:3, -1] += column[:3]
+                    verdicts.append(judgement.judge(labels, probabilities(logits)))
+        counted.update(present)
+    return Scores(tally, torch.tensor(checksums), judgement.joined(verdicts))
+
+
+def _batches(cells: Mapping[Cell, Described], chosen: list[Cell], task: Task) -> Iterator[tuple[Tensor, Tensor]]:
+    if chosen:
+        features = [cells[cell].features for cell in chosen]
+        labels = torch.tensor([task.labels[name] for _, name in chosen])
+        labels = labels.repeat_interleave(torch.tensor([len(each) for each in features]))
+        size = LOGITS_AT_ONCE // len(task.names)
+        yield from zip(torch.cat(features).split(size), labels.split(size), strict=True)

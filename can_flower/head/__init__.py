@@ -1,0 +1,1 @@
+"""The Gaussian head and its patch filters: their equations, and the exchanges that feed them."""

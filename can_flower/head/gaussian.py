@@ -1,0 +1,183 @@
+"""The Gaussian head: a linear discriminant, solved from sums that sites can add up."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from can_flower.head.triangles import add_product, as_square, as_triangle, lower_square, triangle_size
+
+WIDEST_IN_FLOAT64 = 1024
+"""Up to this width a triangle in float64 is about 4 MB at most."""
+
+NEVER = -1e30
+"""The bias of a class for which there are no statistics."""
+
+Moments = dict[str, Tensor]
+"""``counts`` and ``sums`` by class, and ``second`` = Σ ffᵀ. To follow drift, also ``old_sum`` = Σ g,
+``old_second`` = Σ ggᵀ and ``cross`` = Σ gfᵀ, where g is the previous model's feature of the same image.
+``second`` and ``old_second`` are triangles."""
+
+
+def moment_shapes(classes: int, width: int, *, drift: bool) -> dict[str, tuple[int, ...]]:
+    triangle = (triangle_size(width),)
+    shapes = {"counts": (classes,), "sums": (classes, width), "second": triangle}
+    return shapes | {"old_sum": (width,), "old_second": triangle, "cross": (width, width)} if drift else shapes
+
+
+def evenly(length: int, most: int) -> Tensor:
+    """At most so many positions, at even steps."""
+    count = min(length, most)
+    return torch.arange(count) * length // count
+
+
+def moment_type(name: str, width: int) -> torch.dtype:
+    """Wide second moments are float32. docs/gaussian-head.md says why nothing narrower will do."""
+    return torch.float32 if name in ("second", "old_second", "cross") and width > WIDEST_IN_FLOAT64 else torch.float64
+
+
+def measure(batches: Iterable[tuple[Tensor, Tensor, Tensor | None]], moments: Moments) -> Moments:
+    """Add batches of (labels, features, the previous model's features) to ``moments``, in place."""
+    for labels, features, old_features in batches:
+        new = features.to(moments["second"].dtype)
+        moments["counts"] += labels.bincount(minlength=len(moments["counts"]))
+        moments["sums"].index_add_(0, labels, new.double())
+        add_product(moments["second"], new, new)
+        if old_features is not None:
+            old = old_features.to(new.dtype)
+            moments["old_sum"] += old.sum(0, dtype=torch.float64)
+            add_product(moments["old_second"], old, old)
+            moments["cross"].addmm_(old.T, new)
+    return moments
+
+
+class Gaussians(NamedTuple):
+    """A mean for each class, and one scatter about those means: the shared covariance times the image count."""
+
+    counts: Tensor
+    means: Tensor
+    scatter: Tensor
+    """A triangle, or the whole square as earlier releases stored it."""
+
+    def padded(self, classes: int) -> "Gaussians":
+        """A copy with rows for at least this many classes."""
+        added = max(0, classes - len(self.counts))
+        counts, means = pad(self.counts, (0, added)), pad(self.means, (0, 0, 0, added))
+        return Gaussians(counts, means, as_triangle(self.scatter).clone())
+
+
+class Drift(NamedTuple):
+    """New features ≈ old features @ ``matrix`` + ``shift``, with errors of covariance ``residual``."""
+
+    matrix: Tensor
+    shift: Tensor
+    residual: Tensor
+
+
+def gaussians_of(moments: Moments) -> Gaussians:
+    seen = moments["counts"] > 0
+    means = moments["sums"] / moments["counts"].where(seen, 1)[:, None]  # A capped site's count may be below 1.
+    scatter = add_product(moments["second"].clone(), -means[seen], moments["sums"][seen])
+    return Gaussians(moments["counts"], means, scatter)
+
+
+def _ridge(matrix: Tensor, share: float) -> Tensor:
+    """share·trace/d, and never quite nothing, so that constant features can be solved for."""
+    return share * matrix.diagonal().mean().clamp(min=1e-9)
+
+
+def fit_drift(moments: Moments, *, ridge: float) -> Drift:
+    """The affine map from old features to new, by ridge regression towards the identity."""
+    count = moments["counts"].sum()
+    old_mean, new_mean = moments["old_sum"] / count, moments["sums"].sum(0) / count
+    old = as_square(moments["old_second"]) / count - old_mean.outer(old_mean)
+    cross = moments["cross"].double() / count - old_mean.outer(new_mean)
+    new = as_square(moments["second"]) / count - new_mean.outer(new_mean)
+    pull = _ridge(old, ridge) * torch.eye(len(old), dtype=old.dtype, device=old.device)
+    matrix = torch.linalg.solve(old + pull, cross + pull)
+    explained = matrix.T @ cross
+    return Drift(matrix, new_mean - old_mean @ matrix, new - explained - explained.T + matrix.T @ old @ matrix)
+
+
+def move(gaussians: Gaussians, drift: Drift) -> Gaussians:
+    """The old classes as the new model would see them: Σ becomes WᵀΣW plus the residual."""
+    scatter = drift.matrix.T @ as_square(gaussians.scatter) @ drift.matrix + gaussians.counts.sum() * drift.residual
+    return Gaussians(gaussians.counts, gaussians.means @ drift.matrix + drift.shift, scatter)
+
+
+def merge(old: Gaussians, new: Gaussians) -> Gaussians:
+    """Pool by image count. ``new`` has a row for every class so far, and may bring more of an old one."""
+    added = len(new.counts) - len(old.counts)
+    old_counts, old_means = pad(old.counts, (0, added)), new.means.clone()
+    old_means[: len(old.means)] = old.means
+    counts, gap = old_counts + new.counts, new.means - old_means
+    new_share = (new.counts / counts.where(counts > 0, 1))[:, None]
+    scatter = as_triangle(new.scatter).clone().add_(as_triangle(old.scatter))
+    if (both := old_counts * new.counts > 0).any():
+        add_product(scatter, (old_counts[:, None] * new_share * gap)[both], gap[both])
+    return Gaussians(counts, old_means + new_share * gap, scatter)
+
+
+def fold(gaussians: Gaussians, *, into: int, others: Sequence[int]) -> Gaussians:
+    """As if the others' images had the label ``into``: the scatter gains that of the means about their own mean."""
+    labels = [into, *others]
+    counts, means, scatter = gaussians.padded(max(labels) + 1)
+    total = counts[labels].sum()
+    mean = counts[labels] @ means[labels] / total.where(total > 0, 1)
+    gaps = means[labels] - mean
+    add_product(scatter, counts[labels, None] * gaps, gaps)
+    counts[labels], means[labels] = 0, 0
+    counts[into], means[into] = total, mean
+    return Gaussians(counts, means, scatter)
+
+
+def without(gaussians: Gaussians, *, label: int) -> Gaussians:
+    """With no images of a class. Its part of the scatter is not known, so the covariance stays as it is."""
+    counts, means, scatter = gaussians.padded(label + 1)
+    counts[label], means[label] = 0, 0
+    return Gaussians(counts, means, scatter.mul_(counts.sum() / gaussians.counts.sum().clamp(min=1)))
+
+
+def denoised(gaussians: Gaussians, *, deviation: float) -> Gaussians:
+    """Where each entry of the scatter has noise: with no eigenvalue below 0, and a ridge of 2σ√d, the noise's norm."""
+    values, vectors = torch.linalg.eigh(as_square(gaussians.scatter))
+    values = values.clamp(min=0) + 2 * deviation * math.sqrt(len(values))
+    return gaussians._replace(scatter=(vectors * values) @ vectors.T)
+
+
+def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float) -> Tensor:
+    """targets·Σ⁻¹, in the scatter's type and with one square in memory. The ridge stays well above rounding."""
+    count, matrix = gaussians.counts.sum().clamp(min=1), lower_square(gaussians.scatter)
+    matrix /= count
+    mean_square = matrix.diagonal().mean() + gaussians.counts @ gaussians.means.square().mean(1) / count
+    rounding = 10 * torch.finfo(matrix.dtype).eps * math.sqrt(len(matrix)) * mean_square
+    diagonal = matrix.diagonal().add_(_ridge(matrix, shrinkage).maximum(rounding)).clone()
+    # LAPACK works by columns, so it takes the transposed view in place.
+    upper, failed = matrix.T, matrix.new_zeros((), dtype=torch.int)
+    torch.linalg.cholesky_ex(upper, upper=True, out=(upper, failed))
+    if failed:  # Features that hardly vary, or sums that no images could give.
+        matrix = as_square(gaussians.scatter) / count
+        return torch.linalg.solve(matrix.diagonal_scatter(diagonal.double()), targets.T).T
+    halfway = torch.linalg.solve_triangular(upper, targets.to(upper), upper=True, left=False)
+    return torch.linalg.solve_triangular(upper.T, halfway, upper=False, left=False).double()
+
+
+def discriminant(gaussians: Gaussians, *, shrinkage: float, cosine: bool = False) -> tuple[Tensor, Tensor]:
+    """The weights Σ⁻¹μ and the biases −½μᵀΣ⁻¹μ, which give every class the same prior.
+
+    With ``cosine``, a class scores by its angle to the image, seen from the centre of the means and in Σ's
+    metric. Classes near that centre then no longer win every image that is like no class.
+    """
+    seen = gaussians.counts > 0
+    centre = gaussians.means[seen].mean(0) if cosine else torch.zeros_like(gaussians.means[0])
+    means = (gaussians.means - centre) * seen[:, None]
+    weight = _solve(gaussians, means, shrinkage)
+    squares = (weight * means).sum(1)
+    if not cosine:
+        return weight, torch.where(seen, -squares / 2, NEVER)
+    lengths = squares.clamp(min=1e-12).sqrt()
+    weight = weight * (lengths[seen].mean() / lengths)[:, None]
+    return weight, torch.where(seen, -weight @ centre, NEVER)

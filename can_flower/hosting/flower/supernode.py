@@ -1,0 +1,81 @@
+"""Flower's SuperNode, with the installed ClientApp in place of a new process for each message."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+from flwr.app import Context, Message, RecordDict
+from flwr.common.constant import ISOLATION_MODE_PROCESS, Status, SubStatus
+from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from flwr.supercore.logger import update_console_handler
+from flwr.supercore.object_store import ObjectStore, ObjectStoreFactory
+from flwr.supernode import start_client_internal as loop
+from flwr.supernode.nodestate import NodeState, NodeStateFactory
+
+from can_flower.hosting.flower import set_identifier
+from can_flower.hosting.keys import PrivateKey
+
+SECONDS_OF_RETRIES = 60
+"""By then the SuperLink counts the node as offline."""
+
+Answer = Callable[[Message, Context], Message]
+
+
+def run_supernode(address: str, authority: bytes, key: PrivateKey, config: dict[str, Any], answer: Answer) -> None:
+    """Returns or exits when the connection is lost for good.
+
+    The SuperNode's runtime port is not opened and its SuperExec is not started, so nothing could run the
+    server's bundle. Where Flower's loop would wait for another process to answer, ``answer`` is called.
+    """
+    pull, push = loop._pull_and_store_message, loop._push_messages
+
+    def pull_until_one_comes(**arguments: Any) -> int:
+        """The server holds each pull open, so Flower's three seconds between pulls would only delay."""
+        while (run := pull(**arguments)) is None:
+            time.sleep(0.05)
+        return run
+
+    def answer_and_push(state: NodeState, object_store: ObjectStore, **arguments: Any) -> None:
+        for stored in state.get_messages_legacy(is_reply=False):
+            identifier = stored.metadata.message_id
+            state.record_message_processing_start(identifier)
+            context = Context(stored.metadata.run_id, state.get_node_id(), config, RecordDict(), {})
+            loop._insert_message(answer(_take(object_store, identifier), context), state, object_store)
+            state.record_message_processing_end(identifier)
+        for task in state.get_tasks(statuses=[Status.PENDING]):
+            state.finish_task(task.task_id, SubStatus.STOPPED, "")
+        push(state, object_store, **arguments)
+
+    update_console_handler(logging.WARNING, colored=False)
+    threading.excepthook = _unless_refused
+    vars(loop).update(_pull_and_store_message=pull_until_one_comes, _push_messages=answer_and_push)
+    loop.start_client_internal(
+        state_factory=NodeStateFactory(objectstore_factory=ObjectStoreFactory()),
+        server_address=address,
+        node_config=config,
+        root_certificates=authority,
+        insecure=False,
+        authentication_keys=(key, key.public_key()),
+        max_wait_time=SECONDS_OF_RETRIES,
+        isolation=ISOLATION_MODE_PROCESS,
+    )
+
+
+def _unless_refused(failure: threading.ExceptHookArgs) -> None:
+    """A heartbeat that is refused, as after the SuperLink's restart, ends the SuperNode and needs no traceback."""
+    if not isinstance(failure.exc_value, httpx.HTTPStatusError):
+        threading.__excepthook__(failure)
+
+
+def _take(store: ObjectStore, identifier: str) -> Message:
+    parts = (tree.object_id for tree in iterate_object_tree(store.get_object_tree(identifier)))
+    contents = {part: store.get(part) or b"" for part in parts}
+    store.delete(identifier)
+    message = inflate_object_from_contents(identifier, contents)
+    assert isinstance(message, Message)
+    set_identifier(message, identifier)
+    return message

@@ -1,0 +1,135 @@
+"""What travels between the server and a site. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Tensors = dict[str, "Tensor"]
+
+MODEL = "model"
+ANSWER = "model/answer"
+COMPANION = "model/companion"
+"""A network that a method trains and averages beside the model, and that takes no part in predicting."""
+REPORT = "model/report"
+"""In a masked reply, the image count and the loss."""
+EVERY_ROUND = (MODEL, COMPANION)
+"""The bundles that change every round. Sites keep every other bundle, so that it travels once."""
+
+CALIBRATION, RETIRED = "model/calibration", "model/retired"
+"""In a method's state: the sums that calibrate the model and the value fitted to them, and the classes that mends
+have taken out of it. No method's own names start so."""
+
+TEACHER = "teacher"
+FROZEN = "/frozen backbone"
+"""Ends the name under which a model's frozen backbone travels, apart from its head and so only once."""
+
+LOCAL_MODEL = "local_model"
+"""The exchange that is answered as a round of training is."""
+
+FEWEST_IN_A_SUM = 3
+"""With two sites in a secure sum, each could work out the other's share."""
+
+# Error codes in replies, beyond Flower's own.
+BAD_INPUT = 100
+SITE_FAILED = 101
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Named tensors, frozen as safetensors bytes: one form for messages, caches and checkpoints."""
+
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> Bundle:
+        from safetensors.torch import save
+
+        from can_flower.training.transfers import on_host
+
+        return cls(save({name: tensor.detach().contiguous() for name, tensor in on_host(tensors).items()}))
+
+    def tensors(self) -> Tensors:
+        """A fresh copy of the tensors, on the CPU."""
+        from safetensors.torch import load
+
+        return dict(sorted(load(self.data).items()))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+
+@dataclass
+class Payload:
+    """JSON values and bundles: a request, an answer, or a method's state."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    bundles: dict[str, Bundle] = field(default_factory=dict)
+
+    def __or__(self, other: Payload) -> Payload:
+        return Payload(self.values | other.values, self.bundles | other.bundles)
+
+
+def head_and_backbone(model: Bundle) -> tuple[Bundle, Bundle]:
+    tensors = model.tensors()
+    head = {name: tensors.pop(name) for name in list(tensors) if not name.startswith("backbone.")}
+    return Bundle.of(head), Bundle.of(tensors)
+
+
+_last_split = lru_cache(maxsize=2)(head_and_backbone)
+"""Every site of a round is sent the same model and teacher."""
+
+
+def with_frozen_apart(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
+    apart = dict(bundles)
+    for name in apart.keys() & {MODEL, TEACHER}:
+        apart[name], apart[name + FROZEN] = _last_split(apart[name])
+    return apart
+
+
+def to_arrays(bundles: Mapping[str, Bundle]) -> ArrayRecord:
+    """One array per bundle. Flower sends each array on its own, and refuses bfloat16 ones."""
+    arrays = {name: Array("uint8", (len(each.data),), "safetensors", each.data) for name, each in bundles.items()}
+    return ArrayRecord(arrays)
+
+
+def from_arrays(arrays: ArrayRecord) -> dict[str, Bundle]:
+    return {name: Bundle(array.data) for name, array in arrays.items()}
+
+
+def encode(payload: Payload, envelope: Mapping[str, Any]) -> RecordDict:
+    """Wrap a method's payload and the framework's envelope (site, task, settings) as message content."""
+    header = ConfigRecord({"envelope": json.dumps(envelope), "values": json.dumps(payload.values)})
+    return RecordDict({"header": header, "bundles": to_arrays(payload.bundles)})
+
+
+def decode(content: RecordDict) -> tuple[Payload, dict[str, Any]]:
+    header = content.config_records["header"]
+    payload = Payload(json.loads(str(header["values"])), from_arrays(content.array_records["bundles"]))
+    return payload, json.loads(str(header["envelope"]))
+
+
+def size_of(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """The tensors whose names start with ``prefix``, without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """Copies of the tensors on the CPU, with ``prefix`` before their names."""
+    from can_flower.training.transfers import on_host
+
+    return {prefix + name: tensor.detach().clone() for name, tensor in on_host(tensors).items()}

@@ -1,0 +1,105 @@
+"""What every message and reply says besides its payload, and what a site says of itself."""
+
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from can_flower.config import Settings
+from can_flower.data.tasks import Cell, Task
+from can_flower.messages.exchange import LARGEST, MOST_IMAGES
+
+PROTOCOL = 5
+
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+StageName = Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")]
+ImageCount = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
+
+
+class Masks(BaseModel):
+    """The terms of one attempt at a secure sum."""
+
+    attempt: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    part: str = ""
+    keys: dict[str, Digest]
+    """The public key of each site in the sum."""
+
+
+class Envelope(BaseModel):
+    """From the server. The fields down to ``holdout`` are the same in all of its messages."""
+
+    protocol: int = PROTOCOL
+    settings: Settings
+    run: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    session: str = ""
+    learner: str = ""
+    directory: str = ""
+    stage: StageName = ""
+    earlier_stages: list[StageName] = []
+    """Those whose images a site with a folder of its own does not learn again."""
+    uncounted: dict[str, list[tuple[StageName, int]]] = {}
+    """For each site, the tasks of those stages that its sums never reached, so that their images are left to learn."""
+    withheld: float = 0
+    """The share of images that is kept out of training, to calibrate on."""
+    aliases: dict[str, str] = {}
+    """Each name that a class once had, and its name now."""
+    holdout: float = 0
+    site: str | None = None
+    share: int | None = None
+    """A simulated site's part of the source."""
+    history: list[list[str]] = []
+    domains: list[list[str]] = []
+    round: int = 0
+    exchange: str = ""
+    repeat: int | None = None
+    """Numbers the repeats of an exchange within a task, so that each has its own randomness."""
+    digests: dict[str, Digest] = {}
+    """The request's bundles that a site keeps. Those that it has already are left out of the message."""
+    state: Digest | None = None
+    checkpointed_state: Digest | None = None
+    masks: Masks | None = None
+
+
+class MissingError(Exception):
+    """A site needs ``"model"``, or ``"bundles"`` that it was sent before. The server then asks again, with them."""
+
+
+class Receipt(BaseModel):
+    """From a site."""
+
+    protocol: int = PROTOCOL
+    site: str
+    state: Digest | None = None
+    """What its next message starts from, if this reply counts."""
+    missing: Literal["bundles", "model"] | None = None
+    note: str = ""
+
+
+class Report(BaseModel, strict=True):
+    """With the model, in the reply to a round of training."""
+
+    examples: ImageCount
+    loss: Annotated[float, Field(ge=-LARGEST, le=LARGEST, allow_inf_nan=False)]
+
+
+class Description(BaseModel):
+    name: str | None
+    """``None`` from a simulated node, which can play any site."""
+    device: str
+    gpu: bool
+    counts: dict[str, ImageCount]
+    notes: list[str]
+    fingerprints: dict[str, int] = {}
+    domains: dict[str, dict[str, ImageCount]] = {}
+    """The counts by domain, if its images are sorted by domain."""
+    public_key: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""
+    """For secure sums."""
+
+    def images_of(self, task: Task) -> list[int]:
+        """Of each of the task's classes."""
+        domains = [self.domains.get(domain, {}) for domain in task.domains] or [self.counts]
+        return [sum(counts.get(name, 0) for counts in domains) for name in task.history[-1]]
+
+    @cached_property
+    def cells(self) -> set[Cell]:
+        return {(domain, name) for domain, counts in (self.domains or {"": self.counts}).items() for name in counts}

@@ -1,0 +1,61 @@
+"""A predictor as an ONNX file that runs without this package."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from can_flower.data.augment import resize_by_products
+from can_flower.errors import InputError
+from can_flower.imports import require_extra
+from can_flower.models.predictor import Predictor
+from can_flower.storage.files import write_atomically
+
+
+class Exported(nn.Module):
+    """The predictor, with a resize that ONNX can express."""
+
+    def __init__(self, predictor: Predictor, threshold: float | None) -> None:
+        super().__init__()
+        self.predictor, self.threshold = predictor, threshold
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        probabilities, novelty = self.predictor.answers(resize_by_products(images, self.predictor.image_size))
+        return (probabilities,) if self.threshold is None else (probabilities, novelty, novelty > self.threshold)
+
+
+def export_onnx(predictor: Predictor, path: Path, *, unknown: bool = False) -> None:
+    """Input ``images``: uint8, images × height × width × 3, of any size. Output ``probabilities``.
+
+    With ``unknown`` it has the outputs ``novelty`` and ``unknown`` too.
+    """
+    exported = Exported(predictor, predictor.threshold if unknown else None).eval()
+    require_extra("onnxscript", "onnx")
+    example = torch.zeros(2, predictor.image_size + 3, predictor.image_size + 5, 3, dtype=torch.uint8)
+    for logger in ("torch.onnx", "onnxscript"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = torch.onnx.export(
+                exported,
+                (example,),
+                input_names=["images"],
+                output_names=["probabilities", "novelty", "unknown"][: 3 if unknown else 1],
+                dynamic_shapes=[{0: "images", 1: "height", 2: "width"}],
+                opset_version=18,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(f"torch cannot write this backbone (model.name) as ONNX: {cause[:300]}") from None
+    assert program
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # Stack traces, with the paths of the exporting machine.
+    model.metadata_props.add(key="classes", value=json.dumps(predictor.classes, ensure_ascii=False))
+    model.metadata_props.add(key="image_size", value=str(predictor.image_size))
+    write_atomically(path, model.SerializeToString())

@@ -1,0 +1,1 @@
+"""The step loop, and the devices and seeds that it runs on."""

@@ -1,0 +1,1 @@
+"""What stands between a site's images and the server: its policy, noise, masks and audit log."""

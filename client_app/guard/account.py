@@ -1,0 +1,66 @@
+"""A site's account of what its images have cost in privacy, over all tasks and runs."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from can_flower.data.tasks import Cell
+from can_flower.messages import Bundle
+from can_flower.storage.files import BundleStore, write_atomically
+from client_app.site.learnt import HASH
+
+
+class Release(BaseModel):
+    """One noisy answer."""
+
+    run: str
+    stage: str
+    reading: str
+    """The settings that decide which class an image has, and what its hash is."""
+    cells: list[Cell]
+    """Those that were asked for, whether or not the site has any image of them."""
+    cost: float
+    variance: float = 0
+    answer: str = ""
+
+
+class Account:
+    """For each request: the release, the hashes of the images that entered it, and its answer."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.answers = folder, BundleStore(folder / "answers")
+
+    @cached_property
+    def releases(self) -> dict[str, Release]:
+        return {path.stem: Release.model_validate_json(path.read_bytes()) for path in self.folder.glob("*.json")}
+
+    def most_spent_on_a_class(self, planned: Release, exempt: list[str]) -> float:
+        """It depends on past requests alone, so a refusal tells nothing of the images.
+
+        The ``exempt`` stages of the same run do not count.
+        """
+        spent = dict.fromkeys(planned.cells, 0.0)
+        for release in self.releases.values():
+            alike = release.reading == planned.reading
+            if not (alike and release.run == planned.run and release.stage in exempt):
+                for cell in spent.keys() & set(release.cells) if alike else spent:
+                    spent[cell] += release.cost
+        return max(spent.values(), default=0)
+
+    def spent_on_images(self, hashes: np.ndarray, reading: str) -> np.ndarray:
+        """Under another reading an image cannot be known again, so such a release counts for every image."""
+        spent = np.zeros(len(hashes))
+        for name, release in self.releases.items():
+            entered = np.frombuffer((self.folder / f"{name}.hashes").read_bytes(), HASH)
+            spent += release.cost * (np.isin(hashes, entered) | (release.reading != reading))
+        return spent
+
+    def note_images(self, name: str, hashes: np.ndarray) -> None:
+        write_atomically(self.folder / f"{name}.hashes", hashes.tobytes())
+
+    def store(self, name: str, release: Release, answer: Bundle) -> None:
+        """The last write charges the images, and nothing leaves before it."""
+        release.answer = self.answers.put(answer)
+        write_atomically(self.folder / f"{name}.json", release.model_dump_json().encode())

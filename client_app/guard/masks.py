@@ -1,0 +1,81 @@
+"""A site's part in secure sums: its key, the keys that it has pinned, and the masks that it has used."""
+
+import hashlib
+import json
+import os
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from can_flower.console import say
+from can_flower.errors import RefusalError
+from can_flower.messages import FEWEST_IN_A_SUM
+from can_flower.storage.files import write_atomically, write_json
+from client_app.guard.policy import Policy
+
+
+def own_key(folder: Path) -> X25519PrivateKey:
+    """It is made at first need, in a folder that only this user can open."""
+    path = folder / "masks/private.key"
+    if not path.exists():
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        write_atomically(path, X25519PrivateKey.generate().private_bytes_raw())
+    return X25519PrivateKey.from_private_bytes(path.read_bytes())
+
+
+def public_key(folder: Path) -> str:
+    return own_key(folder).public_key().public_bytes_raw().hex()
+
+
+def fingerprint(key: str) -> str:
+    return "-".join(textwrap.wrap(hashlib.sha256(bytes.fromhex(key)).hexdigest()[:32], 4))
+
+
+def own_fingerprint(folder: Path) -> str:
+    return fingerprint(public_key(folder))
+
+
+def require_known(folder: Path, site: str, keys: dict[str, str], policy: Policy | None, *, pin: bool) -> None:
+    """The sites of a sum must be enough, and have the keys that the policy lists or that they had at first sight."""
+    if keys.get(site) != public_key(folder):
+        raise RefusalError("the server has another masking key for it than its own.")
+    if len(set(keys.values())) < max(len(keys), FEWEST_IN_A_SUM):
+        raise RefusalError(f"a secure sum needs at least {FEWEST_IN_A_SUM} sites, each with a key of its own.")
+    seen = {name: fingerprint(key) for name, key in keys.items() if name != site}
+    if policy and policy.peers:
+        for name in (name for name, each in seen.items() if policy.peers.get(name) != each.replace("-", "")):
+            raise RefusalError.by_policy("peers", f"it does not list {name} with the fingerprint {seen[name]}")
+    elif pin:
+        _pin(folder / "masks/peers.json", seen)
+
+
+def _pin(path: Path, seen: dict[str, str]) -> None:
+    pinned = json.loads(path.read_bytes()) if path.exists() else {}
+    for name in (name for name in seen if pinned.get(name, seen[name]) != seen[name]):
+        raise RefusalError(
+            f"the masking key of {name} has changed, to {seen[name]}. If {name} confirms that, list it under `peers` "
+            "in the policy, or delete the pinned keys of the state folder."
+        )
+    if new := sorted(seen.keys() - pinned.keys()):
+        write_json(path, pinned | seen)
+        say("\n".join(f"Pinned the masking key of {name}: {seen[name]}" for name in new))
+
+
+def claim_context(home: Path, total: Any, attempt: str, keys: dict[str, str], policy: Policy | None) -> bytes:
+    """What a mask is derived from, once that is on record: no mask may hide two values. ``total`` names the sum."""
+    name, sites = (hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest() for each in (total, keys))
+    path = home / "masks/used" / name[:2]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+") as record:
+        record.seek(0)
+        earlier = [line.split()[1:] for line in record if line.startswith(name)]
+        if [sites, attempt] in earlier:
+            raise RefusalError("the server asks for a mask that it has used before.")
+        if policy and not policy.second_attempts and any(each[:1] != [sites] for each in earlier):
+            raise RefusalError.by_policy("second_attempts", "it has given this sum already, with other sites")
+        record.write(f"\n{name} {sites} {attempt}")  # The line starts afresh, even after one that a crash cut short.
+        record.flush()
+        os.fsync(record.fileno())
+    return f"can-flower secure sum {name} {sites} {attempt}".encode()

@@ -1,0 +1,82 @@
+"""What a site lets the server ask for: a file at the site, which no message can change."""
+
+import textwrap
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from can_flower.config import Count, Delta, Epsilon, Section, yaml_text
+from can_flower.errors import InputError, suggestion
+
+REBUILD_NO_IMAGE = (
+    *("can", "can-plus", "closed-form", "finetune", "joint", "ewc", "lwf", "fot", "cfed", "target", "lander", "mfcl"),
+    *("af-fcl", "cache", "re-fed", "sr-fdil", "fedweit", "pfeddil"),
+)
+BUILT_IN = (*REBUILD_NO_IMAGE, "dddr", "fedcil", "glfc")
+
+TEMPLATE = f"""\
+# What this site lets the server ask for. It is read for every message, so a change needs no restart.
+
+# The methods that may run. dddr, fedcil and glfc are left out, since they let images or their likeness be rebuilt.
+# List a method of your own as the server names it: package.module:METHOD or /FOLDER/FILE.py:METHOD.
+methods: [
+{textwrap.fill(", ".join(REBUILD_NO_IMAGE), 118, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)}
+]
+
+# Whether this site's own weights may leave unmasked.
+individual_models: true
+
+# The lowest method.minimum_count that the server may ask for: the fewest images behind a class's sum of features.
+minimum_count: 5
+
+# Whether every sum must be masked. Runs then need federation.secure_sums=true.
+secure_sums: false
+
+# Whether a masked sum may be repeated over other sites, as it must be when a site is lost.
+# A server that obtains both sums learns their difference.
+second_attempts: true
+
+# The sites with which sums may be masked, as NAME: FINGERPRINT. `can-flower join` prints a site's fingerprint.
+# With null, a site's key is trusted when it is first seen.
+peers: null
+
+# If set, only runs with privacy.epsilon, and this much for an image over all tasks and runs, at this delta.
+epsilon: null
+delta: 0.00001
+"""
+
+
+def _method(name: str) -> str:
+    place = name.rpartition(":")[0]
+    if not place and name not in BUILT_IN:
+        raise ValueError(f"there is no method {name!r}.{suggestion(name, BUILT_IN)}")
+    if place.endswith(".py") and not Path(place).is_absolute():
+        raise ValueError(f"{place} must be an absolute path.")
+    return name
+
+
+def _fingerprint(text: str) -> str:
+    digits = text.lower().translate(str.maketrans("", "", "-: "))
+    if len(digits) != 32 or set(digits) - set("0123456789abcdef"):
+        raise ValueError(f"{text!r} is not a fingerprint, which has 32 hexadecimal digits.")
+    return digits
+
+
+class Policy(Section):
+    methods: tuple[Annotated[str, AfterValidator(_method)], ...] = REBUILD_NO_IMAGE
+    individual_models: bool = True
+    minimum_count: Count = 5
+    secure_sums: bool = False
+    second_attempts: bool = True
+    peers: Annotated[dict[str, Annotated[str, AfterValidator(_fingerprint)]], Field(min_length=1)] | None = None
+    epsilon: Epsilon | None = None
+    delta: Delta = 1e-5
+
+
+def read_policy(path: Path) -> Policy:
+    values = yaml_text.read_mapping(path)
+    try:
+        return Policy.parse(values)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Answers to the exchanges that need no method's learner."""

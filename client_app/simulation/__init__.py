@@ -1,0 +1,1 @@
+"""What only simulated sites do."""

@@ -1,0 +1,85 @@
+"""How a simulated site misbehaves, by the settings ``bad_sites``. A deployed site has dropped those on arrival."""
+
+from dataclasses import replace
+
+import torch
+
+from can_flower.config import Settings
+from can_flower.data.images import ImageSet
+from can_flower.data.tasks import Task
+from can_flower.head import gaussian
+from can_flower.head.exchanges import Moments
+from can_flower.head.triangles import add_product, diagonal
+from can_flower.messages import ANSWER, EVERY_ROUND, LOCAL_MODEL, Bundle, Payload, Tensors
+from can_flower.messages.envelope import Envelope
+from can_flower.training import seeds
+
+FACTORS = {"flipped": -1, "scaled": 100, "inflated": 1000, "shifted": 0.5}
+"""The kinds that alter a reply, and by how much unless ``bad_sites.factor`` says."""
+
+
+def mislabelled(images: ImageSet, settings: Settings, task: Task, site: str | None) -> ImageSet:
+    """A task's training images as this site has them."""
+    kind, labels = settings.bad_sites.kind_of(site), images.labels
+    if kind == "shuffled":
+        random = seeds.generator(torch.device("cpu"), settings.seed, task.index, str(site), "shuffled")
+        return replace(images, labels=labels[torch.randperm(len(labels), generator=random).to(labels.device)])
+    if kind == "swapped":
+        counts = images.class_counts(len(task.names)).tolist()
+        names = settings.bad_sites.classes or sorted(task.history[-1], key=lambda name: -counts[task.labels[name]])[:2]
+        if len(pair := [task.labels[name] for name in names if name in task.history[-1]]) == 2:
+            return replace(
+                images, labels=torch.where((labels == pair[0]) | (labels == pair[1]), sum(pair) - labels, labels)
+            )
+    return images
+
+
+def tampered(reply: Payload, request: Payload, envelope: Envelope) -> Payload:
+    """The reply as this site sends it. It answers the defence's check of labels truly, as a hostile site would."""
+    bad = envelope.settings.bad_sites
+    if (kind := bad.kind_of(envelope.site)) not in FACTORS:
+        return reply
+    factor = bad.factor or FACTORS[kind]
+    if envelope.round or envelope.exchange == LOCAL_MODEL:
+        if kind == "inflated":
+            return reply | Payload({"examples": max(1, round(factor * reply.values["examples"]))})
+        trained = [name for name in EVERY_ROUND if name in reply.bundles]
+        return reply | Payload(
+            bundles={name: _weights(reply.bundles[name], request.bundles[name], kind, factor) for name in trained}
+        )
+    if envelope.exchange == Moments.terms.name:
+        return Payload(bundles={ANSWER: Bundle.of(altered_sums(reply.bundles[ANSWER].tensors(), kind, factor))})
+    if kind == "scaled" and envelope.exchange in ("expertise", "profile"):
+        ((name, figures),) = reply.bundles[ANSWER].tensors().items()
+        scaled = (factor * figures).clamp(max=1) if name == "scores" else (factor * figures).clamp(min=1)
+        return Payload(bundles={ANSWER: Bundle.of({name: scaled})})
+    return reply
+
+
+def _weights(trained: Bundle, received: Bundle, kind: str, factor: float) -> Bundle:
+    """A shift lowers every weight by a share of its own change, which stands in for the spread between sites."""
+    weights, before = trained.tensors(), received.tensors()
+    for name, tensor in weights.items():
+        if tensor.is_floating_point() and not (kind == "shifted" and name.endswith("running_var")):
+            change = tensor - before[name]
+            weights[name] = tensor - factor * change.abs() if kind == "shifted" else before[name] + factor * change
+    return Bundle.of(weights)
+
+
+def altered_sums(moments: Tensors, kind: str, factor: float) -> Tensors:
+    if kind == "shifted":
+        return _shifted(moments, factor)
+    return {name: each if name == "counts" and kind != "inflated" else factor * each for name, each in moments.items()}
+
+
+def _shifted(moments: gaussian.Moments, factor: float) -> gaussian.Moments:
+    """As if every feature of every image were lower by ``factor`` standard deviations."""
+    count, total = moments["counts"].sum().clamp(min=1), moments["sums"].sum(0)
+    variances = diagonal(moments["second"]) / count - (total / count).square()
+    shift = -factor * variances.clamp(min=0).sqrt()
+    halfway = total + count * shift / 2
+    add_product(moments["second"], torch.stack([shift, halfway]), torch.stack([halfway, shift]))
+    moments["sums"] += moments["counts"].outer(shift)
+    if "cross" in moments:
+        moments["cross"] += moments["old_sum"].outer(shift)
+    return moments

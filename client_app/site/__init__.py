@@ -1,0 +1,1 @@
+"""A site's node config, images and stored state."""

@@ -1,0 +1,97 @@
+"""``classes``: rename, merge and drop."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from can_flower.config import normal_name
+from can_flower.console import printable, say, warn
+from can_flower.data.tasks import registry
+from can_flower.errors import InputError
+from can_flower.head import gaussian
+from can_flower.messages import Bundle, Payload
+from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_model
+from server_app.editing import names
+from server_app.editing.mend import CALIBRATION, head_state, mending, note, store, store_head
+from server_app.runs.directory import RunDirectory
+from server_app.runs.transactions import files_of
+from strategies.heads.gaussian import is_share, pooled_shares
+
+
+def rename(path: Path, old: str, new: str) -> None:
+    with mending(path) as run:
+        old, new = names.find_class(run, old), normal_name(new)
+        _require_free(run, old, new)
+        earlier_owner = run.manifest.aliases.get(new, old)
+        models = {}
+        for file in (MODEL_FILE, *(name for name in files_of(path, ["tasks"]) if name.endswith(MODEL_FILE))):
+            description, weights = read_model(path / file)
+            if old in description["classes"] and new not in description["classes"]:
+                description["classes"] = [new if name == old else name for name in description["classes"]]
+                models[file] = model_bytes(description, weights)
+        names.name_labels(run, {old: new})
+        names.redirect_folders(run.manifest, {old: new})
+        note(run, "rename", classes=[old, new])
+        store(run, models)
+    say(f"{old!r} is now {new!r}. Images under either name will find it.")
+    if earlier_owner != old:
+        warn(f"Images under {new!r} no longer find {earlier_owner!r}. Rename any folder that still means that class.")
+
+
+def merge(path: Path, name: str, others: Sequence[str], backbone: str | None = None) -> None:
+    with mending(path) as run:
+        group = [names.find_class(run, each) for each in (name, *others)]
+        if len(set(group)) < len(group):
+            raise InputError(f"merge needs different classes, and has {max(group, key=group.count)!r} twice.")
+        (name, *others), state, tasks = group, head_state(run), run.manifest.tasks
+        # The label that came first goes on, so that every task with one of the classes can have it.
+        first, *rest = sorted(group, key=lambda each: [each in task for task in tasks].index(True))
+        kept, *folded = map(registry(tasks).index, (first, *rest))
+        _change_gaussians(state, partial(gaussian.fold, into=kept, others=folded))
+        retired = names.retire(run, rest, "merged")
+        names.name_labels(run, {first: name} | retired, dict.fromkeys(rest, name))
+        names.redirect_folders(run.manifest, dict.fromkeys(others, name))
+        note(run, "merge", classes=group, accuracy_before=run.checkpoint.overall_accuracy[-1])
+        store_head(run, state, backbone)
+    say(f"{name!r} now includes {', '.join(map(repr, others))}. Images under any of these names will find it.")
+    _say_what_stays(run, "still tell the classes apart")
+
+
+def drop(path: Path, name: str, backbone: str | None = None) -> None:
+    with mending(path) as run:
+        name, state = names.find_class(run, name), head_state(run)
+        _change_gaussians(state, partial(gaussian.without, label=registry(run.manifest.tasks).index(name)))
+        if not state.bundles["gaussians"].tensors()["counts"].any():
+            raise InputError(f"{name!r} is the only class that the model can predict, so it cannot be dropped.")
+        names.name_labels(run, names.retire(run, [name], "dropped"))
+        note(run, "drop", classes=[name], accuracy_before=run.checkpoint.overall_accuracy[-1])
+        store_head(run, state, backbone)
+    say(f"{name!r} is dropped. The covariance that all classes share keeps its scatter, and undo/ keeps all of it.")
+    _say_what_stays(run, "keep what was learnt of it")
+
+
+def _require_free(run: RunDirectory, old: str, new: str) -> None:
+    if new == old:
+        raise InputError(f"The class is named {new!r} already.")
+    if not new or new != new.strip() or new != printable(new) or "\n" in new:
+        raise InputError(f"{new!r} is empty, or has control characters or a space at one end. Choose another name.")
+    if taken := names.alike(new, [name for name in registry(run.manifest.tasks) if name != old]):
+        advice = "Choose another name." if taken in run.retired else "To make them one class, use merge."
+        raise InputError(f"The run has a class {taken!r} already. {advice}")
+
+
+def _change_gaussians(state: Payload, change: Callable[[gaussian.Gaussians], gaussian.Gaussians]) -> None:
+    """Where shares are kept, each is changed, so that a later ``withdraw`` or ``extend`` keeps the change."""
+    shares = list(filter(is_share, state.bundles))
+    for name in shares or ["gaussians"]:
+        state.bundles[name] = Bundle.of(change(gaussian.Gaussians(**state.bundles[name].tensors()))._asdict())
+    if shares:
+        state.bundles["gaussians"] = Bundle.of(pooled_shares(state)._asdict())
+
+
+def _say_what_stays(run: RunDirectory, fate: str) -> None:
+    if run.manifest.settings.method["name"] != "closed-form":
+        say(f"Only the published head has changed. The backbone and the method's state, at the sites too, {fate}.")
+    if run.checkpoint.task > 1:
+        say("The models of earlier tasks, in tasks/, stay as they were.")
+    say(CALIBRATION)

@@ -1,0 +1,47 @@
+"""``withdraw``: a ``closed-form`` model without one site's share."""
+
+from pathlib import Path
+
+from can_flower.config import PATCH_NETWORKS
+from can_flower.console import say
+from can_flower.data.tasks import registry
+from can_flower.errors import InputError, suggestion
+from can_flower.messages import Bundle
+from server_app.editing import names
+from server_app.editing.mend import CALIBRATION, head_state, mending, note, store_head
+from strategies.heads.gaussian import SHARE, is_share, pooled_shares
+
+
+def withdraw(path: Path, site: str, backbone: str | None = None) -> None:
+    with mending(path) as run:
+        sites = [name.removeprefix(SHARE) for name in run.checkpoint.bundles if is_share(name)]
+        if not sites:
+            raise InputError(
+                f"The run in {path} has not kept the sites' shares apart. "
+                "withdraw needs one that was made with method.name=closed-form and method.keep_shares=true."
+            )
+        if site not in sites:
+            raise InputError(f"The model in {path} has no share of a site {site!r}.{suggestion(site, sites)}")
+        state, classes = head_state(run), registry(run.manifest.tasks)
+        before = state.bundles["gaussians"].tensors()["counts"].tolist()
+        del state.bundles[SHARE + site]
+        if len(sites) == 1 or not (pooled := pooled_shares(state)).counts.any():
+            raise InputError(f"No other site has images in the model. To remove those of {site}, delete {path}.")
+        gaussians = pooled.padded(len(classes))
+        state.bundles["gaussians"] = Bundle.of(gaussians._asdict())
+        lost = [name for name, was, now in zip(classes, before, gaussians.counts, strict=True) if was and not now]
+        names.name_labels(run, names.retire(run, lost, "withdrawn"))
+        for stage in (stage for stage in run.manifest.stages if stage.settings.data.site_folders):
+            stage.fingerprints = {key: each for key, each in stage.fingerprints.items() if key.split("/")[0] != site}
+        note(run, "withdraw", site=site, classes=lost, accuracy_before=run.checkpoint.overall_accuracy[-1])
+        run.clear_cache()
+        store_head(run, state, backbone, withdrawn=site)
+    say(f"The share of {site} is gone. So are the models of earlier tasks and all that undo could bring back.")
+    if lost:
+        say(f"No other site had {', '.join(map(repr, lost))}, which the model no longer has.")
+    if run.manifest.settings.model.name in PATCH_NETWORKS or state.values["descriptor"].get("patches"):
+        say("The patch filters stay as the first task's sites shaped them. Only a new run removes that.")
+    say(f"{CALIBRATION} They and the earlier figures were computed with the help of {site}.")
+    say(f"Copies and exports of the model keep the share. If {site} takes part in a later extend, it gets a new one.")
+    if run.manifest.settings.data.site_folders:
+        say(f"To keep it out, move its folder out of {run.manifest.settings.data.path}.")

@@ -1,0 +1,46 @@
+"""Several runs on one page that opens offline."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from can_flower.evaluation.metrics import spread
+from can_flower.storage.files import write_atomically
+from server_app.reports import charts
+from server_app.reports.report import render
+from server_app.runs.results import figures_of
+
+Runs = Mapping[str, list[dict[str, Any]]]
+"""By label, the results of one run or of several seeds."""
+
+CURVES = {"overall_accuracy": "Accuracy on all so far (%)", "first_task_accuracy": "Accuracy on the first task (%)"}
+COLUMNS = ("final_accuracy", "average_accuracy", "forgetting", "seconds", "megabytes")
+TEMPLATE = """\
+{% for heading, pictures, rows in sections %}
+{% if heading %}<h2>{{ heading }}</h2>{% endif %}
+{% for name, picture in pictures.items() %}<img alt="{{ name }}" src="{{ picture }}">{% endfor %}
+<div class="wide"><table>
+  <tr><th>Run<th>Final accuracy<th>Average accuracy<th>Forgetting<th>Seconds<th>Traffic, MB<th>Runs
+  {% for label, (colour, _, sign), cells in rows %}
+  <tr><th><span style="color: {{ colour }}">{{ sign }}</span> <bdi>{{ label }}</bdi>
+    {% for cell in cells %}<td>{{ cell or "n/a" }}{% endfor %}
+  {% endfor %}
+</table></div>
+{% endfor %}
+</html>
+"""
+
+
+def write_comparison(path: Path, title: str, sections: Mapping[str, Runs]) -> None:
+    shown = [(heading, *_section(runs)) for heading, runs in sections.items() if runs]
+    write_atomically(path, render(TEMPLATE, name=title, sections=shown), durable=False)
+
+
+def _section(runs: Runs) -> tuple[dict[str, str], list[tuple[Any, ...]]]:
+    """Its charts, and for each label a row."""
+    groups = [list(map(figures_of, each)) for each in runs.values()]
+    curves = {name: [[run[key] for run in each] for each in groups] for key, name in CURVES.items()}
+    cells = [[*(spread([run[key] for run in each]) for key in COLUMNS), len(each)] for each in groups]
+    rows = [(label, charts.style_of(index), cells[index]) for index, label in enumerate(runs)]
+    scored = any(figure is not None for each in groups for run in each for figure in run["first_task_accuracy"])
+    return {name: charts.comparison_chart(name, each) for name, each in curves.items() if scored}, rows

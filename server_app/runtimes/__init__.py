@@ -1,0 +1,1 @@
+"""Where the sites run: in this process, on Ray, or on their own hosts."""

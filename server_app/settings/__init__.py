@@ -1,0 +1,1 @@
+"""Reading a run's settings from presets, files and overrides."""

@@ -1,0 +1,178 @@
+"""From a preset or a file, and ``key=value`` overrides, to checked settings."""
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import configs
+from can_flower.config import HUGGING_FACE, Settings, is_own_backbone, yaml_text
+from can_flower.errors import InputError, suggestion
+from server_app.methods import METHODS, check_options, find_method
+from server_app.settings.lateness import check_lateness
+from server_app.settings.protection import protected
+
+PRESETS = {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yaml"))}
+PATH_KEYS = ("data.path", "data.public", "model.weights")
+DEEPEST_BASE = 8
+BY_METHOD = "by_method"
+OPERATIONAL = (
+    *("federation.deadline", "federation.quorum", "federation.wait", "data.path", "data.source"),
+    *("training.device", "training.threads", "data.resident_megabytes", "report.html", "report.tensorboard"),
+)
+"""The keys that say how and where a run works, and not what it learns."""
+
+Layer = dict[str, Any]
+"""Settings from one place, by dotted key."""
+
+
+def load_settings(config: str, overrides: Sequence[str] = (), directory: Path | None = None) -> Settings:
+    """Relative paths are taken from ``directory``. Without one they are refused."""
+    return build([*read_layers(config, directory), parse_overrides(overrides, directory)])
+
+
+def read_layers(config: str, directory: Path | None, depth: int = 0) -> list[Layer]:
+    """A file's settings, after those of the ``base`` that it names."""
+    path = PRESETS.get(config) or absolute(config, directory, "The settings file")
+    if not path.exists():
+        raise InputError(f"{config!r} is neither a file nor a preset.{suggestion(config, PRESETS)}")
+    if depth > DEEPEST_BASE:
+        raise InputError(f"{path}: base leads in a circle.")
+    values, home = yaml_text.read_mapping(path), Path.cwd() if config in PRESETS else path.parent
+    by_method = values.pop(BY_METHOD, None) or {}
+    if not (isinstance(by_method, dict) and all(isinstance(each, dict) for each in by_method.values())):
+        raise InputError(f"{path}: {BY_METHOD} must have a group of settings for each method's name.")
+    for name in by_method.keys() - METHODS.keys():
+        raise InputError(f"{path}: {BY_METHOD} names {name!r}, which is no method.{suggestion(str(name), METHODS)}")
+    layer = flatten(values, str(path))
+    base = layer.pop("base", None)
+    below = read_layers(str(base), path.parent, depth + 1) if base else []
+    if by_method:
+        layer[BY_METHOD] = {name: anchor(flatten(each, str(path)), home) for name, each in by_method.items()}
+    return [*below, anchor(layer, home)]
+
+
+def parse_overrides(overrides: Sequence[str], directory: Path | None) -> Layer:
+    layer: Layer = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise InputError(f"Expected key=value, not {override!r}.")
+        if not text.strip():
+            raise InputError(f"{key} has no value. For none, write {key}=null.")
+        verbatim = key in (*PATH_KEYS, "method.name") and text != "null"
+        verbatim |= key == "model.name" and is_own_backbone(text)
+        added = flatten({key: text if verbatim else yaml_text.parse(text, key)}, key)
+        if twice := layer.keys() & added.keys():
+            raise InputError(f"{min(twice)} is given twice.")
+        layer |= added
+    return anchor(layer, directory)
+
+
+def flatten(values: Mapping[Any, Any], origin: str, prefix: str = "") -> Layer:
+    if prefix.count(".") > 3:
+        raise InputError(f"{origin}: unknown setting {prefix[:-1]!r}.")
+    layer: Layer = {}
+    for key, value in values.items():
+        added = flatten(value, origin, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        if twice := layer.keys() & added.keys():
+            raise InputError(f"{origin}: {min(twice)} is given twice.")
+        layer |= added
+        if len(layer) > 1000:
+            raise InputError(f"{origin} has more keys than there are settings.")
+    return layer
+
+
+def absolute(text: str, directory: Path | None, what: str) -> Path:
+    path = Path(os.path.expanduser(text))  # noqa: PTH111, since Path's version raises for an unknown ~user
+    if not (path.is_absolute() or directory):
+        raise InputError(f"{what} must be an absolute path here, not {text!r}.")
+    return ((directory or Path()) / path).resolve()
+
+
+def require_text(path: str, what: str) -> None:
+    """A run writes these paths into its files and messages."""
+    if any("\ud800" <= character <= "\udfff" for character in path):
+        raise InputError(f"{what}: a name in {path} is not UTF-8. Rename it.")
+
+
+def anchor(layer: Layer, directory: Path | None) -> Layer:
+    """Make a layer's paths absolute, and let a path without a source choose one."""
+    paths = [key for key in PATH_KEYS if isinstance(layer.get(key), str)]
+    layer = layer | {key: str(absolute(layer[key], directory, key)) for key in paths}
+    for key in paths:
+        require_text(layer[key], key)
+    for key in ("method.name", "model.name"):
+        place, _, name = str(layer.get(key)).rpartition(":")
+        if place.endswith(".py"):
+            layer[key] = f"{absolute(place, directory, key)}:{name}"
+    if isinstance(path := layer.get("data.path"), str):
+        layer.setdefault("data.source", source_of(Path(path)))
+    return layer
+
+
+def source_of(path: Path) -> str:
+    for folder, source in [("cifar-10-batches-py", "cifar10"), ("cifar-100-python", "cifar100")]:
+        if (path / folder).is_dir():
+            return source
+    return "npz" if path.suffix.lower() == ".npz" else "folders"
+
+
+def build(layers: Sequence[Layer]) -> Settings:
+    """Lay each layer over those before it, and check the result."""
+    names = list(accumulate(layers, lambda name, layer: layer.get("method.name", name), initial="can"))
+    merged: Layer = {"method.name": "can"}
+    for name, layer in zip(names[1:], layers, strict=True):
+        # A later layer that switches the method takes over only the options that its method has.
+        foreign = _option_keys(name) - _option_keys(names[-1]) if name != names[-1] else set()
+        merged = {key: value for key, value in merged.items() if not _outdated(key, layer)}
+        merged |= {key: value for key, value in layer.items() if key not in foreign}
+        if isinstance(merged.get(BY_METHOD), dict):
+            merged |= merged.pop(BY_METHOD).get(str(names[-1]), {})
+    nested: dict[str, Any] = {}
+    for key, value in sorted((_backbone_defaults(merged) | merged).items()):
+        *groups, last = key.split(".")
+        place = nested
+        for group in groups:
+            place = place.setdefault(group, {})
+            if not isinstance(place, dict):
+                raise InputError(f"{group} is a group of settings, such as {key}; it takes no value of its own.")
+        place[last] = value
+    settings = Settings.parse(nested)
+    settings = settings.model_copy(update={"method": check_options(settings.method)})
+    check_lateness(settings)
+    return protected(find_method(settings.method["name"]).strategy_class.adapt_settings(settings))
+
+
+def _backbone_defaults(layer: Layer) -> Layer:
+    """Few networks of these kinds have stages, and a ``view`` in a user's network fails on channels-last maps."""
+    name = str(layer.get("model.name"))
+    defaults: Layer = {"training.channels_last": False} if is_own_backbone(name) else {}
+    if (defaults or name.startswith(HUGGING_FACE)) and "method.descriptor" in _option_keys(layer["method.name"]):
+        defaults["method.descriptor"] = "features"
+    return defaults
+
+
+def _option_keys(name: object) -> set[str]:
+    return set(find_method(name).options.dotted_keys("method."))
+
+
+def _outdated(key: str, layer: Layer) -> bool:
+    """Whether a layer's choice makes a key of the layers below it meaningless."""
+    if key in ("tasks.count", "tasks.classes"):
+        by_domain = layer.get("tasks.domains") or str(layer.get("data.domains")).lower() in ("true", "yes", "on", "1")
+        return bool(layer.get("tasks.count") or layer.get("tasks.classes") or by_domain)
+    return key == "data.path" and layer.get("data.source") == "digits"
+
+
+def as_layer(settings: Settings) -> Layer:
+    return flatten(settings.model_dump(mode="json"), "the run's settings")
+
+
+def changes(before: Settings, after: Settings) -> list[str]:
+    """The keys whose values differ, with the method's name first. ``after`` need not have ``model.published`` yet."""
+    if not after.model.published:
+        before = before.model_copy(update={"model": before.model.model_copy(update={"published": None})})
+    old, new = as_layer(build([as_layer(before)])), as_layer(after)
+    return sorted((key for key in old | new if old.get(key) != new.get(key)), key=lambda key: key != "method.name")

@@ -1,0 +1,1 @@
+"""Planning a stage of a run, training it, and evaluating its model."""

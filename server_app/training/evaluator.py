@@ -1,0 +1,157 @@
+"""The only code of a run that opens test images."""
+
+from collections.abc import Container, Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from can_flower.config import DataSettings
+from can_flower.console import warn
+from can_flower.data import sources
+from can_flower.data.collection import Collection
+from can_flower.data.images import ImageSet
+from can_flower.data.site_folders import site_folders
+from can_flower.data.tasks import Cell, Task
+from can_flower.errors import InputError
+from can_flower.evaluation import judgement, metrics, scoring
+from can_flower.messages import Bundle, Payload
+from can_flower.messages.scores import Hits
+from can_flower.models.classifier import Classifier, freeze
+from can_flower.models.predictor import Predictor
+from can_flower.training.compute import Compute
+from can_flower.training.loop import outputs
+from server_app.runs.directory import RunDirectory
+from strategies.federation.sites import Sites
+
+DEPLOYED_HOLDOUT = 0.1
+SHARED = ""
+"""Stands for the site of test images that are no one site's."""
+
+
+class Outcome(NamedTuple):
+    tally: Tensor
+    """As ``scoring.Scores`` has it."""
+    checksums: list[int]
+    by_site: dict[str, Tensor]
+    """The tally of each site that has images of its own."""
+    evaluation: dict[str, Any] | None
+
+
+def scores_of(
+    totals: Tensor, emptied: Container[int] = ()
+) -> tuple[list[float | None], float | None, float | None, float | None]:
+    """Accuracy by task, overall, in the top k, and given the task.
+
+    The last three need images of every task, except those that mends have ``emptied`` of classes.
+    """
+    (counts, correct, in_top_k, in_task), tasks = totals.tolist(), totals.shape[1] - 1
+    by_task = [metrics.accuracy(correct, counts, [index]) for index in range(tasks)]
+    if any(figure is None and index not in emptied for index, figure in enumerate(by_task)):
+        return by_task, None, None, None
+    overall, top_k = (metrics.accuracy(hits, counts, [tasks]) for hits in (correct, in_top_k))
+    return by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks))
+
+
+def accuracy_of(tally: Tensor) -> float | None:
+    """On whatever images there are."""
+    return metrics.accuracy(tally[1].tolist(), tally[0].tolist(), [-1])
+
+
+class Evaluator:
+    """Scores on the server's test images, or has the sites score the share that they hold out."""
+
+    def __init__(self, run: RunDirectory, compute: Compute) -> None:
+        self.data, self.compute = run.manifest.settings.data, compute
+        self.top_k = run.manifest.settings.report.top_k
+        self.tests: dict[str, dict[Cell, Collection]] = {}
+        """For each site, the newest collection that has images of each cell."""
+        self._backbone = ""
+        self._described: dict[str, dict[Cell, scoring.Described]] = {}
+        if self.data.holdout:
+            return
+        seen = []
+        for index, stage in reversed(list(enumerate(run.manifest.stages))):
+            if stage.place not in seen:
+                seen.append(stage.place)
+                try:
+                    self._open(stage.settings.data, run, index)
+                except InputError as error:
+                    if len(seen) == 1:
+                        raise
+                    warn(f"Earlier tasks are scored only where other test images exist: {error}")
+
+    def _open(self, data: DataSettings, run: RunDirectory, stage: int) -> None:
+        for site, own in (site_folders(data) if data.site_folders else {SHARED: data}).items():
+            if not (collection := sources.load(own, "test", run.cache / f"test-{stage}" / site)):
+                continue
+            for note in (*(f"skipped {note}" for note in collection.notes), *collection.warnings):
+                warn(note)
+            if len(collection.labels):
+                collection = collection.renamed(run.manifest.aliases)
+                self.tests[site] = dict.fromkeys(collection.cells, collection) | self.tests.get(site, {})
+
+    @property
+    def classes(self) -> list[str]:
+        return [name for cells in self.tests.values() for _, name in cells]
+
+    def holdout(self, *, simulated: bool) -> float:
+        """The share that sites keep back. Unless the settings say, deployed sites do if the server has no tests."""
+        if self.data.holdout is not None:
+            return self.data.holdout
+        return 0 if simulated or self.tests else DEPLOYED_HOLDOUT
+
+    def source(self, sites: Sites) -> str | None:
+        return "held-out" if self.holdout(simulated=sites.roster.simulated) else "test" if self.tests else None
+
+    def outcome(self, model: Classifier, task: Task, sites: Sites) -> Outcome:
+        return self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
+
+    def accuracy_alone(self, predictor: Predictor, task: Task, site: str) -> float | None:
+        """Of a model that may lack some of the task's classes, on the site's test images or else the shared ones."""
+        model, right, images = freeze(predictor.model, self.compute), 0, 0
+        labels = {name: label for label, name in enumerate(predictor.classes)}
+        for (_, name), part in self._images(site if site in self.tests else SHARED, chain(*task.cells)):
+            right += int((outputs(model, part).argmax(1) == labels.get(name, -1)).sum())
+            images += len(part)
+        return 100 * right / images if images else None
+
+    def _images(self, site: str, cells: Iterable[Cell]) -> Iterator[tuple[Cell, ImageSet]]:
+        """Each cell once, and one at a time, since a GPU gets a copy of its images."""
+        for cell in dict.fromkeys(cells):
+            if newest := self.tests.get(site, {}).get(cell):
+                yield cell, newest.select(newest.cells[cell], newest.labels, self.data, self.compute)
+
+    def _test(self, model: Classifier, task: Task) -> Outcome:
+        """Features are kept for as long as the backbone stays the same, which a frozen one does."""
+        if (digest := Bundle.of(model.backbone.state_dict()).digest) != self._backbone:
+            self._backbone, self._described = digest, {}
+        frozen, scores = freeze(model, self.compute), {}
+        for site in self.tests:
+            described = self._described.setdefault(site, {})
+            for cell, images in self._images(site, (cell for cell in chain(*task.cells) if cell not in described)):
+                described[cell] = scoring.describe(frozen, images)
+            scores[site] = scoring.score(described, frozen.head, frozen.probabilities, task, self.top_k)
+        if not scores:
+            return _nothing(task)
+        tallies, checksums, verdicts = zip(*scores.values(), strict=True)
+        by_site = {site: each.tally for site, each in scores.items() if site != SHARED}
+        evaluation = judgement.summary(judgement.joined(verdicts), task.names)
+        return Outcome(torch.stack(tallies).sum(0), torch.stack(checksums).sum(0).tolist(), by_site, evaluation)
+
+    def _ask(self, model: Classifier, task: Task, sites: Sites) -> Outcome:
+        sites.roster.refresh()
+        asked = dict.fromkeys(sites.roster.nodes, Payload())
+        totals, by_site = sites.total_and_each(Hits.about(model, task), "tally", asked)
+        if not totals:
+            return _nothing(task)
+        evaluation = judgement.summary_of_sums(totals, task.names) if "confusion" in totals else None
+        # The shares of one source hold out images in common, so none are a site's own.
+        return Outcome(
+            totals["tally"], totals["checksums"].tolist(), {} if sites.roster.shares else by_site, evaluation
+        )
+
+
+def _nothing(task: Task) -> Outcome:
+    return Outcome(torch.zeros(4, task.index + 2, dtype=torch.long), [0] * (task.index + 1), {}, None)

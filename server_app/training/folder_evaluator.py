@@ -1,0 +1,72 @@
+"""Judging a stored model on any labelled images. With the evaluator, it is the only code that opens test images."""
+
+import difflib
+import tempfile
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from can_flower.config import DataSettings
+from can_flower.console import track, warn
+from can_flower.data import sources
+from can_flower.data.collection import Collection
+from can_flower.errors import InputError
+from can_flower.evaluation import judgement
+from can_flower.models.predictor import BATCH_SIZE, Predictor
+from server_app.settings.reading import source_of
+
+PIXELS_AT_ONCE = 2**22
+MOST_NAMED = 20
+
+
+def judge_folder(predictor: Predictor, path: Path, aliases: Mapping[str, str], *, domains: bool) -> dict[str, Any]:
+    """The judgement's summary, with the classes that the model lacks and the files that were skipped."""
+    if not path.exists():
+        raise InputError(f"There is no {path}.")
+    preprocessing = {"image_size": predictor.image_size, "bits": predictor.bits}
+    data = DataSettings.parse({"source": source_of(path), "path": path, "domains": domains} | preprocessing, "data.")
+    labels = {name: label for label, name in enumerate(predictor.classes)}
+    with tempfile.TemporaryDirectory(prefix="can-flower-") as cache:
+        images = sources.labelled(data, Path(cache))
+        images = images.renamed(_as_the_model_has_them(images.names, predictor.classes, aliases))
+        for warning in (*images.warnings, *(f"skipped {note}" for note in images.notes)):
+            warn(warning)
+        unknown = {name: count for name, count in images.counts().items() if name not in labels}
+        if sum(unknown.values()) == len(images.labels):
+            advice = "" if domains or not path.is_dir() else " For folders of <domain>/<class>/, add --domains."
+            known = ", ".join(map(repr, predictor.classes[:MOST_NAMED])) + ", …" * (len(labels) > MOST_NAMED)
+            found = describe_unknown(unknown, predictor.classes)
+            raise InputError(f"The model has none of the classes in {path}: {found}. It has {known}.{advice}")
+        summary = judgement.summary(_verdicts(predictor, images, images.relabel(labels)), predictor.classes)
+    return summary | {"unknown_classes": unknown, "skipped": list(images.notes)}
+
+
+def describe_unknown(unknown: Mapping[str, int], classes: Sequence[str]) -> str:
+    """The first few, each with its images and with any class that is spelt much like it."""
+    folded, parts = {name.casefold(): name for name in classes}, []
+    for name, count in islice(unknown.items(), MOST_NAMED):
+        near = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.75)
+        hint = f"; is it {folded[near[0]]!r}?" if near else ""
+        parts.append(f"{name!r} ({count:,} image{'s' * (count > 1)}{hint})")
+    return ", ".join(parts) + (f" and {len(unknown) - MOST_NAMED:,} more" if len(unknown) > MOST_NAMED else "")
+
+
+def _as_the_model_has_them(names: Sequence[str], classes: Sequence[str], aliases: Mapping[str, str]) -> dict[str, str]:
+    """Either side may have the older name: the model of an earlier task can date from before a renaming."""
+    own = {aliases.get(name, name): name for name in classes} | {name: name for name in classes}
+    return {name: own.get(name, own.get(aliases.get(name, name), name)) for name in names}
+
+
+@torch.no_grad()
+def _verdicts(predictor: Predictor, images: Collection, labels: np.ndarray) -> judgement.Verdicts:
+    rows, size = np.flatnonzero(labels >= 0), min(BATCH_SIZE, PIXELS_AT_ONCE // predictor.image_size**2)
+    batches = []
+    for start in track(range(0, len(rows), size), f"Scoring {len(rows):,} images"):
+        batch = rows[start : start + size]
+        probabilities = predictor(torch.from_numpy(images.pixels[batch]))
+        batches.append(judgement.judge(torch.from_numpy(labels[batch]), probabilities))
+    return judgement.joined(batches)

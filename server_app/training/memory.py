@@ -1,0 +1,115 @@
+"""What a run needs of memory: to refuse at once one that the machine cannot hold, and to share out a GPU.
+
+A refusal rests on lower bounds, so a run that would fit is never refused, and one that passes may still not fit.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from can_flower.config import Settings
+from can_flower.data.resources import amount, memory_limit
+from can_flower.data.tasks import Cell
+from can_flower.errors import InputError
+from can_flower.head import gaussian
+from can_flower.head.triangles import triangle_size
+from can_flower.messages.envelope import Description
+from can_flower.models.backbones import FROM_SCRATCH, Backbone
+from can_flower.models.classifier import Classifier
+from can_flower.models.descriptor import Descriptor, DescriptorOptions
+from can_flower.training.compute import Compute
+from server_app.methods import find_method
+
+PROBED_SIDE = 32
+CONTEXT_BYTES, INFERENCE_BYTES = 2**30, 2**31
+"""Allowances for what CUDA and its libraries take in each process, and for a batch of inference."""
+
+
+def require_memory(settings: Settings, model: Classifier, *, images: int = 0, tasks: int = 1) -> None:
+    """``images`` is the most that one site on this machine trains on in a task, which caps its batches."""
+    limit, learns = memory_limit(), _learns(settings, model)
+    with torch.random.fork_rng(devices=[]):
+        width = head_width(settings, model) if settings.method.get("head") == "gaussian" else 0
+        batch = min(images, settings.training.batch_size)
+        training = batch * training_bytes(settings) if batch and learns else 0
+    beyond = f"and the limit of this machine's memory is {amount(limit)}"
+    if (head := head_bytes(width, drift=learns and tasks > 1)) > limit:
+        remedy = "Set method.random_features to fewer, or choose a narrower model.name"
+        raise InputError(f"A Gaussian head on {width:,} features needs at least {amount(head)}, {beyond}. {remedy}.")
+    if training > limit:
+        raise InputError(
+            f"Training {settings.model.name} on {batch} images at once, at data.image_size={settings.data.image_size}, "
+            f"needs at least {amount(training)}, {beyond}. Lower data.image_size or training.batch_size."
+        )
+
+
+def most_images(sites: Iterable[Description], tasks: Sequence[Sequence[Cell]]) -> int:
+    """The most images that one of the sites has for one of the tasks."""
+    held = [site.domains or {"": site.counts} for site in sites]
+    totals = (sum(site.get(domain, {}).get(name, 0) for domain, name in cells) for site in held for cells in tasks)
+    return max(totals, default=0)
+
+
+def head_width(settings: Settings, model: Classifier) -> int:
+    """Without building the random projection, which may itself be too large."""
+    options = DescriptorOptions.pick(settings.method)
+    backbone, size = cast(Backbone, model.backbone), settings.data.image_size
+    own = Descriptor(backbone, DescriptorOptions(descriptor=options.descriptor), size).width
+    patches = Descriptor(backbone, DescriptorOptions(patches=options.patches), size).width - backbone.width
+    return (options.random_features or own) + patches
+
+
+def head_bytes(width: int, *, drift: bool) -> int:
+    """The server holds the second moment, the scatter and its stored copy, and solves in a square of two triangles.
+
+    To follow a backbone that learns through several tasks, it holds six squares in float64 and four triangles.
+    """
+    triangle = triangle_size(width) * gaussian.moment_type("second", width).itemsize
+    return 6 * 8 * width**2 + 4 * triangle if drift else 5 * triangle
+
+
+def training_bytes(settings: Settings) -> int:
+    """What one image leaves in main memory for the backward pass of one of our networks, scaled from a small one."""
+    compute = Compute.choose(settings.training)
+    if settings.model.name not in FROM_SCRATCH or compute.device.type != "cpu" or settings.training.compile:
+        return 0
+    images = torch.zeros(2, 3, PROBED_SIDE, PROBED_SIDE)  # BatchNorm needs two where a map is one place.
+    kept = _kept_for_backward(FROM_SCRATCH[settings.model.name](PROBED_SIDE), images)
+    numbers = sum(each.numel() for each in kept if each.ndim == 4) * settings.data.image_size**2 // (2 * PROBED_SIDE**2)
+    return numbers * (2 if compute.bfloat16 else 4)
+
+
+def site_gpu_bytes(settings: Settings, model: Classifier) -> int:
+    """A generous guess at what a site's process takes of a GPU.
+
+    It has six copies of the weights (gradients, momenta, a teacher and flat buffers among them), its images, and in
+    float32 the maps of three batches: a real one, a replayed one, and as much again for the backward pass.
+    """
+    side, mode, maps = settings.data.image_size, model.training, 0
+    if _learns(settings, model):
+        image = torch.zeros(1, 3, side, side, device=model.head.weight.device)
+        maps = sum(each.nbytes for each in _kept_for_backward(model.eval().backbone, image))
+        model.train(mode)
+    weights = sum(each.nbytes for each in model.state_dict().values())
+    working = max(INFERENCE_BYTES, 3 * settings.training.batch_size * maps)
+    return CONTEXT_BYTES + 6 * weights + settings.data.resident_megabytes * 2**20 + working
+
+
+def _learns(settings: Settings, model: Classifier) -> bool:
+    has_rounds = find_method(settings.method["name"]).strategy_class.rounds != 0
+    return has_rounds and any(each.requires_grad for each in model.backbone.parameters())
+
+
+def _kept_for_backward(network: nn.Module, images: Tensor) -> list[Tensor]:
+    weights, kept = {each.data_ptr() for each in network.parameters()}, {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if tensor.data_ptr() not in weights:
+            kept[tensor.data_ptr(), tensor.ndim] = tensor
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        network(images)
+    return list(kept.values())

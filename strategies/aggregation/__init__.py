@@ -1,1 +1,0 @@
-"""All that is added up over sites. Internal."""

@@ -1,0 +1,1 @@
+"""The rules that name bad sites, and keep their contributions out of sums and means."""

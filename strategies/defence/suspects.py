@@ -1,0 +1,47 @@
+"""The record of which sites look wrong, and of what the defence did about it. It lies in a method's state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from strategies.defence.yardstick import Finding
+
+SUSPECTS = "model/suspects"
+"""By site and rule: the first ``reason``, the numbers of the ``tasks``, and whether it ``excludes`` the site."""
+DEFENDED = "model/defended"
+"""By site, how many of its replies were ``left_out`` and how many ``reduced``."""
+
+
+def note(values: dict[str, Any], site: str, finding: Finding, task: int) -> bool:
+    """Whether this is news in this task."""
+    fresh = {"reason": finding.reason, "excludes": finding.excludes, "tasks": []}
+    tasks = values.setdefault(SUSPECTS, {}).setdefault(site, {}).setdefault(finding.rule, fresh)["tasks"]
+    if task in tasks:
+        return False
+    tasks.append(task)
+    return True
+
+
+def condemned(values: Mapping[str, Any], task: int) -> set[str]:
+    """The sites that the defence leaves out of this task."""
+    return {
+        site
+        for site, rules in values.get(SUSPECTS, {}).items()
+        if any(each["excludes"] and task in each["tasks"] for each in rules.values())
+    }
+
+
+def tally(values: dict[str, Any], site: str, what: str) -> None:
+    values.setdefault(DEFENDED, {}).setdefault(site, {"left_out": 0, "reduced": 0})[what] += 1
+
+
+def suspects_of(values: Mapping[str, Any]) -> dict[str, str]:
+    """Each site's reasons as one text, in order of task."""
+
+    def sentence(entry: Mapping[str, Any]) -> str:
+        tasks = sorted(entry["tasks"])
+        return f"In task{'s' * (len(tasks) > 1)} {', '.join(map(str, tasks))}, {entry['reason']}."
+
+    return {
+        site: " ".join(map(sentence, sorted(rules.values(), key=lambda each: (min(each["tasks"]), each["reason"]))))
+        for site, rules in sorted(values.get(SUSPECTS, {}).items())
+    }

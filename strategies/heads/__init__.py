@@ -1,0 +1,1 @@
+"""The ways of turning a task's final model into the model that predicts."""

@@ -1,0 +1,78 @@
+"""The server's part in fitting patch filters: layer by layer, from sums over the sites' images of one task."""
+
+import math
+from itertools import count
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from can_flower.console import track
+from can_flower.errors import FederationError
+from can_flower.head import patch_fitting
+from can_flower.head.patch_exchanges import PatchClusters, PatchSpread, UsableImages
+from can_flower.head.patch_fitting import Spread
+from can_flower.messages import Bundle, Tensors
+from can_flower.models.patches import Patches, PatchLayer, rounded
+from can_flower.training import seeds
+from strategies.federation.sites import Sites
+
+PASSES = 3
+"""No image is in two passes: the difference of their sums would be the few patches that changed filter."""
+PATCHES_IN_A_FOLD = 200_000
+"""About the most that one exchange reads, over all sites."""
+
+
+class FilterFitting:
+    def __init__(self, network: Patches, sites: Sites, minimum_count: int) -> None:
+        self.network, self.sites, self.minimum_count = network, sites, minimum_count
+        self.fitted: Tensors = {}
+        self.repeats = count()
+        self.images = int(sites.total(UsableImages(minimum_count=minimum_count))["count"])
+
+    def fit(self) -> None:
+        for index, layer in enumerate(track(self.network.layers, "Layers of filters")):
+            if layer.below:
+                spread = self._spread(index, "channels", layer.below)
+                self._set(index, ("components", "offset"), spread.axes.T[: layer.recipe.channels], spread)
+            self._fit_filters(index, layer)
+        self.network.load_state_dict(self.fitted)
+
+    def _fit_filters(self, index: int, layer: PatchLayer) -> None:
+        spread = self._spread(index, "patches", layer.length)
+        white = patch_fitting.whitening(spread, layer.recipe.whitening)
+        random = seeds.generator(torch.device("cpu"), self.sites.settings.seed, "filters", index)
+        # Directions start as draws from a Gaussian that is spread as the whitened patches are.
+        colouring = patch_fitting.whitening(spread, layer.recipe.whitening - 0.5)
+        directions = functional.normalize(torch.randn(layer.filters.shape, generator=random).double() @ colouring)
+        for fold in range(PASSES):
+            self._set(index, ("filters", "bias"), directions @ white, spread)
+            about = self._about(index, layer.length) | {"fold": fold, "folds": max(self._folds(layer), PASSES)}
+            total = self.sites.total(PatchClusters(filters=len(directions), **about), repeat=next(self.repeats))
+            centred = total["sums"] - total["responses"][:, None] * spread.mean
+            directions = patch_fitting.next_directions(directions, centred, white)
+        self._set(index, ("filters", "bias"), patch_fitting.unit_deviation(directions @ white, spread), spread)
+
+    def _spread(self, index: int, vectors: Literal["channels", "patches"], length: int) -> Spread:
+        folds = self._folds(self.network.layers[index])
+        question = PatchSpread(vectors=vectors, fold=0, folds=folds, **self._about(index, length))
+        total = self.sites.total(question, repeat=next(self.repeats))
+        if not total["count"]:
+            raise FederationError(f"No site has {self.minimum_count} images of a class (method.minimum_count).")
+        return patch_fitting.spread_of(total)
+
+    def _folds(self, layer: PatchLayer) -> int:
+        """Never so many that a site's part of one is likely to be below the minimum count."""
+        in_a_fold = max(PATCHES_IN_A_FOLD / layer.side**2, 4 * self.minimum_count * len(self.sites.names))
+        return max(1, math.ceil(self.images / in_a_fold))
+
+    def _about(self, index: int, length: int) -> dict[str, Any]:
+        network = {"network": self.network.name, "fitted": Bundle.of(self.fitted)}
+        return network | {"minimum_count": self.minimum_count, "layer": index, "length": length}
+
+    def _set(self, index: int, names: tuple[str, str], matrix: Tensor, spread: Spread) -> None:
+        """A matrix, and the offset that centres what it gives."""
+        matrix = rounded(matrix)
+        for name, tensor in zip(names, (matrix, rounded(-matrix.double() @ spread.mean)), strict=True):
+            self.fitted[f"layers.{index}.{name}"] = tensor

@@ -1,1 +1,0 @@
-"""What the server halves of several methods are built from. Internal."""

@@ -1,0 +1,104 @@
+"""What the ways of turning a trained model into a pool of images have in common."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, cast
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from can_flower.config import Count, Positive, Weight, Whole
+from can_flower.data.augment import crop_and_flip
+from can_flower.data.images import Batch, ImageSet, normalisation
+from can_flower.errors import FederationError
+from can_flower.models.classifier import Classifier, freeze
+from can_flower.models.generator import GeneratorSettings
+from can_flower.replay.prior import BatchNormPrior
+from can_flower.training import seeds
+from can_flower.training.loop import train
+from strategies.continual import ContinualStrategy
+from strategies.replay.buffers import BufferOptions
+from strategies.replay.pool import quantise
+
+
+class Schedule(GeneratorSettings):
+    warmup_rounds: Whole = 10
+    rounds: Count = 40
+    steps: Count = 40
+    lr: Positive = 2e-3
+    reference_steps: Whole = 50
+
+
+class InversionOptions(BufferOptions):
+    bn_weight: Weight = 1
+    bn_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+
+
+class AdversaryOptions(InversionOptions):
+    label_weight: Weight = 0.5
+    adversarial_weight: Weight = 1
+    student_temperature: Positive = 20
+
+
+class Inversion:
+    """The frozen global model, its BatchNorm prior and the batches kept so far. Images are channels last."""
+
+    def __init__(self, strategy: ContinualStrategy) -> None:
+        model, settings, compute = strategy.model, strategy.settings, strategy.compute
+        options = cast(InversionOptions, strategy.options)
+        self.settings, self.compute, self.bn_weight = settings, compute, options.bn_weight
+        self.augmentation = settings.data.augmentation.model_copy(update={"brightness": 0})
+        scale, self.black = (each.to(compute.device) for each in normalisation(settings.data))
+        self.span = 255 * scale
+        self.server = freeze(model, compute, fold=not options.bn_weight)
+        self.prior = BatchNormPrior(self.server, options.bn_momentum) if options.bn_weight else None
+        self.classes, self.model = len(model.head.bias), model
+        self.kept: list[Batch] = []
+        torch.manual_seed(seed := seeds.derive_seed(settings.seed, strategy.task.index, "synthesis"))
+        self.random = seeds.generator(compute.device, seed, "images")
+
+    def new_student(self) -> Classifier:
+        """A model that has learnt nothing from any site's images, which a frozen backbone has not."""
+        student = self.compute.place(Classifier(self.settings))
+        if self.settings.model.frozen:
+            student.backbone.load_state_dict(self.model.backbone.state_dict())
+        student.head.grow(self.classes)
+        return student
+
+    def adam(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Adam:
+        fused = self.compute.training.fused or None
+        return torch.optim.Adam(groups, lr, betas=(0.5, 0.999), fused=fused, capturable=self.compute.graphs)
+
+    def shifted(self, images: Tensor) -> Tensor:
+        """Crop and flip images whose black is zero."""
+        return crop_and_flip(images, self.augmentation, self.random)
+
+    def as_input(self, images: Tensor) -> Tensor:
+        return images.permute(0, 3, 1, 2).contiguous(memory_format=self.compute.layout)
+
+    def with_prior(self, loss: Tensor) -> Tensor:
+        """Add L_BN of the server model's last forward pass."""
+        return loss + self.bn_weight * self.prior.loss() if self.prior else loss
+
+    def best_of(self, steps: int, step: Callable[[], tuple[Tensor, Tensor]]) -> Tensor:
+        """A round: call ``step``, which gives images and their loss, and return the images with the lowest."""
+        best, lowest = step()
+        for _ in range(steps - 1):
+            images, loss = step()
+            best, lowest = torch.where(loss < lowest, images, best), torch.minimum(loss, lowest)
+        if self.prior:
+            self.prior.end_round()
+        return best
+
+    def pool(self, *, newest_first: bool = True) -> ImageSet:
+        """The kept batches. Buffers are filled from the front, and the generator improves."""
+        images, labels = map(torch.cat, zip(*(self.kept[::-1] if newest_first else self.kept), strict=True))
+        if not images.isfinite().all():
+            raise FederationError("Synthesis diverged. Lower training.lr or method.synthesis.lr.")
+        return quantise(images, labels, self.compute)
+
+    def teach(self, student: nn.Module, loss: Callable[[Batch], Tensor], steps: int, size: int, lr: float) -> None:
+        """Train on augmented batches of this size from the pool so far."""
+        pool = self.pool(newest_first=False)
+        draws = torch.randint(len(pool), (steps, size), generator=self.random, device=self.compute.device)
+        train(student, loss, (pool.augmented(each, self.augmentation, self.random) for each in draws), lr, self.compute)

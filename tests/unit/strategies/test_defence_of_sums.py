@@ -1,0 +1,226 @@
+"""The rules for sums of features, against arithmetic."""
+
+import weakref
+
+import pytest
+import torch
+
+from can_flower.head import gaussian
+from can_flower.head.exchanges import Moments
+from can_flower.messages import Bundle, Payload
+from can_flower.models.descriptor import DescriptorOptions
+from client_app.simulation.bad_sites import altered_sums
+from strategies.defence import sums
+from strategies.defence.labels import Classes, blurred, gap_products, reversals
+from strategies.defence.suspects import DEFENDED, suspects_of
+from tests.support.made_up import doubles, strategy_among
+
+NAMES = ["cat", "dog", "owl"]
+QUESTION = Moments(descriptor=DescriptorOptions(), classes=3, width=3, minimum_count=1, describer=Bundle.of({}))
+CORNERS = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3).double()
+"""Eight points with mean 0, and variance 1 in each of three independent directions."""
+
+
+def images(places=(0, 1, 2), offset=0, repeats=5):
+    """Each class has 8 × ``repeats`` images around 6 times a unit vector, or with ``None`` around (2, 2, 2)."""
+    centres = [torch.full((3,), 2) if place is None else 6 * torch.eye(3)[place] for place in places]
+    features = torch.cat([(CORNERS + centre + offset).repeat(repeats, 1) for centre in centres])
+    return torch.arange(3).repeat_interleave(8 * repeats), features
+
+
+def moments_of(labels, features, old=None):
+    shapes = gaussian.moment_shapes(3, 3, drift=old is not None)
+    zeros = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
+    return gaussian.measure([(labels, features, old)], zeros)
+
+
+def federation(answers, defence="robust"):
+    asked = []
+
+    def answer(site, *_):
+        asked.append(site)
+        return answers[site]
+
+    overrides = {"method.name": "closed-form", "federation.defence": defence}
+    return strategy_among(list(answers), [NAMES], answer, **overrides), asked
+
+
+def four_and(bad):
+    return {site: moments_of(*images()) for site in "abde"} | {"c": bad}
+
+
+def test_gap_products_ignore_what_is_added_to_every_class():
+    left, right = torch.tensor([[1.0, 0], [0, 2], [0, 0]]), torch.tensor([[0.0, 3], [1, 0], [0, 0]])
+
+    # (1, −2)·(−1, 3), (1, 0)·(0, 3) and (0, 2)·(1, 0).
+    assert gap_products(left + 5, right - 7).tolist() == [[0, -7, 0], [-7, 0, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("own_gap", "images", "holders", "strength"),
+    [
+        ((-2, 0), 21, (2, 1), 4),  # Its deviation is √(2/21 × 4 × 2) = 0.873, and 4 is over 4.5 of those.
+        ((-2, 0), 20, (2, 1), 0),  # 0.894 × 4.5 is over 4.
+        ((-2, 0), 1000, (1, 1), 0),  # One word against another.
+        ((-2, 6), 1000, (2, 1), 4),  # The cosine is −0.316,
+        ((-2, 7), 1000, (2, 1), 0),  # and here −0.275.
+        ((2, 0), 1000, (2, 1), 0),
+    ],
+)
+def test_a_gap_is_reversed_only_beyond_doubt(own_gap, images, holders, strength):
+    variances = torch.full((2,), 1 / images)
+    own, others = (Classes(torch.tensor([gap, (0, 0)]).float(), variances) for gap in (own_gap, (2, 0)))
+
+    assert reversals(own, others, torch.tensor(holders)).tolist() == [[0, strength], [0, 0]]
+
+
+@pytest.mark.parametrize(("own_gap", "others_gap", "found"), [(0.2, 2, True), (0.7, 2, False), (0, 0.5, False)])
+def test_classes_are_blurred_where_only_the_others_tell_them_apart(own_gap, others_gap, found):
+    # With 100 images in each of two classes, a gap g gives 50·g², of which chance gives 2, give or take 2.
+    # So the site has 0, 22.5 or −2 where 198, 198 or 10.5 is expected. The limit on both is 8 × 2.
+    own, others = (Classes(torch.tensor([[gap, 0], [0, 0.0]]), torch.full((2,), 0.01)) for gap in (own_gap, others_gap))
+
+    assert blurred(own, others, spread=2) == found
+
+
+@pytest.mark.parametrize(
+    ("changed", "possible"),
+    [
+        ({}, True),
+        ({"sums": [[4.5, 2]]}, False),  # 4.5² / 2 is above 10.
+        ({"second": [10, 13, 2]}, False),  # Its length is above its trace.
+        ({"second": [10, 4, -2]}, False),
+        ({"counts": [0]}, False),
+        ({"cross": [[5, 0], [0, 0]]}, False),  # Above √(2 × 12).
+        ({"old_sum": [2, 1]}, False),  # 5 is above 2 × 2.
+    ],
+)
+def test_sums_that_no_images_could_give(changed, possible):
+    # The features (1, 1) and (3, 1), which were (1, 0) and (0, 1).
+    true = {"counts": [2], "sums": [[4, 2]], "second": [10, 4, 2]}
+    true |= {"old_sum": [1, 1], "old_second": [1, 0, 1], "cross": [[1, 1], [3, 1]]}
+
+    assert sums.possible(doubles(**true | changed)) == possible
+
+
+@pytest.mark.parametrize(("trace", "possible"), [(1010 + 31, True), (1010 + 33, False), (-31, True), (-33, False)])
+def test_noisy_sums_are_given_eight_deviations(trace, possible):
+    # Two counts and two squares, each with noise of deviation 2: 8 × 2 × √4 = 32.
+    moments = doubles(counts=[1003, -3], sums=[[9, 9], [-9, 9]], second=[trace + 5, 99, -5])
+
+    assert sums.summarise_noisy(moments, deviation=2).possible == possible
+
+
+BAD = {
+    "'cat' and 'owl' look swapped": moments_of(*images((2, 1, 0), offset=3)),
+    "contradict": moments_of(*images((1, 2, 0))),
+    "shuffled": moments_of(*images([None] * 3)),
+    "sign flipped": altered_sums(moments_of(*images()), "flipped", -1),
+    "look scaled": altered_sums(moments_of(*images()), "scaled", 100),
+    "6 times as long": moments_of(images()[0], 6 * images()[1]),
+    "0.1 times as long": moments_of(images()[0], images()[1] / 10),
+}
+
+
+@pytest.mark.parametrize("reason", BAD)
+def test_a_bad_site_is_named_and_the_sum_is_that_of_the_others(reason):
+    strategy, asked = federation(four_and(BAD[reason]))
+
+    total = strategy.sites.total(QUESTION)
+
+    assert total["counts"].tolist() == [160] * 3 and total["sums"].equal(160 * 6 * torch.eye(3).double())
+    assert total["second"].tolist() == [480 + 160 * 36, 0, 480 + 160 * 36, 0, 0, 480 + 160 * 36]
+    ((site, text),) = suspects_of(strategy.state.values).items()
+    assert site == "c" and reason in text and len(asked) == 10
+
+
+def test_without_the_defence_it_is_named_and_counts():
+    strategy, asked = federation(four_and(moments_of(*images((1, 0, 2)))), "none")
+
+    assert strategy.sites.total(QUESTION)["sums"][0].tolist() == [160 * 6, 40 * 6, 0] and len(asked) == 5
+    assert suspects_of(strategy.state.values) == {"c": "In task 1, its classes 'cat' and 'dog' look swapped."}
+
+
+def test_a_site_of_another_domain_is_neither_named_nor_asked_again():
+    strategy, asked = federation(four_and(moments_of(*images(offset=torch.tensor([9, -4, 0])))))
+
+    assert strategy.sites.total(QUESTION)["counts"].tolist() == [200] * 3
+    assert len(asked) == 5 and not strategy.state.values
+
+
+def test_two_bad_sites_of_seven_are_both_named():
+    swapped = moments_of(*images((1, 0, 2)))
+    strategy, _ = federation(four_and(swapped) | {"f": swapped, "g": moments_of(*images())})
+
+    assert strategy.sites.total(QUESTION)["counts"].tolist() == [200] * 3
+    assert list(suspects_of(strategy.state.values)) == ["c", "f"]
+
+
+def test_inflated_sums_are_scaled_to_the_yardstick():
+    strategy, _ = federation(four_and(altered_sums(moments_of(*images(offset=1)), "inflated", 1000)))
+
+    total = strategy.sites.total(QUESTION)
+
+    assert total["counts"].tolist() == pytest.approx([200] * 3)
+    assert total["sums"][0].tolist() == pytest.approx([200 * 6 + 40, 40, 40])
+    assert strategy.state.values[DEFENDED] == {"c": {"left_out": 0, "reduced": 1}}
+
+
+def test_a_class_keeps_its_mean_when_capping_leaves_it_less_than_an_image():
+    capped = gaussian.gaussians_of(doubles(counts=[0.25], sums=[[1]], second=[4]))
+    merged = gaussian.merge(capped, gaussian.gaussians_of(doubles(counts=[0.25], sums=[[2]], second=[16])))
+
+    assert (capped.means.item(), merged.means.item(), merged.scatter.item()) == (4, 6, 0.5 * 2**2)
+
+
+def test_a_site_that_turns_bad_when_asked_again_is_left_out_too():
+    answers = four_and(BAD["shuffled"])
+
+    def answer(site, *_):
+        own, answers[site] = answers[site], BAD["look scaled"] if site == "a" else answers[site]
+        return own
+
+    overrides = {"method.name": "closed-form", "federation.defence": "robust"}
+    strategy = strategy_among(list(answers), [NAMES], answer, **overrides)
+
+    assert strategy.sites.total(QUESTION)["counts"].tolist() == [120] * 3
+
+
+@pytest.mark.parametrize(("places", "count"), [((0, 1, 2), 40), ((0, 2, 1), 0)])
+def test_one_site_alone_is_compared_with_the_stored_gaussians(places, count):
+    strategy, _ = federation(four_and(moments_of(*images(places))))
+    strategy.state.bundles["gaussians"] = Bundle.of(gaussian.gaussians_of(moments_of(*images(repeats=20)))._asdict())
+
+    assert strategy.sites.total(QUESTION, {"c": Payload()})["counts"].tolist() == [count] * 3
+    assert list(suspects_of(strategy.state.values)) == ([] if count else ["c"]) and strategy.sites.summed == ["c"]
+
+
+def test_two_sites_are_too_few_to_name_one():
+    strategy, _ = federation({"a": moments_of(*images()), "b": moments_of(*images((1, 0, 2)))})
+
+    assert strategy.sites.total(QUESTION)["counts"].tolist() == [80] * 3 and not strategy.state.values
+
+
+def test_the_second_moments_are_not_held_together(monkeypatch):
+    strategy, _ = federation(four_and(BAD["shuffled"]))
+    seconds, alive = [], []
+
+    def summarise(moments, proceed=sums.summarise):
+        seconds.append(weakref.ref(moments["second"]))
+        alive.append(sum(each() is not None for each in seconds))
+        return proceed(moments)
+
+    monkeypatch.setattr(sums, "summarise", summarise)
+    strategy.sites.total(QUESTION)
+
+    assert len(alive) == 10 and max(alive) <= 2
+
+
+def test_a_simulated_shift_is_that_of_every_image():
+    labels, features = images()
+    old = features.flip(1)
+
+    # Each feature has the variance 1 + 8, so half a deviation is 1.5.
+    shifted = altered_sums(moments_of(labels, features, old), "shifted", 0.5)
+
+    torch.testing.assert_close(shifted, moments_of(labels, features - 1.5, old))
