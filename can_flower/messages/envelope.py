@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from can_flower.config import Settings
+from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Cell, Task
 from can_flower.messages.exchange import LARGEST, MOST_IMAGES
 
-PROTOCOL = 5
+PROTOCOL = 6
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 StageName = Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")]
@@ -26,7 +27,7 @@ class Masks(BaseModel):
 
 
 class Envelope(BaseModel):
-    """From the server. The fields down to ``holdout`` are the same in all of its messages."""
+    """From the server. The fields down to ``split`` are the same in all of its messages."""
 
     protocol: int = PROTOCOL
     settings: Settings
@@ -39,11 +40,9 @@ class Envelope(BaseModel):
     """Those whose images a site with a folder of its own does not learn again."""
     uncounted: dict[str, list[tuple[StageName, int]]] = {}
     """For each site, the tasks of those stages that its sums never reached, so that their images are left to learn."""
-    withheld: float = 0
-    """The share of images that is kept out of training, to calibrate on."""
     aliases: dict[str, str] = {}
     """Each name that a class once had, and its name now."""
-    holdout: float = 0
+    split: DataSplit = DataSplit()
     site: str | None = None
     share: int | None = None
     """A simulated site's part of the source."""

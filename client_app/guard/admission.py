@@ -78,5 +78,5 @@ def _require_covered(kind: str, envelope: Envelope) -> None:
     if cause := uncovered(envelope.settings):
         raise RefusalError(cause)
     sums = (kind, envelope.exchange, envelope.round) == ("query.exchange", Moments.terms.name, 0)
-    if envelope.holdout or envelope.withheld or not (sums or kind in WITHOUT_IMAGES):
+    if envelope.split.held_out or not (sums or kind in WITHOUT_IMAGES):
         raise RefusalError("privacy.epsilon covers the sums of the Gaussian head, and the server asks for more.")

@@ -43,7 +43,7 @@ class Site:
             raise RefusalError(f"this node is no longer the site {envelope.site!r}.")
         self.settings = settings = envelope.settings
         if self.node.state:
-            data = {"source": "folders", "path": self.node.data, "holdout": envelope.holdout, "test_share": 0}
+            data = {"source": "folders", "path": self.node.data, "holdout": envelope.split.scoring, "test_share": 0}
             data["site_folders"] = False
             device = {"device": self.node.device, "threads": self.node.threads or settings.training.threads}
             own = {"data": settings.data.model_copy(update=data), "model": self.node.own_model(settings.model)}

@@ -78,7 +78,7 @@ class SiteImages:
         return [*(f"skipped {note}" for note in notes), *self.collection.warnings]
 
     def training(self, task: Task) -> ImageSet:
-        key = (self.key, self.envelope.withheld, task)
+        key = (self.key, self.envelope.split, task)
         labels, shares = process_cache.keep(("shares", self.cache), key, lambda: self._shares(task))
         select = partial(self.collection.select, shares[self.share or 0], labels, self.settings.data, self.compute)
         images = process_cache.keep(("training", self.cache, self.share), key, select)
@@ -114,7 +114,7 @@ class SiteImages:
 
     def _held(self) -> np.ndarray:
         """Which images are kept out of training: for scoring, or else only for calibration."""
-        share = self.settings.data.holdout or self.envelope.withheld
+        share = self.settings.data.holdout or self.envelope.split.calibration
         return process_cache.keep(("held", self.cache), (self.key, share), partial(self.collection.held_out, share))
 
     def _held_rows(self, cells: list[Cell]) -> np.ndarray:
@@ -132,7 +132,7 @@ class SiteImages:
             cells = {cell: rows[~known[rows]] for cell, rows in self.collection.cells.items()}
             return {cell: rows for cell, rows in cells.items() if not self._held()[rows].all()}
 
-        return process_cache.keep(("fresh", self.cache), (self.key, self.envelope.withheld), find)
+        return process_cache.keep(("fresh", self.cache), (self.key, self.envelope.split), find)
 
     def _shares(self, task: Task) -> tuple[np.ndarray, list[np.ndarray]]:
         labels = self.collection.relabel({name: task.labels[name] for name in task.history[-1]})

@@ -5,6 +5,7 @@ import uuid
 import torch
 
 from can_flower.console import say, warn
+from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.messages import CALIBRATION
@@ -33,7 +34,8 @@ class Runner(Trainer):
         self.alone: dict[str, float | None] = {}
 
     def _envelope(self) -> Envelope:
-        return super()._envelope().model_copy(update={"holdout": self.evaluator.holdout(simulated=False)})
+        split = DataSplit(scoring=self.evaluator.holdout(simulated=False))
+        return super()._envelope().model_copy(update={"split": split})
 
     def _prepare(self) -> None:
         self._connect()
@@ -43,10 +45,13 @@ class Runner(Trainer):
             planning.require_same_images(manifest, roster, self.progress)
         else:
             self._plan(stage)
+        scoring = self.evaluator.holdout(simulated=roster.simulated)
         if self.strategy.SETS_ASIDE:
-            self.strategy.set_aside = stage.calibration
+            split = DataSplit(scoring=scoring, head_calibration=stage.calibration)
         else:
-            roster.delivery.envelope.withheld = stage.calibration
+            split = DataSplit(scoring=scoring, calibration=stage.calibration)
+        roster.delivery.envelope.split = split
+        self.strategy.set_aside = split.head_calibration
         write_results(self.run, "running")
         if self.settings.report.alone:
             self._train_alone()

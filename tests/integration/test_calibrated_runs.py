@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load
 
 from can_flower import load_model
+from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.messages import decode
@@ -79,9 +80,9 @@ def test_a_trained_head_is_calibrated_on_images_that_it_never_trained_on(config,
 
 
 def test_keeping_images_back_changes_no_sites_share_of_the_others(config, noisy, tmp_path):
-    def rows(withheld):
+    def rows(fraction):
         settings = load_settings(str(config), [noisy], tmp_path)
-        envelope = Envelope(settings=settings, run="0" * 32, share=1, withheld=withheld)
+        envelope = Envelope(settings=settings, run="0" * 32, share=1, split=DataSplit(calibration=fraction))
         return set(SiteImages(settings, envelope, tmp_path, support.CPU).training(Task([NAMES])).rows.tolist())
 
     assert rows(0.1) < rows(0)
