@@ -55,9 +55,9 @@ def domains_as_sites(source: Path, target: Path) -> None:
 
 def finish(out: Path, preset: str, overrides: list[str]) -> dict[str, Any]:
     if not (out / MANIFEST).exists():
-        return actions.run(load_settings(preset, overrides, Path.cwd()), out, in_process.launch)
+        return actions.run(load_settings(preset, overrides, Path.cwd()), out, in_process.open_grid)
     results = json.loads((out / RESULTS).read_bytes())
-    return results if results["status"] == "finished" else actions.resume(out, {}, in_process.launch)
+    return results if results["status"] == "finished" else actions.resume(out, {}, in_process.open_grid)
 
 
 def under_trained_head(out: Path) -> float | None:

@@ -100,9 +100,11 @@ class Step:
             data, changes = {"data.source": "digits"}, changes | TINY | {"model.name": "cnn", "data.classes": 4}
         try:
             if (path / MANIFEST).exists():
-                results = actions.resume(path, data, in_process.launch)
+                results = actions.resume(path, data, in_process.open_grid)
             else:
-                results = actions.run(build([*read_layers("cifar100-5", here), data, changes]), path, in_process.launch)
+                results = actions.run(
+                    build([*read_layers("cifar100-5", here), data, changes]), path, in_process.open_grid
+                )
         finally:
             peak = torch.cuda.max_memory_reserved() / 1e9
             self.note({"peak GB on the GPU": max(peak, self.record.get("peak GB on the GPU", 0.0))})

@@ -32,7 +32,7 @@ def figures_of(path: Path, overrides: list[str]) -> dict[str, float]:
     if not ((path / "manifest.json").exists() and RunDirectory.open(path).finished):
         shutil.rmtree(path, ignore_errors=True)
         layers = [*read_layers("cifar100-mini", Path.cwd()), parse_overrides(overrides, Path.cwd())]
-        actions.run(build(layers), path, in_process.launch)
+        actions.run(build(layers), path, in_process.open_grid)
     results, measured = results_of(RunDirectory.open(path), "finished"), dict[str, list[float]]()
     for task in filter(None, results.get("figures", [])):
         for name, values in task.items():

@@ -88,7 +88,7 @@ def main() -> None:
 
     started = time.process_time()
     with patch.object(RunDirectory, "publish", publish_and_measure):
-        actions.run(settings, arguments.out.resolve(), in_process.launch)
+        actions.run(settings, arguments.out.resolve(), in_process.open_grid)
     whole = time.process_time() - started - sum(aside)
     for name, spent in bare.items():
         print(f"Bare {name}: {spent:.0f} s")

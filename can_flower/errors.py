@@ -28,6 +28,17 @@ class FederationError(Exception):
     """The run cannot go on, and its last checkpoint stands. Commands exit with 1."""
 
 
+class ResumableError(FederationError):
+    """A failed run, with the command that resumes it. ``postscript`` follows that command as it is."""
+
+    def __init__(self, cause: str, command: str, postscript: str = "") -> None:
+        super().__init__(cause, command, postscript)
+        self.cause, self.command, self.postscript = cause, command, postscript
+
+    def __str__(self) -> str:
+        return f"{self.cause}\nTo go on from the last checkpoint: {self.command}{self.postscript}"
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Point to the choice nearest to a mistyped word."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from flwr.app import Context
@@ -44,9 +44,9 @@ def act(grid: Grid, action: str, config: str, out: str, overrides: str) -> None:
     if action == "run":
         settings = load_settings(config, pairs)
         path = absolute(out, None, "out") if out else actions.fresh_directory(Path.cwd(), settings)
-        actions.run(settings, path, lambda runner: runner.drive(grid))
+        actions.run(settings, path, lambda _: nullcontext(grid))
     elif action in ("resume", "extend"):
         carry_on = actions.resume if action == "resume" else actions.extend
-        carry_on(absolute(out, None, "out"), parse_overrides(pairs, None), lambda runner: runner.drive(grid))
+        carry_on(absolute(out, None, "out"), parse_overrides(pairs, None), lambda _: nullcontext(grid))
     else:
         raise InputError(f"action must be run, resume or extend, not {action!r}.")

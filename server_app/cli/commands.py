@@ -16,7 +16,7 @@ from server_app.settings.reading import absolute, load_settings, parse_overrides
 
 if TYPE_CHECKING:
     from can_flower.hosting.kit import Kit
-    from server_app.training.actions import Launch
+    from server_app.training.actions import Runtime
 
 Handler = Callable[[Namespace], None]
 
@@ -35,8 +35,8 @@ def run(arguments: Namespace) -> None:
     from server_app.training import actions
 
     path = _path(arguments.out) if arguments.out else actions.fresh_directory(Path.cwd(), settings)
-    with _launcher(arguments) as launch:
-        actions.run(settings, path, launch)
+    with _runtime(arguments) as runtime:
+        actions.run(settings, path, runtime)
 
 
 def resume(arguments: Namespace) -> None:
@@ -44,8 +44,8 @@ def resume(arguments: Namespace) -> None:
     from server_app.training import actions
 
     overrides = parse_overrides(arguments.overrides, Path.cwd())
-    with _launcher(arguments) as launch:
-        actions.resume(_path(arguments.directory), overrides, launch)
+    with _runtime(arguments) as runtime:
+        actions.resume(_path(arguments.directory), overrides, runtime)
 
 
 def extend(arguments: Namespace) -> None:
@@ -57,8 +57,8 @@ def extend(arguments: Namespace) -> None:
         from server_app.runtimes.deployed import count_of_sites
 
         overrides = count_of_sites(_kit(arguments)) | overrides
-    with _launcher(arguments) as launch:
-        actions.extend(_path(arguments.directory), overrides, launch)
+    with _runtime(arguments) as runtime:
+        actions.extend(_path(arguments.directory), overrides, runtime)
 
 
 def predict(arguments: Namespace) -> None:
@@ -92,7 +92,7 @@ def check(arguments: Namespace) -> None:
 def report(arguments: Namespace) -> None:
     """Write each run's report.html anew, and for several runs a comparison. Print the paths."""
     from server_app.reports.comparison import write_comparison
-    from server_app.reports.sealed_report import write_sealed_report
+    from server_app.reports.report import write_report
     from server_app.runs.directory import RunDirectory
     from server_app.runs.results import results_of
     from server_app.runs.transactions import REPORT
@@ -105,7 +105,7 @@ def report(arguments: Namespace) -> None:
         each.check_log()
         page = target if arguments.out and not several else each.path / REPORT
         try:
-            write_sealed_report(each, page)
+            write_report(each, page)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
                 raise
@@ -196,11 +196,11 @@ def _kit(arguments: Namespace) -> "Kit":
     return server_kit(_path(arguments.federation))
 
 
-def _launcher(arguments: Namespace) -> "AbstractContextManager[Launch]":
+def _runtime(arguments: Namespace) -> "AbstractContextManager[Runtime]":
     if arguments.federation is not None:
-        from server_app.runtimes.deployed import launcher
+        from server_app.runtimes.deployed import runtime_of
 
-        return launcher(_kit(arguments))
+        return runtime_of(_kit(arguments))
     from server_app.runtimes import in_process, simulation
 
-    return nullcontext(in_process.launch if arguments.runtime == "in-process" else simulation.launch)
+    return nullcontext(in_process.open_grid if arguments.runtime == "in-process" else simulation.open_grid)

@@ -51,7 +51,7 @@ def run(
         path = actions.fresh_directory(here, settings) if out is None else absolute(os.fspath(out), here, "out")
         if runtime == "in-process":
             with _torch_as_it_was():
-                actions.run(settings, path, in_process.launch)
+                actions.run(settings, path, in_process.open_grid)
     if runtime == "ray":
         _run_apart(settings, path)
     return json.loads((path / "results.json").read_bytes())

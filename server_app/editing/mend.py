@@ -12,7 +12,7 @@ from can_flower.messages import Payload
 from can_flower.models.predictor import serialise, with_named_backbone
 from can_flower.storage.files import write_atomically
 from can_flower.storage.model_file import MODEL_FILE
-from server_app.reports.sealed_report import write_sealed_report
+from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, model_after, opened
 from server_app.runs.results import write_results
 from server_app.runs.transactions import REPORT, changing, files_of
@@ -75,7 +75,7 @@ def store(
             new.checkpoint.bundles = {name: new.objects.put(bundle) for name, bundle in state.bundles.items()}
             new.objects.keep_only([new.checkpoint.model, *new.checkpoint.bundles.values()])
         if (staged / REPORT).exists():
-            write_sealed_report(run, staged / REPORT)
+            write_report(run, staged / REPORT)
         new.save_manifest()
         write_results(new, "finished")
         new.record_files()

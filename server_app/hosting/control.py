@@ -59,7 +59,7 @@ def ask_status(kit: Kit, patience: float = 0) -> dict[str, Any]:
 
 
 @contextmanager
-def lent_run(kit: Kit, directory: Path) -> Iterator[str]:
+def open_run(kit: Kit, directory: Path) -> Iterator[str]:
     """The token of a run on the SuperLink, which ends with this block."""
     with _client(kit) as client, client.stream("POST", RUN_ROUTE, content=json.dumps(str(directory))) as answer:
         lines = answer.raise_for_status().iter_lines()  # Kept, since dropping it closes the connection.

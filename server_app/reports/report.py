@@ -11,13 +11,15 @@ from jinja2 import Environment, StrictUndefined
 from can_flower.data.images import normalisation
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
-from can_flower.storage.files import write_atomically
+from can_flower.storage.files import BLANK, with_checksum, write_atomically
 from server_app.reports import charts
 from server_app.reports.faults import worst_classes, worst_confusions
 from server_app.reports.report_template import HEAD, TEMPLATE
 from server_app.runs.directory import RunDirectory
 from server_app.runs.results import percent, results_of
 
+CHECKSUM_LINE = f"<!-- {BLANK} -->\n".encode()
+"""A report ends with its own checksum, so that writing it again changes no other file of the run."""
 CLASSES_SHOWN = 200
 IMAGES_PER_CLASS = 4
 ROWS_SHOWN = 12
@@ -73,8 +75,16 @@ def write_report(run: RunDirectory, target: Path | None = None) -> Path:
         **_judgement(results),
     )
     target = target or run.path / "report.html"
-    write_atomically(target, page, durable=False)
+    write_atomically(target, with_checksum(page + CHECKSUM_LINE))
     return target
+
+
+def has_checksum(page: bytes) -> bool:
+    return page[-len(CHECKSUM_LINE) :].startswith(b"<!-- sha256:")
+
+
+def is_intact(page: bytes) -> bool:
+    return with_checksum(page[: -len(CHECKSUM_LINE)] + CHECKSUM_LINE) == page
 
 
 def _figures(results: Mapping[str, Any]) -> dict[str, tuple[str, str]]:

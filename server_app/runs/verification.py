@@ -10,7 +10,7 @@ from can_flower.console import say
 from can_flower.errors import InputError
 from can_flower.storage.files import file_digest
 from can_flower.storage.model_file import MODEL_FILE, read_model
-from server_app.reports.sealed_report import has_seal, is_intact
+from server_app.reports.report import has_checksum, is_intact
 from server_app.runs.directory import (
     LOCK_FILE,
     Checkpoint,
@@ -109,7 +109,8 @@ class Audit:
             return "checksum" in json.loads(path.read_bytes()) or None
         if name == REPORT:
             page = path.read_bytes()
-            return is_intact(page) if has_seal(page) or RESULTS in self.recorded else None
+            is_current = self.run and self.run.manifest.settings.report.html and RESULTS in self.recorded
+            return is_intact(page) if is_current or has_checksum(page) else None
         if name == LOG and self.run:
             return _is_log_intact(path, self.run)
         if name == RESULTS:

@@ -2,8 +2,8 @@
 
 import copy
 import uuid
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -91,13 +91,14 @@ class CrewGrid(InProcessGrid):
         return [reply for reply in self.crew.replies(wanted) if reply]
 
 
-def launch(runner: Runner) -> None:
+@contextmanager
+def open_grid(runner: Runner) -> Iterator[Grid]:
     """The caller keeps its current GPU, and gets back the memory."""
     current = torch.cuda.current_device() if runner.compute.device.type == "cuda" else None
     helpers = helper_count(runner.settings, runner.compute)
     grid = CrewGrid(helpers) if helpers else InProcessGrid()
     try:
-        runner.drive(grid)
+        yield grid
     finally:
         if isinstance(grid, CrewGrid):
             grid.crew.dismiss()

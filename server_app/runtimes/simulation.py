@@ -6,11 +6,14 @@ import os
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from flwr.serverapp import Grid
 
 from can_flower import offline
 from can_flower.config import Settings
@@ -49,7 +52,8 @@ def actors_and_gpus(settings: Settings, model: Classifier, device: torch.device)
     return min(actors, on_each * max(1, gpus)), gpus
 
 
-def launch(runner: Runner) -> None:
+@contextmanager
+def open_grid(runner: Runner) -> Iterator[Grid]:
     import ray
 
     settings, device = runner.settings, runner.compute.device
@@ -64,4 +68,4 @@ def launch(runner: Runner) -> None:
             ray.init("local", num_cpus=actors, num_gpus=gpus, **QUIET_RAY)
         signal.signal(signal.SIGTERM, on_terminate)  # Ray has put in its own.
         with simulated_grid(app, sites, gpu_share(actors, gpus)) as grid:
-            runner.drive(grid)
+            yield grid

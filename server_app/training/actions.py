@@ -4,29 +4,31 @@ import secrets
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from flwr.serverapp import Grid
+
 from can_flower.config import Published, Settings, is_own_backbone
 from can_flower.console import say, warn
 from can_flower.data.tasks import registry
-from can_flower.errors import FederationError, InputError
+from can_flower.errors import FederationError, InputError, ResumableError
 from can_flower.imports import require_extra
 from can_flower.models.classifier import with_published
 from server_app.editing.names import check_new_classes
 from server_app.methods import find_method
-from server_app.reports.sealed_report import seal_report, write_sealed_report
+from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, Stage, locked, opened, require_unused
 from server_app.runs.results import show_results, write_results
-from server_app.runs.transactions import REPORT, changing
+from server_app.runs.transactions import changing
 from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes, require_text
 from server_app.training import shortage
 from server_app.training.runner import Runner
 
-Launch = Callable[[Runner], None]
-"""Gives a runner a Grid to drive."""
+Runtime = Callable[[Runner], AbstractContextManager[Grid]]
+"""Opens the Grid on which a runner reaches its sites."""
 
 FROZEN = (
     *("method.name", "method.head", "method.descriptor", "method.mirror", "method.random_features"),
@@ -54,14 +56,14 @@ def fresh_directory(parent: Path, settings: Settings) -> Path:
     return parent / "runs" / f"{datetime.now():%Y%m%d-%H%M%S}-{method}-{secrets.token_hex(2)}"
 
 
-def run(settings: Settings, path: Path, launch: Launch) -> dict[str, Any]:
+def run(settings: Settings, path: Path, runtime: Runtime) -> dict[str, Any]:
     require_text(str(path), "The run directory")
     require_unused(path)
     settings = with_published(settings)
     with locked(path):
         directory = RunDirectory.create(path, settings)
         try:
-            return _carry_out(directory, launch)
+            return _carry_out(directory, runtime)
         except InputError:
             if not directory.manifest.tasks:
                 directory.discard()
@@ -70,7 +72,7 @@ def run(settings: Settings, path: Path, launch: Launch) -> dict[str, Any]:
             raise
 
 
-def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
+def resume(path: Path, overrides: Layer, runtime: Runtime) -> dict[str, Any]:
     with opened(path) as directory:
         stage = directory.manifest.stages[-1]
         settings = build([as_layer(stage.settings), overrides])
@@ -81,16 +83,16 @@ def resume(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
         if directory.finished:
             say("The run has no task left to learn.")
             if settings.report.html:
-                write_sealed_report(directory, path / REPORT)
+                write_report(directory)
             return _conclude(directory)
         _require_named(settings, overrides)
         for key in lowered:
             warn(f"{key} is lower from here on, so the result will differ. The run records only the new value.")
         stage.settings = settings
-        return _carry_out(directory, launch)
+        return _carry_out(directory, runtime)
 
 
-def extend(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
+def extend(path: Path, overrides: Layer, runtime: Runtime) -> dict[str, Any]:
     """The manifest gains the new stage only once its tasks are known, so bad input leaves the run as it was."""
     with opened(path) as directory:
         directory.require_finished()
@@ -102,7 +104,7 @@ def extend(path: Path, overrides: Layer, launch: Launch) -> dict[str, Any]:
             raise InputError(f"extend cannot change {changed[0]}: the stored model depends on it.")
         _require_named(settings, overrides)
         directory.manifest.stages.append(Stage(settings=_by_present_names(settings, directory.manifest.aliases)))
-        return _carry_out(Extension(path, directory.manifest, directory.checkpoint), launch)
+        return _carry_out(Extension(path, directory.manifest, directory.checkpoint), runtime)
 
 
 def _by_present_names(settings: Settings, aliases: dict[str, str]) -> Settings:
@@ -124,7 +126,7 @@ def _require_named(settings: Settings, overrides: Layer) -> None:
         raise InputError(f"This run's backbone is code, which runs only if you name it. If you trust it, add: {naming}")
 
 
-def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
+def _carry_out(directory: RunDirectory, runtime: Runtime) -> dict[str, Any]:
     stages = directory.manifest.stages
     try:
         if directory.manifest.settings.report.tensorboard:
@@ -135,7 +137,8 @@ def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
             directory.save_manifest()
         if len(stages) == 1:
             write_results(directory, "running")
-        launch(runner)
+        with runtime(runner) as grid:
+            runner.drive(grid)
     except BaseException as error:
         if len(stages) == 1 or directory.planned:
             with suppress(OSError):
@@ -147,8 +150,7 @@ def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
         way_back = f"\nTo take the extension back: {directory.command('undo')}" if directory.undoable else ""
         advice = f"\n{shortage.advice(stages[-1].settings, error)}" if shortage.is_shortage(error) else ""
         if advice or isinstance(error, FederationError | OSError):
-            way_on = f"To go on from the last checkpoint: {directory.command('resume')}"
-            raise FederationError(f"{error}{advice}\n{way_on}{way_back}") from None
+            raise ResumableError(f"{error}{advice}", directory.command("resume"), way_back) from None
         if isinstance(error, InputError) and way_back:
             raise type(error)(f"{error}{way_back}") from None
         raise
@@ -158,7 +160,6 @@ def _carry_out(directory: RunDirectory, launch: Launch) -> dict[str, Any]:
 def _conclude(directory: RunDirectory) -> dict[str, Any]:
     directory.clear_cache()
     results = write_results(directory, "finished")
-    seal_report(directory)
     directory.record_files()
     show_results(results)
     say(f"Finished: {directory.path}")

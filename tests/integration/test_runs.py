@@ -152,17 +152,18 @@ def test_bad_input_leaves_no_run_directory_in_the_way(config, tmp_path, override
 
 
 def test_the_server_says_how_to_show_the_gpu_to_the_sites(config, tmp_path, capsys):
+    from contextlib import nullcontext
     from dataclasses import replace
     from unittest.mock import Mock
 
     from server_app.settings.reading import load_settings
     from server_app.training import actions
 
-    def launch(runner):
+    def runtime(runner):
         runner.compute = Mock(wraps=replace(runner.compute), device=torch.device("cuda"))
-        runner.drive(InProcessGrid())
+        return nullcontext(InProcessGrid())
 
-    actions.run(load_settings(str(config), ["method.name=joint"]), tmp_path, launch)
+    actions.run(load_settings(str(config), ["method.name=joint"]), tmp_path, runtime)
 
     assert "client-resources-num-gpus=0.33" in capsys.readouterr().err
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -96,20 +97,20 @@ def image_set(pixels, labels, compute=CPU):
     return ImageSet.of(torch.as_tensor(pixels), torch.as_tensor(labels), *normalisation(Preprocessing()), compute)
 
 
-def launcher(grid):
-    return in_process.launch if grid is None else lambda runner: runner.drive(grid)
+def runtime(grid):
+    return in_process.open_grid if grid is None else lambda _: nullcontext(grid)
 
 
 def train(config, out, *overrides, grid=None):
-    return actions.run(load_settings(str(config), overrides, Path.cwd()), out, launcher(grid))
+    return actions.run(load_settings(str(config), overrides, Path.cwd()), out, runtime(grid))
 
 
 def resume(out, *overrides, grid=None):
-    return actions.resume(out, parse_overrides(overrides, Path.cwd()), launcher(grid))
+    return actions.resume(out, parse_overrides(overrides, Path.cwd()), runtime(grid))
 
 
 def extend(out, *overrides, grid=None):
-    return actions.extend(out, parse_overrides(overrides, Path.cwd()), launcher(grid))
+    return actions.extend(out, parse_overrides(overrides, Path.cwd()), runtime(grid))
 
 
 def interrupt(monkeypatch):

@@ -80,7 +80,7 @@ def test_a_site_can_neither_pull_nor_reply_for_another(federation):
 
 @pytest.fixture
 def grid(server, tmp_path):
-    with deployed.lent_grid(server, tmp_path) as grid:
+    with deployed.open_grid(server, tmp_path) as grid:
         yield grid
     allow_messages()
 

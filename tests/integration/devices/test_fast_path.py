@@ -99,7 +99,7 @@ def test_a_run_on_a_gpu_learns(config, tmp_path, device, precision, extra):
 def test_rays_sites_share_the_gpu(config, tmp_path, capsys, device):
     settings = load_settings(str(config), [f"training.device={device}", "training.precision=bfloat16"])
 
-    actions.run(settings, tmp_path, simulation.launch)
+    actions.run(settings, tmp_path, simulation.open_grid)
 
     assert "Each simulated site works on cuda" in capsys.readouterr().err
     assert all(tensor.isfinite().all() for tensor in load(support.weights(tmp_path)).values())
