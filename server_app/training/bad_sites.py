@@ -3,13 +3,13 @@
 from can_flower.config import Settings
 from can_flower.console import say, warn
 from can_flower.errors import InputError, suggestion
-from strategies.defence.yardstick import FEWEST_COMPARED
+from strategies.defence.suspects import MIN_SITES
 from strategies.federation.roster import Roster
 
 
 def check_bad_sites(settings: Settings, roster: Roster) -> None:
-    if settings.federation.defence != "none" and len(roster.nodes) < FEWEST_COMPARED:
-        warn(f"With fewer than {FEWEST_COMPARED} sites, federation.defence can limit their weight, but name none.")
+    if settings.federation.defence != "none" and len(roster.nodes) < MIN_SITES:
+        warn(f"With fewer than {MIN_SITES} sites, federation.defence can limit their weight, but name none.")
     bad = settings.bad_sites
     if bad.kind == "none":
         return

@@ -1,4 +1,4 @@
-"""What the server keeps of a site's sums of features while it adds them up, and what it concludes from that."""
+"""Finds the sites whose sums of features are impossible, of the wrong scale, or wrongly labelled."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,57 +10,68 @@ from torch import Tensor
 
 from can_flower.head.gaussian import Gaussians, Moments, evenly
 from can_flower.head.triangles import as_triangle, diagonal, positions
-from strategies.defence.labels import Sketch, label_findings
-from strategies.defence.yardstick import FEWEST_COMPARED, Finding
+from strategies.defence.labels import ClassStatistics, label_findings
+from strategies.defence.suspects import MIN_SITES, Finding
 
-SKETCH_WIDTH = 192
-ROUNDING = 1.01
+COMPARED_FEATURES = 192
+"""Class means are compared on this many of the features."""
+ROUNDING_TOLERANCE = 1.01
 LENGTH_NAMED = 5
+"""A site is named if its features are this many times as long, or as short, as the median site's."""
 NOISE_DEVIATIONS = 8
 IMPOSSIBLE = Finding("impossible", "no images could give its sums of features: they look scaled, or their sign flipped")
 
 
 class Summary(NamedTuple):
-    """Its size does not grow with the square of the features' width. ``lengths`` are their root mean squares."""
+    """What the server keeps of a site's sums to judge them later, which is small however wide the features are.
+
+    ``lengths`` are the root mean square lengths of the features, and of the old model's if those were summed too.
+    """
 
     images: float
     possible: bool
     lengths: Sequence[float] = ()
-    sketch: Sketch | None = None
+    classes: ClassStatistics | None = None
 
 
 def summarise(moments: Moments) -> Summary:
+    """Summarise one site's sums of features."""
     counts, sums = moments["counts"], moments["sums"]
-    images, sound = float(counts.sum()), possible(moments)
+    images = float(counts.sum())
+    sound = possible(moments)
     if not (images and sound):
         return Summary(images, sound)
-    kept = evenly(sums.shape[1], SKETCH_WIDTH)
+    kept = evenly(sums.shape[1], COMPARED_FEATURES)
     means = sums[:, kept] / counts.clamp(min=1)[:, None]
     scatter = moments["second"][positions(kept[:, None], kept)].double() - means.T @ sums[:, kept]
     lengths = [
         math.sqrt(_diagonal(moments, name).sum() / images) for name in ("second", "old_second") if name in moments
     ]
-    return Summary(images, True, lengths, Sketch(counts.clone(), means, scatter))
+    return Summary(images, True, lengths, ClassStatistics(counts.clone(), means, scatter))
 
 
 def summarise_stored(gaussians: Gaussians, labels: Sequence[int]) -> Summary:
-    """The Gaussians so far, as a site that has all their images and these of their classes."""
-    counts, means, scatter = gaussians.counts, gaussians.means, as_triangle(gaussians.scatter)
-    images, kept = float(counts.sum()), evenly(means.shape[1], SKETCH_WIDTH)
+    """Summarise the stored Gaussians as if they were a site, with the statistics of the classes in ``labels``."""
+    counts, means = gaussians.counts, gaussians.means
+    scatter = as_triangle(gaussians.scatter)
+    images = float(counts.sum())
+    kept = evenly(means.shape[1], COMPARED_FEATURES)
     squares = diagonal(scatter).sum() + counts @ means.square().sum(1)
-    whole = Sketch(counts, means[:, kept], scatter[positions(kept[:, None], kept)].double())
+    whole = ClassStatistics(counts, means[:, kept], scatter[positions(kept[:, None], kept)].double())
     rows = torch.tensor(labels)
-    rows, known = rows.clamp(max=len(counts) - 1), rows < len(counts)
-    part = Sketch(counts[rows] * known, whole.means[rows], whole.scatter)
-    part = part._replace(scatter=whole.scatter * part.freedom / max(whole.freedom, 1))
+    known = rows < len(counts)
+    rows = rows.clamp(max=len(counts) - 1)
+    part = ClassStatistics(counts[rows] * known, whole.means[rows], whole.scatter)
+    part = part._replace(scatter=whole.scatter * part.degrees_of_freedom / max(whole.degrees_of_freedom, 1))
     return Summary(images, True, [math.sqrt(max(float(squares), 0) / max(images, 1))], part)
 
 
 def summarise_noisy(moments: Moments, deviation: float) -> Summary:
-    """In a private run, where a feature's length is at most 1 and each entry has noise of this deviation."""
+    """Summarise a private run's sums: features are at most 1 long, and each entry has noise of this deviation."""
     classes, width = moments["sums"].shape
-    images, margin = float(moments["counts"].sum()), NOISE_DEVIATIONS * deviation * math.sqrt(classes + width)
-    within = -margin <= _diagonal(moments, "second").sum() <= ROUNDING * images + margin
+    images = float(moments["counts"].sum())
+    margin = NOISE_DEVIATIONS * deviation * math.sqrt(classes + width)
+    within = -margin <= _diagonal(moments, "second").sum() <= ROUNDING_TOLERANCE * images + margin
     return Summary(max(images, margin), bool(within))
 
 
@@ -69,8 +80,9 @@ def _diagonal(moments: Moments, name: str) -> Tensor:
 
 
 def possible(moments: Moments) -> bool:
-    """What the Cauchy-Schwarz inequality asks of any features' sums, in one pass over them."""
-    counts, sums, squares = moments["counts"], moments["sums"], _diagonal(moments, "second")
+    """Return whether any features could give these sums, by the Cauchy-Schwarz inequality."""
+    counts, sums = moments["counts"], moments["sums"]
+    squares = _diagonal(moments, "second")
     trace = squares.sum()
     if (squares < 0).any() or sums[counts < 1].any():
         return False
@@ -80,17 +92,18 @@ def possible(moments: Moments) -> bool:
         old = _diagonal(moments, "old_second").sum()
         bounds += [(moments["old_second"].norm(), old), (moments["cross"].norm(), (old * trace).sqrt())]
         bounds += [(moments["old_sum"].square().sum(), counts.sum() * old)]
-    return all((value <= ROUNDING * bound).all() for value, bound in bounds)
+    return all((value <= ROUNDING_TOLERANCE * bound).all() for value, bound in bounds)
 
 
 def sum_findings(summaries: Mapping[str, Summary], names: Sequence[str]) -> dict[str, Finding]:
+    """Name the sites whose sums look wrong. ``names`` are the task's classes."""
     findings = {site: IMPOSSIBLE for site, each in summaries.items() if not each.possible}
     lengths = {site: each.lengths for site, each in summaries.items() if each.lengths}
-    if len(lengths) >= FEWEST_COMPARED:
+    if len(lengths) >= MIN_SITES:
         usual = [median(column) for column in zip(*lengths.values(), strict=True)]
         for site, own in lengths.items():
             for ratio in (length / other for length, other in zip(own, usual, strict=True) if other):
                 if not 1 / LENGTH_NAMED <= ratio <= LENGTH_NAMED:
                     findings[site] = Finding("length", f"its features are {ratio:.3g} times as long as the others'")
-    sketches = {site: each.sketch for site, each in summaries.items() if each.sketch and site not in findings}
-    return findings | label_findings(sketches, names)
+    statistics = {site: each.classes for site, each in summaries.items() if each.classes and site not in findings}
+    return findings | label_findings(statistics, names)

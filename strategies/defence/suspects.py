@@ -1,18 +1,26 @@
-"""The record of which sites look wrong, and of what the defence did about it. It lies in a method's state."""
+"""The record of which sites look wrong, and of what the defence did about it, kept in the strategy's state."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from strategies.defence.yardstick import Finding
-
+MIN_SITES = 3
+"""The fewest sites among which one is named. Of two sites that differ, either may be the wrong one."""
 SUSPECTS = "model/suspects"
 """By site and rule: the first ``reason``, the numbers of the ``tasks``, and whether it ``excludes`` the site."""
 DEFENDED = "model/defended"
 """By site, how many of its replies were ``left_out`` and how many ``reduced``."""
 
 
-def note(values: dict[str, Any], site: str, finding: Finding, task: int) -> bool:
-    """Whether this is news in this task."""
+class Finding(NamedTuple):
+    """Why a site looks wrong. ``rule`` tells one fault from another, and ``reason`` may hold figures."""
+
+    rule: str
+    reason: str
+    excludes: bool = True
+
+
+def record(values: dict[str, Any], site: str, finding: Finding, task: int) -> bool:
+    """Record a finding against a site, and return whether it is new in this task."""
     fresh = {"reason": finding.reason, "excludes": finding.excludes, "tasks": []}
     tasks = values.setdefault(SUSPECTS, {}).setdefault(site, {}).setdefault(finding.rule, fresh)["tasks"]
     if task in tasks:
@@ -21,8 +29,8 @@ def note(values: dict[str, Any], site: str, finding: Finding, task: int) -> bool
     return True
 
 
-def condemned(values: Mapping[str, Any], task: int) -> set[str]:
-    """The sites that the defence leaves out of this task."""
+def excluded(values: Mapping[str, Any], task: int) -> set[str]:
+    """Return the sites that a finding excludes from this task."""
     return {
         site
         for site, rules in values.get(SUSPECTS, {}).items()
@@ -31,11 +39,12 @@ def condemned(values: Mapping[str, Any], task: int) -> set[str]:
 
 
 def tally(values: dict[str, Any], site: str, what: str) -> None:
+    """Count one more reply of this site as ``left_out`` or as ``reduced``."""
     values.setdefault(DEFENDED, {}).setdefault(site, {"left_out": 0, "reduced": 0})[what] += 1
 
 
 def suspects_of(values: Mapping[str, Any]) -> dict[str, str]:
-    """Each site's reasons as one text, in order of task."""
+    """Return each suspect's reasons as one text, in order of task."""
 
     def sentence(entry: Mapping[str, Any]) -> str:
         tasks = sorted(entry["tasks"])

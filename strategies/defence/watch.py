@@ -12,10 +12,10 @@ from can_flower.head.gaussian import Gaussians
 from can_flower.messages import MODEL, Payload, Tensors
 from can_flower.privacy.noise import coarse_deviation_for
 from can_flower.training.loop import learning_rate
-from strategies.defence import changes, sums, suspects
-from strategies.defence.changes import Start
+from strategies.defence import sizes, sums, suspects
 from strategies.defence.directions import direction_findings
-from strategies.defence.yardstick import FEWEST_COMPARED, Finding, count_findings, count_shares
+from strategies.defence.sizes import Start, count_findings, count_scales
+from strategies.defence.suspects import MIN_SITES, Finding
 from strategies.federation.roster import Roster
 from strategies.federation.totals import Update
 
@@ -37,14 +37,14 @@ class Watch:
 
     @property
     def left_out(self) -> set[str]:
-        return suspects.condemned(self.state.values, self.roster.task.index + 1) if self.defends else set()
+        return suspects.excluded(self.state.values, self.roster.task.index + 1) if self.defends else set()
 
     def name(self, findings: Mapping[str, Finding]) -> None:
-        if len(self.roster.descriptions) < FEWEST_COMPARED:
+        if len(self.roster.descriptions) < MIN_SITES:
             return
         task = self.roster.task.index + 1
         for site, finding in sorted(findings.items()):
-            if site not in WITNESSES and suspects.note(self.state.values, site, finding, task):
+            if site not in WITNESSES and suspects.record(self.state.values, site, finding, task):
                 done = "It is left out of the rest of this task." if finding.excludes else "Its weight is capped."
                 outcome = done if self.defends else "It still counts, since federation.defence is not robust."
                 warn(f"{site} looks wrong in task {task}: {finding.reason}. {outcome}")
@@ -54,7 +54,7 @@ class Watch:
         return ((site, part) for site, part in parts if site not in left_out)
 
     def updates(self, updates: Mapping[str, Update], start: Start, number: int) -> dict[str, Update]:
-        """The updates that count in the round of this number. Sites that are not in it still set the yardsticks."""
+        """The updates that count in the round of this number. Sites outside it still set the reference sizes."""
         task, training, left_out = self.roster.task, self.settings.training, self.left_out
         # A late reply was trained at the rate of an earlier round.
         rate = learning_rate(training, max(0, min(number, training.rounds) - 1 - self.settings.federation.staleness))
@@ -62,28 +62,28 @@ class Watch:
         counts = {site: each.images_of(task) for site, each in self.roster.descriptions.items()}
         images = {site: sum(own) for site, own in counts.items() if any(own) and site not in left_out}
         images |= {site: update.examples for site, update in judged.items()}
-        lengths = {site: changes.measure(update, start, rate) for site, update in judged.items()}
-        busy = {site: lengths[site] for site, update in judged.items() if abs(update.loss) >= changes.IDLE_LOSS}
+        lengths = {site: sizes.update_norms(update, start, rate) for site, update in judged.items()}
+        busy = {site: lengths[site] for site, update in judged.items() if abs(update.loss) >= sizes.IDLE_LOSS}
         earlier = self.state.values.get(PEAKS, {})
-        peaks = changes.raised(earlier, busy)
-        findings = changes.variance_findings(judged, start) | changes.length_findings(lengths, peaks, images)
+        peaks = sizes.peak_norms(earlier, busy)
+        findings = sizes.variance_findings(judged, start) | sizes.norm_findings(lengths, peaks, images)
         sound = {site: update for site, update in judged.items() if site not in findings}
         opposed = direction_findings(sound, start[MODEL], task, number, counts)
-        named = suspects.condemned(self.state.values, task.index + 1)  # Later rounds cannot tell the cause as well.
+        named = suspects.excluded(self.state.values, task.index + 1)  # Later rounds cannot tell the cause as well.
         self.name(count_findings(images))
         self.name(findings | {site: each for site, each in opposed.items() if site not in named})
         findings |= opposed
-        long = changes.length_shares(lengths, peaks)
+        long = sizes.norm_scales(lengths, peaks)
         usual = {site: own for site, own in busy.items() if site not in findings and site not in long}
-        self.state.values[PEAKS] = changes.raised(earlier, usual)
+        self.state.values[PEAKS] = sizes.peak_norms(earlier, usual)
         if not self.defends:
             return dict(updates)
-        kept, many = dict(self.trusted(updates.items())), count_shares(dict(self.trusted(images.items())))
+        kept, many = dict(self.trusted(updates.items())), count_scales(dict(self.trusted(images.items())))
         self._tally(updates, long.keys() | many.keys())
         for site in kept.keys() & many.keys():
             kept[site] = replace(kept[site], examples=round(kept[site].examples * many[site]))
         for site in kept.keys() & long.keys():
-            kept[site] = changes.shortened(kept[site], start, long[site])
+            kept[site] = sizes.clipped(kept[site], start, long[site])
         return kept
 
     def total(self, add_up: Callable[[Callable[[Parts], Parts]], Tensors], *, drift: bool) -> Tensors:
@@ -134,14 +134,14 @@ class Watch:
     def _judge(self, summaries: dict[str, sums.Summary], shares: Mapping[str, float], drift: bool) -> dict[str, float]:
         """Names sites, and returns the share of each site's sums that may count, where that is not all."""
         task, stored = self.roster.task, self.state.bundles.get("gaussians")
-        if len(summaries) < FEWEST_COMPARED and stored and not (drift or self.settings.privacy.epsilon):
+        if len(summaries) < MIN_SITES and stored and not (drift or self.settings.privacy.epsilon):
             witness = sums.summarise_stored(Gaussians(**stored.tensors()), task.classes)
             summaries = summaries | dict.fromkeys(WITNESSES, witness)
         self.name(sums.sum_findings(summaries, task.history[-1]))
         left_out = self.left_out
         counts = {site: each.images * shares.get(site, 1) for site, each in summaries.items() if site not in left_out}
         self.name(count_findings(counts))
-        return count_shares(counts) if self.defends else {}
+        return count_scales(counts) if self.defends else {}
 
     def _tally(self, answered: Iterable[str], reduced: Container[str]) -> None:
         left_out = self.left_out

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from can_flower.console import warn
 from can_flower.messages import COMPANION, MODEL, Bundle, Payload, Tensors
-from strategies.defence.changes import is_statistic
+from strategies.defence.sizes import is_statistic
 from strategies.federation.arrivals import DeployedArrivals, Reply, SimulatedArrivals
 from strategies.federation.delivery import MALFORMED
 from strategies.federation.roster import quorum_size

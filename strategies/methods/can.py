@@ -28,7 +28,7 @@ from can_flower.training.graphs import Graphed
 from can_flower.training.loop import at_fixed_length, descend
 from can_flower.training.transfers import move
 from strategies.continual import ContinualStrategy
-from strategies.defence.yardstick import Finding
+from strategies.defence.suspects import Finding
 from strategies.federation.sites import Exchange
 from strategies.federation.totals import Update
 from strategies.replay.buffers import Buffers

@@ -7,8 +7,8 @@ from torch import nn
 from can_flower.messages import COMPANION, MODEL, from_arrays
 from can_flower.methods.can import Expertise
 from strategies.defence.directions import cosines
+from strategies.defence.sizes import count_findings, count_scales, reference_size
 from strategies.defence.suspects import DEFENDED, suspects_of
-from strategies.defence.yardstick import count_findings, count_shares, yardstick
 from strategies.federation.totals import Update
 from tests.support import image_set
 from tests.support.made_up import doubles, filled, reply, strategy_among
@@ -43,19 +43,19 @@ def suspects(strategy):
 
 
 @pytest.mark.parametrize(("sites", "rank"), [(1, 1), (2, 2), (3, 2), (6, 2), (7, 3), (10, 4), (100, 34)])
-def test_the_yardstick_is_beyond_the_reach_of_fewer_than_a_third(sites, rank):
-    assert yardstick(range(1, sites + 1)) == sites + 1 - rank
+def test_the_reference_size_is_beyond_the_reach_of_fewer_than_a_third(sites, rank):
+    assert reference_size(range(1, sites + 1)) == sites + 1 - rank
 
 
-def test_a_count_is_capped_from_4_yardsticks_and_named_from_20():
+def test_a_count_is_capped_from_4_reference_sizes_and_named_from_20():
     def judged(claim, others=(200, 100, 5)):
         counts = dict(zip("abcd", (claim, *others), strict=False))
-        return count_shares(counts), list(count_findings(counts))
+        return count_scales(counts), list(count_findings(counts))
 
     assert judged(800) == ({}, []) and judged(1000) == ({"a": 0.2}, []) and judged(4000) == ({"a": 0.05}, [])
     assert judged(5000) == ({"a": 0.04}, ["a"])
     assert judged(5000, [200]) == ({"a": 0.04}, [])  # Two sites are too few to name one.
-    assert judged(200, [2, 1]) == ({}, [])  # No yardstick is below 50.
+    assert judged(200, [2, 1]) == ({}, [])  # No reference size is below 50.
 
 
 @pytest.mark.parametrize(("defence", "mean"), [("robust", (2 + 4) / 5), ("none", (2000 + 4) / 1004)])
@@ -71,7 +71,7 @@ def test_an_inflated_site_weighs_as_much_as_the_largest_other(defence, mean):
 @pytest.mark.parametrize(
     ("change", "mean", "named"), [(5.5, (5.5 + 6) / 5, False), (7, (2 + 6) / 5, False), (21, 6 / 4, True)]
 )
-def test_a_change_is_shortened_from_3_yardsticks_and_left_out_from_10(change, mean, named):
+def test_a_change_is_shortened_from_3_reference_sizes_and_left_out_from_10(change, mean, named):
     strategy = among()
 
     weights = conclude(strategy, {"a": change, "b": 2, "c": 2, "d": 1, "e": 1})
@@ -97,7 +97,7 @@ def test_a_site_with_more_images_may_go_further_unnamed():
     assert not suspects(strategy)
 
 
-def test_sites_with_nothing_to_learn_are_no_yardstick():
+def test_sites_with_nothing_to_learn_are_no_reference_size():
     strategy = among()
     idle = [reply(site, filled(strategy, 0.01), loss=0.001) for site in "bcde"]
 
@@ -121,7 +121,7 @@ def test_a_round_of_one_site_is_measured_by_earlier_rounds_at_their_learning_rat
     strategy = among(**{"training.schedule": "steps", "training.rounds": 10})
     conclude(strategy, dict.fromkeys(SITES, 1), 5)
 
-    # From round 6 the rate is a tenth, so 0.5 is five yardsticks.
+    # From round 6 the rate is a tenth, so 0.5 is five reference sizes.
     assert value(conclude(strategy, {"a": 0.5}, 6)) == 0.1
 
 

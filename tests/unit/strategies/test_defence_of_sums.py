@@ -11,7 +11,7 @@ from can_flower.messages import Bundle, Payload
 from can_flower.models.descriptor import DescriptorOptions
 from client_app.simulation.bad_sites import altered_sums
 from strategies.defence import sums
-from strategies.defence.labels import Classes, blurred, gap_products, reversals
+from strategies.defence.labels import ClassMeans, gap_products, looks_shuffled, reversals
 from strategies.defence.suspects import DEFENDED, suspects_of
 from tests.support.made_up import doubles, strategy_among
 
@@ -69,18 +69,20 @@ def test_gap_products_ignore_what_is_added_to_every_class():
 )
 def test_a_gap_is_reversed_only_beyond_doubt(own_gap, images, holders, strength):
     variances = torch.full((2,), 1 / images)
-    own, others = (Classes(torch.tensor([gap, (0, 0)]).float(), variances) for gap in (own_gap, (2, 0)))
+    own, others = (ClassMeans(torch.tensor([gap, (0, 0)]).float(), variances) for gap in (own_gap, (2, 0)))
 
     assert reversals(own, others, torch.tensor(holders)).tolist() == [[0, strength], [0, 0]]
 
 
 @pytest.mark.parametrize(("own_gap", "others_gap", "found"), [(0.2, 2, True), (0.7, 2, False), (0, 0.5, False)])
-def test_classes_are_blurred_where_only_the_others_tell_them_apart(own_gap, others_gap, found):
+def test_classes_look_shuffled_where_only_the_others_tell_them_apart(own_gap, others_gap, found):
     # With 100 images in each of two classes, a gap g gives 50·g², of which chance gives 2, give or take 2.
     # So the site has 0, 22.5 or −2 where 198, 198 or 10.5 is expected. The limit on both is 8 × 2.
-    own, others = (Classes(torch.tensor([[gap, 0], [0, 0.0]]), torch.full((2,), 0.01)) for gap in (own_gap, others_gap))
+    own, others = (
+        ClassMeans(torch.tensor([[gap, 0], [0, 0.0]]), torch.full((2,), 0.01)) for gap in (own_gap, others_gap)
+    )
 
-    assert blurred(own, others, spread=2) == found
+    assert looks_shuffled(own, others, variance=2) == found
 
 
 @pytest.mark.parametrize(
@@ -156,7 +158,7 @@ def test_two_bad_sites_of_seven_are_both_named():
     assert list(suspects_of(strategy.state.values)) == ["c", "f"]
 
 
-def test_inflated_sums_are_scaled_to_the_yardstick():
+def test_inflated_sums_are_scaled_to_the_reference_size():
     strategy, _ = federation(four_and(altered_sums(moments_of(*images(offset=1)), "inflated", 1000)))
 
     total = strategy.sites.total(QUESTION)
