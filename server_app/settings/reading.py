@@ -13,7 +13,11 @@ from server_app.methods import METHODS, check_options, find_method
 from server_app.settings.lateness import check_lateness
 from server_app.settings.protection import protected
 
-PRESETS = {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yaml"))}
+PRESETS = {
+    path.stem: path
+    for folder in ("presets", "papers")
+    for path in sorted(Path(configs.__file__).with_name(folder).glob("*.yaml"))
+}
 PATH_KEYS = ("data.path", "data.public", "model.weights")
 DEEPEST_BASE = 8
 BY_METHOD = "by_method"

@@ -93,8 +93,8 @@ def test_a_bare_flwr_run_trains_the_demo(tmp_path, environment, tasks):
         shutil.copytree(support.ROOT / name, checkout / name)
     shutil.copy(support.ROOT / "pyproject.toml", checkout)
     if tasks == 2:
-        demo = checkout / "configs/demo.yaml"
-        demo.write_text(demo.read_text().replace("classes: null", "classes: 4").replace("count: 5", "count: 2"))
+        demo = checkout / "configs/presets/demo.yaml"
+        demo.write_text(demo.read_text().replace("digits\n", "digits\n  classes: 4\n").replace("count: 5", "count: 2"))
     command = [*loopback_only(), support.ROOT / "scripts/offline", "flwr", "run", ".", "--stream"]
     environment["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = free_port()
 

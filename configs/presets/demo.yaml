@@ -1,19 +1,19 @@
 # scikit-learn's handwritten digits, two at a time. It needs no download.
-base: cifar100-mini
+base: folders
 method:
   buffer_size: 200
   head_margin: 0.6
-  synthesis: {warmup_rounds: 1, rounds: 6, steps: 20}
+  synthesis: {width: 32, warmup_rounds: 1, rounds: 6, steps: 20}
 data:
   source: digits
   image_size: 8
-  classes: null
   calibration: 0
   mean: [0.3, 0.3, 0.3]
   std: [0.35, 0.35, 0.35]
   augmentation: {padding: 1, flip: false, brightness: 0.1}
 tasks: {count: 5}
 federation: {sites: 3, dirichlet: 1}
+model: {name: cnn}
 # Work this small gains nothing from more threads, and on a busy machine they wait for each other.
 training: {rounds: 8, batch_size: 32, threads: 1}
 by_method:
