@@ -1,13 +1,10 @@
 """A site for the length of one message: its settings, its images and its stored state."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from can_flower.config import BadSites
-from can_flower.data.site_folders import site_folders
 from can_flower.data.tasks import Task
 from can_flower.errors import RefusalError
 from can_flower.head.exchanges import Moments
@@ -22,51 +19,27 @@ from can_flower.training.transfers import move_all
 from client_app.guard.policy import Policy
 from client_app.learners.base import Job, Learner
 from client_app.site import process_cache
-from client_app.site.images import SiteImages
-from client_app.site.learnt import LearntImages
+from client_app.site.kinds import kind_of
 from client_app.site.node import Node
 
 
 class Site:
-    """``secrets`` is the folder of its masking key, and ``account`` that of its privacy account."""
-
     def __init__(self, node: Node, envelope: Envelope, policy: Policy | None = None) -> None:
-        if node.state:  # A message cannot split a deployed site's images, or make it misbehave.
-            honest = envelope.settings.model_copy(update={"bad_sites": BadSites()})
-            envelope = envelope.model_copy(update={"share": None, "settings": honest})
-        self.node, self.envelope, self.policy = node, envelope, policy
-        self.disclosure: dict[str, Any] = {}
-        """What the audit log says of the reply, besides its contents."""
-        self.name: str = self.node.name or envelope.site or ""
-        self.receipt = Receipt(site=self.name, state=envelope.state)
+        self.name: str = node.name or envelope.site or ""
         if envelope.site not in (None, self.name):
             raise RefusalError(f"this node is no longer the site {envelope.site!r}.")
-        self.settings = settings = envelope.settings
-        if self.node.state:
-            data = {"source": "folders", "path": self.node.data, "holdout": envelope.split.scoring, "test_share": 0}
-            data["site_folders"] = False
-            device = {"device": self.node.device, "threads": self.node.threads or settings.training.threads}
-            own = {"data": settings.data.model_copy(update=data), "model": self.node.own_model(settings.model)}
-            self.settings = settings.model_copy(update=own | {"training": settings.training.model_copy(update=device)})
-            home = self.node.state / envelope.run
-            decoded, received, sharers = home / "images", home / "received", 1
-            self.secrets, self.account = self.node.state, self.node.state / "privacy"
-        else:
-            run = Path(envelope.directory)
-            home, decoded, received = run / "sites" / self.name, run / "cache/train", run / "cache/sites" / self.name
-            sharers = settings.federation.sites
-            self.secrets, self.account = received, home / "privacy"
-            if settings.data.site_folders and self.name:
-                self.settings = settings.model_copy(update={"data": site_folders(settings.data)[self.name]})
-                decoded /= self.name
-        self.compute = Compute.choose(self.settings.training, sharers).activate()
-        self.states = BundleStore(home / "states")
-        self.received = BundleStore(received, durable=False)
+        kind = kind_of(node, envelope)
+        self.node, self.policy = node, policy
+        self.envelope, self.settings = kind.envelope, kind.settings
+        self.secrets, self.account = kind.secrets, kind.account
         self.task = Task(envelope.history, envelope.domains)
-        learnt = None
-        if self.node.state or settings.data.site_folders:
-            learnt = LearntImages(home / "learnt", envelope.uncounted.get(self.name, ()))
-        self.images = SiteImages(self.settings, envelope, decoded, self.compute, learnt)
+        self.compute = Compute.choose(self.settings.training, kind.sites_per_machine).activate()
+        self.images = kind.images(self.compute)
+        self.states = BundleStore(kind.home / "states")
+        self.received = BundleStore(kind.received, durable=False)
+        self.receipt = Receipt(site=self.name, state=envelope.state)
+        self.disclosure: dict[str, Any] = {}
+        """What the audit log says of the reply, besides its contents."""
 
     def _model(self, weights: Bundle) -> Classifier:
         """Sites that share a process and a GPU send the global weights there once."""

@@ -1,6 +1,7 @@
-"""A site's own images: a folder of its own, or its share of a simulated source."""
+"""A site's training images: a whole source, a partition of one, or a folder of the site's own."""
 
 import zlib
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
 from pathlib import Path
@@ -24,38 +25,26 @@ NOTES_SHOWN = 5
 
 
 class SiteImages:
-    """``share`` is a site's number if it has a part of a source. Otherwise it has all that its folder holds."""
+    """All training images of the source that ``settings.data`` names. They are decoded into ``cache``."""
 
-    def __init__(
-        self, settings: Settings, envelope: Envelope, cache: Path, compute: Compute, learnt: LearntImages | None = None
-    ) -> None:
-        self.settings, self.envelope, self.cache, self.compute, self.learnt = settings, envelope, cache, compute, learnt
-        self.share, self.task = envelope.share, Task(envelope.history, envelope.domains) if envelope.history else None
-        self.key = (envelope.session, settings.data)
+    def __init__(self, settings: Settings, envelope: Envelope, cache: Path, compute: Compute) -> None:
+        self.settings, self.envelope, self.cache, self.compute = settings, envelope, cache, compute
+        self.task = Task(envelope.history, envelope.domains) if envelope.history else None
+        self.split = replace(envelope.split, scoring=settings.data.holdout or 0)
+        self._key = (envelope.session, settings.data)
 
     @property
     def collection(self) -> Collection:
-        return process_cache.keep(
-            ("collection", self.cache), self.key, lambda: self._source.renamed(self.envelope.aliases)
-        )
-
-    @property
-    def _source(self) -> Collection:
-        return process_cache.keep(("source", self.cache), self.key, self._load)
+        """The images, under the present names of their classes."""
+        aliases = self.envelope.aliases
+        return process_cache.keep(("collection", self.cache), self._key, lambda: self._source.renamed(aliases))
 
     def counts(self) -> dict[Cell, int]:
-        """The images that are left to learn: all that there are, or a site's share of its task."""
-        if self.settings.bad_sites.kind_of(self.envelope.site) == "absent":
-            return {}
-        if self.share is None or self.task is None:
-            order = {name: label for label, name in enumerate(self.collection.names)}
-            return {cell: len(self._fresh()[cell]) for cell in sorted(self._fresh(), key=lambda cell: order[cell[1]])}
-        counts = self.training(self.task).class_counts(len(self.task.names)).tolist()  # Without those held out.
-        domain = (*self.task.domains, "")[0]  # The share of a task of several domains counts under the first.
-        return {(domain, name): count for name, count in zip(self.task.names, counts, strict=True) if count}
+        """Count the images that are left to learn, in each cell that has some."""
+        return {} if self.settings.bad_sites.kind_of(self.envelope.site) == "absent" else self._counts()
 
     def fingerprints(self) -> dict[str, int]:
-        """A checksum of the images of each class, or ``domain/class``. Those of merged folders add up."""
+        """Return a checksum of the images of each class, or ``domain/class``. Those of merged folders add up."""
         pixels, sums = self._source.pixels, dict[str, int]()
         for (domain, name), rows in self._source.cells.items():
             key = path_of((domain, self.envelope.aliases.get(name, name)))
@@ -63,7 +52,7 @@ class SiteImages:
         return sums
 
     def counted_notes(self) -> list[str]:
-        """Without the name of any file."""
+        """Say how many files were skipped and how many warnings there are, without naming a file."""
         skipped, warnings = len(self.collection.notes), len(self.collection.warnings)
         notes = {
             f"skipped {skipped} of its files or folders": skipped,
@@ -72,39 +61,41 @@ class SiteImages:
         return [f"{note}, which `can-flower check` lists there" for note, count in notes.items() if count]
 
     def summarised_notes(self) -> list[str]:
+        """List the warnings and the skipped files, or only the first file if there are many."""
         notes = self.collection.notes
         if len(notes) > NOTES_SHOWN:
             notes = (f"{len(notes)} files or folders, which `can-flower check` lists; first {notes[0]}",)
         return [*(f"skipped {note}" for note in notes), *self.collection.warnings]
 
     def training(self, task: Task) -> ImageSet:
-        key = (self.key, self.envelope.split, task)
-        labels, shares = process_cache.keep(("shares", self.cache), key, lambda: self._shares(task))
-        select = partial(self.collection.select, shares[self.share or 0], labels, self.settings.data, self.compute)
-        images = process_cache.keep(("training", self.cache, self.share), key, select)
+        """Return the images that the site trains on in this task."""
+
+        def select() -> ImageSet:
+            return self._select(self._training_rows(task), self._labels_within(task))
+
+        slot = ("training", self.cache, self.envelope.share)
+        images = process_cache.keep(slot, (self._key, self.split, task), select)
         return mislabelled(images, self.settings, task, self.envelope.site)
 
     def held_out(self, task: Task) -> dict[Cell, ImageSet]:
-        """The held-out images of every task so far that are still here, for each cell that has some."""
+        """Return the held-out images of every task so far, for each cell that still has some."""
         collection, labels = self.collection, self.collection.relabel(task.labels)
         cells = [cell for cell in dict.fromkeys(chain(*task.cells)) if cell in collection.cells]
         mine = np.zeros(len(labels), dtype=bool)
-        mine[self._held_rows(cells)] = True
-        parts = {cell: rows for cell in cells if len(rows := collection.cells[cell][mine[collection.cells[cell]]])}
-        return {cell: collection.select(rows, labels, self.settings.data, self.compute) for cell, rows in parts.items()}
+        mine[self._held_out_rows(cells)] = True
+        parts = {cell: collection.cells[cell][mine[collection.cells[cell]]] for cell in cells}
+        return {cell: self._select(rows, labels) for cell, rows in parts.items() if len(rows)}
 
     def held_together(self, task: Task, cells: list[Cell]) -> ImageSet:
-        labels = self.collection.relabel(task.labels)
-        return self.collection.select(self._held_rows(cells), labels, self.settings.data, self.compute)
+        """Return the held-out images of these cells as one set."""
+        return self._select(self._held_out_rows(cells), self.collection.relabel(task.labels))
 
     def note_learnt(self, task: Task, minimum_count: int = 1) -> None:
-        """A class with fewer training images than the minimum entered no sum, so it is still left to learn."""
-        if not self.learnt or self.learnt.has(self.envelope.stage, task.index):
-            return
-        counts = self.training(task).class_counts(len(task.names)).tolist()
-        cells = [cell for cell in task.cells[-1] if counts[task.labels[cell[1]]] >= minimum_count]
-        images = (self.collection.pixels[row] for row in self.collection.rows_of(cells))
-        self.learnt.note(self.envelope.stage, task.index, hashes_of(images))
+        """Record that the run has learnt the task's images. Only a site with a folder of its own keeps a record."""
+
+    @property
+    def _source(self) -> Collection:
+        return process_cache.keep(("source", self.cache), self._key, self._load)
 
     def _load(self) -> Collection:
         collection = sources.load(self.settings.data, "train", self.cache)
@@ -112,37 +103,100 @@ class SiteImages:
             raise InputError(f"{self.settings.data.path} has no train/ folder. Images go in train/<class>/.")
         return collection
 
-    def _held(self) -> np.ndarray:
-        """Which images are kept out of training: for scoring, or else only for calibration."""
-        share = self.settings.data.holdout or self.envelope.split.calibration
-        return process_cache.keep(("held", self.cache), (self.key, share), partial(self.collection.held_out, share))
+    def _select(self, rows: np.ndarray, labels: np.ndarray) -> ImageSet:
+        return self.collection.select(rows, labels, self.settings.data, self.compute)
 
-    def _held_rows(self, cells: list[Cell]) -> np.ndarray:
+    def _labels_within(self, task: Task) -> np.ndarray:
+        """Return each image's label, which is negative unless its class is in this task."""
+        return self.collection.relabel({name: task.labels[name] for name in task.history[-1]})
+
+    def _is_held_out(self) -> np.ndarray:
+        fraction = self.split.held_out
+        choose = partial(self.collection.held_out, fraction)
+        return process_cache.keep(("held", self.cache), (self._key, fraction), choose)
+
+    def _unlearnt(self) -> dict[Cell, np.ndarray]:
+        """Return the rows of each cell that are left to learn."""
+        return self.collection.cells
+
+    def _counts(self) -> dict[Cell, int]:
+        unlearnt = self._unlearnt()
+        labels = {name: label for label, name in enumerate(self.collection.names)}
+        return {cell: len(unlearnt[cell]) for cell in sorted(unlearnt, key=lambda cell: labels[cell[1]])}
+
+    def _task_rows(self, task: Task) -> np.ndarray:
+        unlearnt = self._unlearnt()
+        parts = [unlearnt[cell] for cell in task.cells[-1] if cell in unlearnt]
+        return np.sort(np.concatenate([np.empty(0, dtype=np.int64), *parts]))
+
+    def _training_rows(self, task: Task) -> np.ndarray:
+        rows = self._task_rows(task)
+        return rows[~self._is_held_out()[rows]]
+
+    def _held_out_rows(self, cells: list[Cell]) -> np.ndarray:
         rows = self.collection.rows_of(cells)
-        rows = rows[self._held()[rows]]
-        return rows if self.share is None else rows[self.share :: self.settings.federation.sites]
+        return rows[self._is_held_out()[rows]]
 
-    def _fresh(self) -> dict[Cell, np.ndarray]:
-        """The rows that no earlier stage has learnt, of each cell in which some of those can be trained on."""
 
-        def find() -> dict[Cell, np.ndarray]:
-            if not (self.learnt and len(learnt := self.learnt.of_stages(self.envelope.earlier_stages))):
-                return self.collection.cells
-            known = np.isin(hashes_of(self.collection.pixels), learnt)
-            cells = {cell: rows[~known[rows]] for cell, rows in self.collection.cells.items()}
-            return {cell: rows for cell, rows in cells.items() if not self._held()[rows].all()}
+class PartitionImages(SiteImages):
+    """The part numbered ``index`` of a source that is divided among the sites, anew for each task."""
 
-        return process_cache.keep(("fresh", self.cache), (self.key, self.envelope.split), find)
+    def __init__(self, settings: Settings, envelope: Envelope, cache: Path, compute: Compute, index: int) -> None:
+        super().__init__(settings, envelope, cache, compute)
+        self.index = index
 
-    def _shares(self, task: Task) -> tuple[np.ndarray, list[np.ndarray]]:
-        labels = self.collection.relabel({name: task.labels[name] for name in task.history[-1]})
-        fresh = [self._fresh()[cell] for cell in task.cells[-1] if cell in self._fresh()]
-        rows = np.sort(np.concatenate([np.empty(0, dtype=np.int64), *fresh]))
-        held, federation = self._held(), self.settings.federation
-        if self.share is None:
-            return labels, [rows[~held[rows]]]
-        if self.settings.data.holdout:  # Images that only calibrate leave afterwards, so they change no partition.
-            rows = rows[~held[rows]]
+    def _counts(self) -> dict[Cell, int]:
+        """Count the site's training images of the task. Before the first task, count the whole source."""
+        if self.task is None:
+            return super()._counts()
+        counts = self.training(self.task).class_counts(len(self.task.names)).tolist()
+        domain = (*self.task.domains, "")[0]  # The partition of a task of several domains counts under the first.
+        return {(domain, name): count for name, count in zip(self.task.names, counts, strict=True) if count}
+
+    def _training_rows(self, task: Task) -> np.ndarray:
+        key = (self._key, self.split, task)
+        return process_cache.keep(("partitions", self.cache), key, partial(self._partitions, task))[self.index]
+
+    def _partitions(self, task: Task) -> list[np.ndarray]:
+        """Divide the task's rows among the sites. Those that only calibrate leave last, and so move no other."""
+        rows, labels, held_out = self._task_rows(task), self._labels_within(task), self._is_held_out()
+        if self.split.scoring:
+            rows = rows[~held_out[rows]]
         rows = rows[np.argsort(labels[rows], kind="stable")]
-        shares = partition(labels[rows], federation.sites, federation.dirichlet, federation.partition_seed)
-        return labels, [rows[share][~held[rows[share]]] for share in shares]
+        federation = self.settings.federation
+        parts = partition(labels[rows], federation.sites, federation.dirichlet, federation.partition_seed)
+        return [rows[part][~held_out[rows[part]]] for part in parts]
+
+    def _held_out_rows(self, cells: list[Cell]) -> np.ndarray:
+        return super()._held_out_rows(cells)[self.index :: self.settings.federation.sites]
+
+
+class FolderImages(SiteImages):
+    """The images in a site's own folder. Those that an earlier stage has learnt are not trained on again."""
+
+    def __init__(
+        self, settings: Settings, envelope: Envelope, cache: Path, compute: Compute, site: str, home: Path
+    ) -> None:
+        super().__init__(settings, envelope, cache, compute)
+        self.learnt = LearntImages(home / "learnt", envelope.uncounted.get(site, ()))
+
+    def note_learnt(self, task: Task, minimum_count: int = 1) -> None:
+        """Record the task's images as learnt, except for a class that had too few to enter a sum."""
+        if self.learnt.has(self.envelope.stage, task.index):
+            return
+        counts = self.training(task).class_counts(len(task.names)).tolist()
+        cells = [cell for cell in task.cells[-1] if counts[task.labels[cell[1]]] >= minimum_count]
+        images = (self.collection.pixels[row] for row in self.collection.rows_of(cells))
+        self.learnt.note(self.envelope.stage, task.index, hashes_of(images))
+
+    def _unlearnt(self) -> dict[Cell, np.ndarray]:
+        return process_cache.keep(("unlearnt", self.cache), (self._key, self.split), self._find_unlearnt)
+
+    def _find_unlearnt(self) -> dict[Cell, np.ndarray]:
+        """Return the rows that no earlier stage has learnt, of each cell in which some of those can be trained on."""
+        learnt = self.learnt.of_stages(self.envelope.earlier_stages)
+        if not len(learnt):
+            return self.collection.cells
+        is_learnt = np.isin(hashes_of(self.collection.pixels), learnt)
+        cells = {cell: rows[~is_learnt[rows]] for cell, rows in self.collection.cells.items()}
+        return {cell: rows for cell, rows in cells.items() if not self._is_held_out()[rows].all()}

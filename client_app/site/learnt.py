@@ -12,14 +12,15 @@ HASH = np.dtype("S8")
 
 
 def hashes_of(images: Iterable[np.ndarray]) -> np.ndarray:
-    """Of the decoded pixels, so that a picture is known again under another name."""
+    """Hash each image's decoded pixels, so that a picture is known again under another name."""
     return np.array([hashlib.blake2b(image.data, digest_size=HASH.itemsize).digest() for image in images], HASH)
 
 
 class LearntImages:
-    """A file for each task of each stage. The server names the stages that count, so an undone one does not.
+    """The hashes of the learnt images, in a file for each task of each stage.
 
-    Nor do the ``uncounted`` tasks, whose answers were lost on their way.
+    The server names the stages that count, so an undone one does not. Nor do the ``uncounted`` tasks, whose answers
+    were lost on their way.
     """
 
     def __init__(self, folder: Path, uncounted: Iterable[tuple[str, int]] = ()) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field
 
-from can_flower.config import Count, ModelSettings, Section, is_own_backbone
+from can_flower.config import Count, ModelSettings, Section, Settings, is_own_backbone
 from can_flower.errors import RefusalError
 
 
@@ -28,7 +28,7 @@ AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 
 
 class Node(Section):
-    """A deployed site. All is absent for a simulated node, whose messages say which site to play."""
+    """A deployed site's node config. A simulated node has none, since its messages say which site to play."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -51,8 +51,19 @@ class Node(Section):
             raise RefusalError("a SuperNode needs name, data and state in its --node-config.")
         return node
 
-    def own_model(self, asked: ModelSettings) -> ModelSettings:
-        """Where a message names a backbone's file, a deployed site runs the one that its operator named."""
+    def own_settings(self, asked: Settings, *, holdout: float) -> Settings:
+        """Return the run's settings with this node's images, device and backbone."""
+        data = {"source": "folders", "path": self.data, "holdout": holdout, "test_share": 0, "site_folders": False}
+        training = {"device": self.device, "threads": self.threads or asked.training.threads}
+        own = {
+            "data": asked.data.model_copy(update=data),
+            "model": self._own_model(asked.model),
+            "training": asked.training.model_copy(update=training),
+        }
+        return asked.model_copy(update=own)
+
+    def _own_model(self, asked: ModelSettings) -> ModelSettings:
+        """Replace a backbone's file that a message names by the one that the site's operator named."""
         if not is_own_backbone(asked.name):
             return asked
         if not self.backbone:

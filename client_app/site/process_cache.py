@@ -9,7 +9,7 @@ _slots: dict[Hashable, tuple[object, Any]] = {}
 
 
 def keep(slot: Hashable, key: object, build: Callable[[], Value]) -> Value:
-    """The slot's value, built anew if it was built for another key."""
+    """Return the slot's value, which is built anew if it was built for another key."""
     if slot not in _slots or _slots[slot][0] != key:
         _slots.pop(slot, None)
         _slots[slot] = (key, build())
