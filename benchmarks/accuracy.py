@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks import reheaded
 from can_flower.data.tasks import class_order, split_evenly
-from can_flower.evaluation.metrics import spread
+from can_flower.evaluation.metrics import mean_and_std
 from server_app.runtimes import in_process
 from server_app.settings.reading import parse_overrides
 from server_app.sweeps.file import read_sweep
@@ -77,7 +77,7 @@ def main() -> None:
                 table.setdefault(f"{name}, {head}", []).append(finish(out, "can", seed, [*common, *changes]))
     print("| Run | Final by seed | Final | Average | Forgetting |\n|---|---|---|---|---|")
     for name, runs in table.items():
-        cells = [str(spread([run[key] for run in runs]) or "") for key in FIGURES]
+        cells = [str(mean_and_std([run[key] for run in runs]) or "") for key in FIGURES]
         print("|", " | ".join([name, ", ".join(f"{run['final_accuracy']:.1f}" for run in runs), *cells]), "|")
 
 

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import can_flower
 from benchmarks import reheaded
-from can_flower.evaluation.metrics import spread
+from can_flower.evaluation.metrics import mean_and_std
 from server_app.runs.directory import RunDirectory
 from server_app.runs.results import results_of
 
@@ -29,7 +29,9 @@ def finished(preset: str, overrides: dict[str, Any], path: Path) -> dict[str, An
 def show(name: str, runs: list[dict[str, Any]]) -> None:
     figures = {key: [run["evaluation"][key] for run in runs] for key in ("accuracy", "confidence", "calibration_error")}
     by_run = ", ".join(f"{each:.1f}" for each in figures["calibration_error"])
-    print(f"{name}:", *(f"{key} {spread(each)}," for key, each in figures.items()), f"by run {by_run}", flush=True)
+    print(
+        f"{name}:", *(f"{key} {mean_and_std(each)}," for key, each in figures.items()), f"by run {by_run}", flush=True
+    )
 
 
 def mini(data: Path, seeds: list[int], out: Path) -> None:

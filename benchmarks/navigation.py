@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import examined
-from can_flower.evaluation.metrics import spread
+from can_flower.evaluation.metrics import mean_and_std
 from server_app.runs.directory import RunDirectory
 from server_app.runs.results import results_of
 from server_app.runtimes import in_process
@@ -59,7 +59,7 @@ def main() -> None:
     print("| Run | Figure |", *(f"Dirichlet {skew} |" for skew in arguments.skews))
     print("|---" * (2 + len(arguments.skews)) + "|")
     for name, by_skew in sorted(table.items()):
-        print(f"| {name} |", *(f"{spread(by_skew[skew])} |" for skew in arguments.skews))
+        print(f"| {name} |", *(f"{mean_and_std(by_skew[skew])} |" for skew in arguments.skews))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ import can_flower
 from benchmarks.whole import round_seconds
 from can_flower.console import track
 from can_flower.data.images import normalisation
-from can_flower.evaluation.metrics import spread
+from can_flower.evaluation.metrics import mean_and_std
 from can_flower.models.classifier import Classifier, with_published
 from can_flower.models.huggingface import TransformersBackbone
 from server_app.settings.reading import load_settings
@@ -92,7 +92,7 @@ def noise(data: Path, out: Path, repeats: int) -> None:
         }
     for name, row in rows.items():
         runs = [run("dinov2", common | row, out / "run") for _ in range(repeats if "privacy.epsilon" in row else 1)]
-        print(f"{name}: {spread([each['final_accuracy'] for each in runs])}", flush=True)
+        print(f"{name}: {mean_and_std([each['final_accuracy'] for each in runs])}", flush=True)
 
 
 def masks(data: Path, out: Path, repeats: int) -> None:

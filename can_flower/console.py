@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import length_hint
 from typing import TypeVar
 
@@ -22,6 +22,8 @@ _bars = Progress(
     redirect_stdout=False,
     speed_estimate_period=3600,
 )
+
+ITEMS_SHOWN = 5
 
 
 def printable(text: str) -> str:
@@ -66,3 +68,9 @@ def _with_bar(items: Iterable[Item], description: str, total: int) -> Iterator[I
         _bars.remove_task(bar)
         if not _bars.tasks:
             _bars.stop()
+
+
+def some_of(items: Sequence[object]) -> str:
+    """List the first few items on one line, and say how many more there are."""
+    more = f" and {len(items) - ITEMS_SHOWN:,} more" if len(items) > ITEMS_SHOWN else ""
+    return ", ".join(map(str, items[:ITEMS_SHOWN])) + more

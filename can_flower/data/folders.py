@@ -10,17 +10,16 @@ import numpy as np
 from filelock import FileLock
 
 from can_flower.console import printable, track
-from can_flower.data import depth, resources
-from can_flower.data.collection import Collection
-from can_flower.data.discovery import duplicates
-from can_flower.data.discovery.layouts import Listing
-from can_flower.data.pictures import UnreadableError, decode
+from can_flower.data import duplicates, resources
+from can_flower.data.dataset import Dataset
+from can_flower.data.discovery import Listing
+from can_flower.data.pictures import UnreadableError, decode, unused_bits
 from can_flower.storage.files import write_atomically
 
 CACHE_FORMAT = 2
 
 
-def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> Collection:
+def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> Dataset:
     """Decode a split, unless ``cache`` already has these very files. It holds one split at a time."""
     stamps = [(cell, str(path), _stamp(path)) for cell, paths in listing.files.items() for path in paths]
     key = hashlib.sha256(json.dumps([CACHE_FORMAT, size, bits, stamps]).encode()).hexdigest()
@@ -42,7 +41,7 @@ def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> C
     pixels = np.memmap(pixels_path, np.uint8, "c", shape=shape) if len(labels) else np.empty(shape, np.uint8)
     warnings = [*listing.warnings, *index["warnings"], *duplicates.in_both_splits(listing.files, listing.training)]
     notes = tuple(map(printable, [*index["skipped"], *listing.notes]))
-    return Collection(pixels, labels, list(names), notes, domains, tuple(map(printable, warnings)))
+    return Dataset(pixels, labels, list(names), notes, domains, tuple(map(printable, warnings)))
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -68,5 +67,5 @@ def _decode(listing: Listing, size: int, bits: int | None, target: Path) -> dict
             peaks.append(peak)
         output.flush()
         os.fsync(output.fileno())
-    warnings = [*([] if bits else depth.unused_bits(peaks)), *duplicates.under_two_classes(listing.files)]
+    warnings = [*([] if bits else unused_bits(peaks)), *duplicates.under_two_classes(listing.files)]
     return {"cells": cells, "skipped": skipped, "warnings": warnings}

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
-from can_flower.data import depth, resources
-from can_flower.data.collection import Collection
-from can_flower.data.discovery import splits
-from can_flower.data.discovery.remarks import some_of
-from can_flower.data.discovery.splits import Wanted
+from can_flower.console import some_of
+from can_flower.data import resources, train_test
+from can_flower.data.dataset import Dataset
+from can_flower.data.pictures import white_of
+from can_flower.data.train_test import SplitRequest
 from can_flower.errors import InputError
 
 MAXIMUM_INFLATION = 500
@@ -26,7 +26,7 @@ ROLES = {"images": "x|images?|imgs?|data|inputs?|pixels|features", "labels": "y|
 FAULTS = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
-def load(path: Path, split: Wanted, data: DataSettings) -> Collection | None:
+def load(path: Path, split: SplitRequest, data: DataSettings) -> Dataset | None:
     try:
         with zipfile.ZipFile(path) as archive:
             return _load(Archive(archive), path, split, data)
@@ -61,7 +61,7 @@ def _pairs(keys: list[str]) -> dict[str, tuple[str, str]]:
         return {"": ("arr_0", "arr_1")}
     found: dict[tuple[str, str], str] = {}
     for key in sorted(keys, key=lambda key: key not in ("x_train", "y_train", "x_test", "y_test")):
-        for kind, words in (splits.KINDS | {"": ""}).items():
+        for kind, words in (train_test.KINDS | {"": ""}).items():
             split = f"(?:{words})(?:set)?"
             for role, names in ROLES.items():
                 alone = f"|{split}" if kind and role == "images" else ""
@@ -71,7 +71,7 @@ def _pairs(keys: list[str]) -> dict[str, tuple[str, str]]:
     return {kind: (found[kind, "images"], found[kind, "labels"]) for kind in kinds}
 
 
-def _load(archive: Archive, path: Path, split: Wanted, data: DataSettings) -> Collection | None:
+def _load(archive: Archive, path: Path, split: SplitRequest, data: DataSettings) -> Dataset | None:
     keys = list(archive.members)
     pairs = _pairs(keys)
     train, test = pairs.get("train") or pairs.get(""), pairs.get("test") or pairs.get("val")
@@ -91,7 +91,7 @@ def _load(archive: Archive, path: Path, split: Wanted, data: DataSettings) -> Co
     return replace(_read(archive, path, *chosen, split if seeded else None, data), warnings=tuple(warnings))
 
 
-def _read(archive: Archive, path: Path, x: str, y: str, side: Wanted | None, data: DataSettings) -> Collection:
+def _read(archive: Archive, path: Path, x: str, y: str, side: SplitRequest | None, data: DataSettings) -> Dataset:
     """``side`` is that of the seeded split, or ``None`` for all images."""
     sizes = {key: archive.measure(key) for key in (x, y, "class_names") if key in archive.members}
     count = sizes[x][0]
@@ -100,16 +100,16 @@ def _read(archive: Archive, path: Path, x: str, y: str, side: Wanted | None, dat
     given = _as_text(archive.read("class_names")).ravel().tolist() if "class_names" in sizes else None
     labels, names = _as_labels(archive.read(y), given, count, y)
     try:
-        white = 255 if images.dtype == np.uint8 else depth.white_of(images, data.bits, 255)
+        white = 255 if images.dtype == np.uint8 else white_of(images, data.bits, 255)
     except ValueError as error:
         raise ValueError(f"{x}: {error}.") from None
     rows = np.arange(count)
     if side:
         is_test = np.zeros(count, dtype=bool)
         for own in np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1]):
-            is_test[own] = splits.seeded_tests(list(map(str, own)), data)
+            is_test[own] = train_test.seeded_tests(list(map(str, own)), data)
         rows = rows[is_test == (side == "test")]
-    return Collection.of(images, rows, labels, names, data.image_size, white)
+    return Dataset.of(images, rows, labels, names, data.image_size, white)
 
 
 def _channels_last(images: np.ndarray, key: str) -> np.ndarray:

@@ -4,16 +4,16 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageFile
+from torch import Tensor
+from torch.nn import functional
 
-from can_flower.data import depth
-from can_flower.data.augment import resize
 from can_flower.errors import InputError
 
 MAXIMUM_PIXELS = 64_000_000
@@ -55,6 +55,8 @@ TURNS = {
 }
 OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 
+DARK_BITS = 14
+
 
 class UnreadableError(InputError):
     """A file is damaged or is no picture."""
@@ -72,9 +74,7 @@ def find_pictures(folder: Path, above: frozenset[Path] = frozenset()) -> Iterato
     """The image files at any depth, in order of name. Links are followed, but not in circles."""
     if (real := folder.resolve()) in above:
         return
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if is_clutter(entry.name):
-            continue
+    for entry in entries(folder):
         path = Path(entry.path)
         if entry.is_dir():
             yield from find_pictures(path, above | {real})
@@ -100,14 +100,14 @@ def decode(path: Path, size: int, bits: int | None = None) -> tuple[np.ndarray, 
             peak = 256 * int(high[..., :3].max()) + 255
             if bits:
                 levels = 256 * high[..., :3].astype(np.uint16) + _low_bytes(path)[..., :3]
-                high[..., :3] = depth.to_bytes(levels, depth.white_of(levels, bits, 2**16 - 1))
+                high[..., :3] = to_bytes(levels, white_of(levels, bits, 2**16 - 1))
                 image.frombytes(high.tobytes())
             return to_pixels(image, size), peak
     except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise too_large from None
-    except depth.BeyondBitsError as error:
+    except BeyondBitsError as error:
         raise InputError(f"{path}: {error}.") from None
     except Image.UnidentifiedImageError:
         raise UnreadableError(f"{path}: empty, or in a format that is not read. Save it as PNG or JPEG") from None
@@ -120,10 +120,10 @@ def to_pixels(image: Image.Image, size: int, bits: int | None = None) -> np.ndar
     image = _upright(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these.
         levels = np.asarray(image)
-        white = depth.white_of(levels, bits, 2**16 - 1)
+        white = white_of(levels, bits, 2**16 - 1)
         if image.mode == "F" and white > 1 and levels.max() < 2:
             raise ValueError(f"its values reach {levels.max():g}, so white may be 1 or {white}. Rescale them")
-        image = Image.fromarray(depth.to_bytes(levels, white))
+        image = Image.fromarray(to_bytes(levels, white))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return resize(torch.from_numpy(np.array(image.convert("RGB")))[None], size)[0].numpy()
@@ -151,3 +151,60 @@ def _low_bytes(path: Path) -> np.ndarray:
             swapped = str(mode)[:-3] + OTHER_BYTE[str(mode)[-3:]]
             image.tile[index] = tile._replace(args=(swapped, *rest))
         return np.asarray(image)
+
+
+def resize(pixels: Tensor, size: int) -> Tensor:
+    """Stretch or shrink to a square, bilinear with antialiasing. Nothing is cropped."""
+    if pixels.shape[1:3] == (size, size):
+        return pixels
+    resized = functional.interpolate(pixels.permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True)
+    return resized.permute(0, 2, 3, 1).contiguous()
+
+
+class BeyondBitsError(ValueError):
+    """``data.bits`` is too low for these values."""
+
+
+def white_of(levels: np.ndarray, bits: int | None, usual: int) -> int:
+    """The value that is white. ``usual`` is that of whole numbers if ``bits`` is not given."""
+    low, high = levels.min(), levels.max()
+    if levels.dtype.kind in "fb" and low >= 0 and high < 255.5 / 255:
+        return 1
+    white = 2**bits - 1 if bits else usual if levels.dtype.kind != "f" else 255
+    if low >= 0 and high < white + 0.5:
+        return white
+    values = f"its values run from {low:g} to {high:g}"
+    if not (low >= 0 and high <= 2**16 - 1):
+        raise ValueError(f"{values}, not within 0..65535. Rescale them")
+    needed = f"Set data.bits={bits_for(high)} or more"
+    if bits:
+        raise BeyondBitsError(f"{values}, beyond data.bits={bits}. {needed}")
+    raise ValueError(f"{values}, not within 0..255 or 0..1. {needed}")
+
+
+def to_bytes(levels: np.ndarray, white: int) -> np.ndarray:
+    return (levels * (255 / white)).round().astype(np.uint8)
+
+
+def bits_for(peak: float) -> int:
+    """Sensors have an even number."""
+    return max(8, (round(peak).bit_length() + 1) // 2 * 2)
+
+
+def unused_bits(peaks: Sequence[int | None]) -> list[str]:
+    """A warning if nine in ten 16-bit pictures are dark, given the brightest value of each that has 16 bits."""
+    deep = [peak for peak in peaks if peak is not None]
+    dark = [peak for peak in deep if peak < 2**DARK_BITS]
+    if not dark or len(dark) < 0.9 * len(deep):
+        return []
+    bits = bits_for(max(dark))
+    found = f"{len(dark):,} of {len(deep):,} 16-bit pictures use only {bits} bits, so they are read as nearly black"
+    return [f"{found}. Start the run with data.bits={bits}, or with data.bits=16 if they are meant to be dark."]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in entries(folder) if entry.is_dir()]
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    return sorted((entry for entry in os.scandir(folder) if not is_clutter(entry.name)), key=lambda entry: entry.name)

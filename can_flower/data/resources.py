@@ -14,14 +14,16 @@ def check_memory(source: object, count: int, size: int, stored: int) -> None:
     needed, free = stored + 3 * count * size**2, min(psutil.virtual_memory().available, memory_limit())
     if needed > free:
         advice = "Lower data.image_size, or save them as files in folders, which need not fit in memory."
-        raise InputError(f"{source}: {_need(count, size, needed)} of memory, and {amount(free)} is free. {advice}")
+        raise InputError(
+            f"{source}: {_need(count, size, needed)} of memory, and {format_bytes(free)} is free. {advice}"
+        )
 
 
 def check_disk(folder: Path, count: int, size: int) -> None:
     needed, free = 3 * count * size**2, shutil.disk_usage(folder).free
     if needed > free:
         advice = "Lower data.image_size, or use a larger disk."
-        raise InputError(f"{_need(count, size, needed)} in {folder}, and {amount(free)} is free. {advice}")
+        raise InputError(f"{_need(count, size, needed)} in {folder}, and {format_bytes(free)} is free. {advice}")
 
 
 def memory_limit(root: Path = Path("/")) -> int:
@@ -46,8 +48,8 @@ def _limits(folder: Path, *names: str) -> list[int]:
 
 
 def _need(count: int, size: int, needed: int) -> str:
-    return f"{count:,} images at data.image_size={size} need {amount(needed)}"
+    return f"{count:,} images at data.image_size={size} need {format_bytes(needed)}"
 
 
-def amount(count: int) -> str:
+def format_bytes(count: int) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

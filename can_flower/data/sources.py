@@ -6,18 +6,20 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from can_flower.config import DataSettings
+from can_flower.config import DataSettings, normal_name
 from can_flower.console import printable
-from can_flower.data import folders, npz, resources
-from can_flower.data.collection import Collection
-from can_flower.data.discovery import layouts
-from can_flower.data.discovery.splits import Split, Wanted
+from can_flower.data import discovery, folders, npz, resources
+from can_flower.data.dataset import Dataset
+from can_flower.data.pictures import is_clutter
+from can_flower.data.train_test import Split, SplitRequest
 from can_flower.errors import InputError
 
 Arrays = tuple[np.ndarray, np.ndarray, list[str]]
 
+LONGEST_NAME = 100
 
-def load(data: DataSettings, split: Split, cache: Path) -> Collection | None:
+
+def load(data: DataSettings, split: Split, cache: Path) -> Dataset | None:
     """One split at ``data.image_size``, or ``None`` if the source has no such split."""
     try:
         return _load(data, split, cache)
@@ -25,18 +27,18 @@ def load(data: DataSettings, split: Split, cache: Path) -> Collection | None:
         raise InputError(printable(str(error))) from None
 
 
-def labelled(data: DataSettings, cache: Path) -> Collection:
+def labelled(data: DataSettings, cache: Path) -> Dataset:
     """The images to judge a model on: the test split if the source has one of its own, and else all of them."""
-    collection = _load(data, "judged", cache)
-    if not (collection and len(collection.labels)):
-        cause = f"Skipped {collection.notes[0]}" if collection and collection.notes else layouts.ADVICE
+    dataset = _load(data, "judged", cache)
+    if not (dataset and len(dataset.labels)):
+        cause = f"Skipped {dataset.notes[0]}" if dataset and dataset.notes else discovery.ADVICE
         raise InputError(f"{data.path} has no labelled images. {cause}")
-    return collection
+    return dataset
 
 
-def _load(data: DataSettings, split: Wanted, cache: Path) -> Collection | None:
+def _load(data: DataSettings, split: SplitRequest, cache: Path) -> Dataset | None:
     if data.source == "folders":
-        listing = layouts.find_split(data.path, split, data) if data.path else None
+        listing = discovery.find_split(data.path, split, data) if data.path else None
         return folders.load(listing, data.image_size, cache, data.bits) if listing else None
     if data.source == "npz":
         assert data.path
@@ -44,7 +46,7 @@ def _load(data: DataSettings, split: Wanted, cache: Path) -> Collection | None:
     side: Split = "train" if split == "train" else "test"
     images, labels, names = _digits(side) if data.source == "digits" else _cifar(data, side)
     resources.check_memory(data.source, len(images), data.image_size, 0)
-    return Collection.of(images, np.arange(len(images)), labels, names, data.image_size)
+    return Dataset.of(images, np.arange(len(images)), labels, names, data.image_size)
 
 
 def _digits(split: Split) -> Arrays:
@@ -69,3 +71,20 @@ def _cifar(data: DataSettings, split: Split) -> Arrays:
         advice = f"The download failed: {error}" if data.download else "To fetch it, add data.download=true."
         raise InputError(f"{data.path} does not hold {data.source} as torchvision stores it. {advice}") from None
     return dataset.data, np.array(dataset.targets), dataset.classes
+
+
+def site_folders(data: DataSettings) -> dict[str, DataSettings]:
+    """How each site reads its folder, in order of name."""
+    if not (data.path and data.path.is_dir()):
+        raise InputError(f"data.site_folders needs data.path to be a folder of sites, and {data.path} is not one.")
+    sites = {}
+    for path in (each for each in data.path.iterdir() if each.is_dir() and not is_clutter(each.name)):
+        name = normal_name(path.name)
+        if name.lower() in ("train", "test"):
+            raise InputError(f"{data.path} has {name}/ at its top, but data.site_folders wants <site>/train/<class>/.")
+        if name in sites or len(name) > LONGEST_NAME or not name.isprintable():
+            raise InputError(f"A site needs a name of its own, of up to {LONGEST_NAME} characters. Rename {path}.")
+        sites[name] = data.model_copy(update={"path": path, "site_folders": False})
+    if not sites:
+        raise InputError(f"{data.path} has no folders. data.site_folders wants <site>/train/<class>/.")
+    return dict(sorted(sites.items()))

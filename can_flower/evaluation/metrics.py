@@ -39,7 +39,7 @@ def forgetting(rows: Sequence[Figures], tested: Sequence[Sequence[object]] = ())
     return mean([task_forgetting(history(task)) for task in range(len(rows) - 1)])
 
 
-class Spread(NamedTuple):
+class MeanAndStd(NamedTuple):
     mean: float
     deviation: float | None
     """The sample deviation, which one figure does not have."""
@@ -49,7 +49,7 @@ class Spread(NamedTuple):
         return f"{self.mean:.1f}" + ("" if self.deviation is None else f" ± {self.deviation:.1f}")
 
 
-def spread(figures: Figures) -> Spread | None:
+def mean_and_std(figures: Figures) -> MeanAndStd | None:
     """Over the figures that are present."""
     present = [figure for figure in figures if figure is not None]
-    return Spread(fmean(present), stdev(present) if len(present) > 1 else None, len(present)) if present else None
+    return MeanAndStd(fmean(present), stdev(present) if len(present) > 1 else None, len(present)) if present else None

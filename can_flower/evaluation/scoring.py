@@ -9,15 +9,15 @@ from torch import Tensor
 
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Cell, Task
-from can_flower.evaluation import judgement
-from can_flower.evaluation.judgement import Verdicts
+from can_flower.evaluation import classification
+from can_flower.evaluation.classification import Predictions
 from can_flower.models.classifier import Classifier
 from can_flower.training.loop import outputs
 
 LOGITS_AT_ONCE = 2**22
 
 
-class Described(NamedTuple):
+class CellFeatures(NamedTuple):
     """The images of one cell."""
 
     features: Tensor
@@ -33,17 +33,17 @@ class Scores(NamedTuple):
     image's task. An image of two tasks counts twice in that row, so its last column is unused.
     """
     checksums: Tensor
-    verdicts: Verdicts
+    predictions: Predictions
 
 
-def describe(model: Classifier, images: ImageSet) -> Described:
+def extract_features(model: Classifier, images: ImageSet) -> CellFeatures:
     pixels = images.pixels.cpu().numpy()
     checksum = sum(zlib.crc32(pixels[row].data) >> 16 for row in images.rows.tolist())
-    return Described(outputs(model.backbone, images), checksum)
+    return CellFeatures(outputs(model.backbone, images), checksum)
 
 
 def score(
-    cells: Mapping[Cell, Described],
+    cells: Mapping[Cell, CellFeatures],
     head: Callable[[Tensor], Tensor],
     probabilities: Callable[[Tensor], Tensor],
     task: Task,
@@ -51,7 +51,7 @@ def score(
 ) -> Scores:
     """It holds few logits at a time, and takes time in proportion to images × classes."""
     tally, checksums = torch.zeros(4, len(task.cells) + 1, dtype=torch.long), []
-    verdicts, counted = [], set()
+    predictions, counted = [], set()
     for index, (named, names) in enumerate(zip(task.cells, task.history, strict=True)):
         present = [cell for cell in named if cell in cells]
         checksums.append(sum(cells[cell].checksum for cell in present))
@@ -69,12 +69,12 @@ def score(
                 tally[:, index] += column
                 if not repeated:
                     tally[:3, -1] += column[:3]
-                    verdicts.append(judgement.judge(labels, probabilities(logits)))
+                    predictions.append(classification.top_predictions(labels, probabilities(logits)))
         counted.update(present)
-    return Scores(tally, torch.tensor(checksums), judgement.joined(verdicts))
+    return Scores(tally, torch.tensor(checksums), classification.joined(predictions))
 
 
-def _batches(cells: Mapping[Cell, Described], chosen: list[Cell], task: Task) -> Iterator[tuple[Tensor, Tensor]]:
+def _batches(cells: Mapping[Cell, CellFeatures], chosen: list[Cell], task: Task) -> Iterator[tuple[Tensor, Tensor]]:
     if chosen:
         features = [cells[cell].features for cell in chosen]
         labels = torch.tensor([task.labels[name] for _, name in chosen])

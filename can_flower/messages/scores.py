@@ -7,7 +7,7 @@ import torch
 
 from can_flower.config import Settings
 from can_flower.data.tasks import Task
-from can_flower.evaluation import calibration, judgement
+from can_flower.evaluation import calibration, classification
 from can_flower.messages import Bundle, Tensors
 from can_flower.messages.exchange import MOST_IMAGES, Expected, Layout, Question
 from can_flower.models.classifier import Classifier
@@ -48,8 +48,8 @@ class Hits(AboutModel, kind="evaluate", required=False, with_model=False):
         layout = {"tally": counts(4, self.tasks + 1), "checksums": checksums}
         if self.classes <= MOST_CLASSES_CONFUSED:
             layout["confusion"] = counts(self.classes, self.classes)
-            layout["counts"] = layout["hits"] = counts(judgement.BINS)
-            layout["confidence"] = Expected((judgement.BINS,), torch.float64, 0, MOST_IMAGES)
+            layout["counts"] = layout["hits"] = counts(classification.BINS)
+            layout["confidence"] = Expected((classification.BINS,), torch.float64, 0, MOST_IMAGES)
         return layout
 
     def check(self, answer: Tensors) -> Tensors:

@@ -13,7 +13,7 @@ def convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> 
     return nn.Sequential(layer, nn.BatchNorm2d(outputs))
 
 
-def pool(maps: Tensor) -> Tensor:
+def global_average_pool(maps: Tensor) -> Tensor:
     """Each channel's mean. Averaging this view keeps the gradient channels-last, as the layer below wants it."""
     return maps.permute(0, 2, 3, 1).mean((1, 2))
 
@@ -46,7 +46,7 @@ class Staged(Backbone):
         self.stages, self.widths, self.width = nn.Sequential(*stages), widths, widths[-1]
 
     def forward(self, images: Tensor) -> Tensor:
-        return pool(self.stages(images))
+        return global_average_pool(self.stages(images))
 
     def stage_maps(self, images: Tensor) -> list[Tensor]:
         return list(accumulate(self.stages, lambda maps, stage: stage(maps), initial=images))[1:]

@@ -17,11 +17,10 @@ from can_flower.evaluation.calibration import Calibration, softened
 from can_flower.messages import Bundle, under
 from can_flower.models.backbones import FROM_SCRATCH, Backbone, Deepened
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
-from can_flower.models.external import ExternalBackbone
+from can_flower.models.external import ExternalBackbone, OwnBackbone
 from can_flower.models.huggingface import TransformersBackbone
-from can_flower.models.own import OwnBackbone
 from can_flower.models.patches import FROM_PATCHES, Patches
-from can_flower.models.pretrained import TimmBackbone
+from can_flower.models.timm import TimmBackbone
 from can_flower.training.compute import Compute
 from can_flower.training.transfers import HOST, move_all
 
@@ -54,7 +53,7 @@ def _library(name: str) -> type[TimmBackbone | TransformersBackbone] | None:
     return LIBRARIES.get(f"{name.partition('/')[0]}/")
 
 
-class Head(nn.Module):
+class LinearHead(nn.Module):
     """A linear layer that starts with no classes. A Gaussian head also has the classes' mean features."""
 
     centres: Tensor | None
@@ -99,7 +98,7 @@ class Classifier(nn.Module):
         self.descriptor, self.frozen = descriptor, settings.model.frozen
         if self.frozen:
             self.backbone.requires_grad_(False)
-        self.head = Head(self.width)
+        self.head = LinearHead(self.width)
 
     @classmethod
     def initial(cls, settings: Settings) -> Self:

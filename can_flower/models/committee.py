@@ -10,14 +10,14 @@ from torch.nn import functional
 from can_flower.config import Settings
 from can_flower.evaluation.calibration import Calibration
 from can_flower.messages import Tensors, prefixed, under
-from can_flower.models.classifier import Classifier, Head
+from can_flower.models.classifier import Classifier, LinearHead
 from can_flower.models.descriptor import DescriptorOptions
 
 UNKNOWN = -1e4
 """The logit of a class that a member has never learnt."""
 
 
-def gate_shares(gate_logits: Tensor) -> Tensor:
+def log_gate_weights(gate_logits: Tensor) -> Tensor:
     """The log of a_j / Σ a_i for each row, where a is the sigmoid (survey, Eq. 26)."""
     return functional.logsigmoid(gate_logits).log_softmax(1)
 
@@ -27,7 +27,7 @@ class SideBySide(nn.ModuleList):
         return torch.cat([member(images) for member in self], dim=1)
 
 
-class Mixture(Head):
+class Mixture(LinearHead):
     """The log of the members' probabilities, mixed by their gates. A member's rows are its classes, then its gate."""
 
     def forward(self, features: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Mixture(Head):
         members = features.shape[1] // width
         features, weight = features.unflatten(1, (members, width)), self.weight.unflatten(0, (members, -1))
         by_member = torch.einsum("imw,mcw->imc", features, weight) + self.bias.unflatten(0, (members, -1))
-        return (gate_shares(by_member[..., -1])[..., None] + by_member[..., :-1].log_softmax(2)).logsumexp(1)
+        return (log_gate_weights(by_member[..., -1])[..., None] + by_member[..., :-1].log_softmax(2)).logsumexp(1)
 
     def novelty(self, features: Tensor) -> Tensor:
         """No one direction stands for a class here, so it is one less the top probability."""
@@ -50,7 +50,7 @@ class Committee(Classifier):
         self.members, self.gated = members, gated
         others = (Classifier(settings).backbone for _ in range(members - 1))
         self.backbone = SideBySide([self.backbone, *others])  # type: ignore[assignment]
-        self.head = Mixture(self.width) if gated else Head(members * self.width)
+        self.head = Mixture(self.width) if gated else LinearHead(members * self.width)
         self.width *= members
 
     @property

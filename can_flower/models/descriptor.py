@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from can_flower.config import Section
-from can_flower.models.backbones import Backbone, pool
+from can_flower.models.backbones import Backbone, global_average_pool
 from can_flower.models.patches import Patches
 
 
@@ -26,7 +26,11 @@ def regions(maps: Tensor) -> list[Tensor]:
     """The means of the upper half, the lower half and the centre. A mirror swaps none of them."""
     side = maps.shape[2]
     half, centre = (side + 1) // 2, slice(side // 4, side - side // 4)
-    return [pool(maps[:, :, :half]), pool(maps[:, :, -half:]), pool(maps[:, :, centre, centre])]
+    return [
+        global_average_pool(maps[:, :, :half]),
+        global_average_pool(maps[:, :, -half:]),
+        global_average_pool(maps[:, :, centre, centre]),
+    ]
 
 
 class Descriptor(nn.Module):

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from can_flower.data.augment import resize_by_products
 from can_flower.errors import InputError
 from can_flower.imports import require_extra
 from can_flower.models.predictor import Predictor
@@ -59,3 +58,25 @@ def export_onnx(predictor: Predictor, path: Path, *, unknown: bool = False) -> N
     model.metadata_props.add(key="classes", value=json.dumps(predictor.classes, ensure_ascii=False))
     model.metadata_props.add(key="image_size", value=str(predictor.image_size))
     write_atomically(path, model.SerializeToString())
+
+
+def resize_by_products(pixels: Tensor, size: int) -> Tensor:
+    """The levels that ``resize`` gives 8-bit images, as floats. ONNX's own resize is often off by one.
+
+    It is exact unless a side shrinks more than fourfold. Then a few pixels in 10,000 are off by one.
+    """
+    levels = pixels.permute(0, 3, 1, 2).float()
+    levels = (levels @ _resize_weights(levels.shape[3], size) + 0.5).floor()
+    levels = (_resize_weights(levels.shape[2], size).T @ levels + 0.5).floor()
+    return levels.permute(0, 2, 3, 1)
+
+
+def _resize_weights(length: int, size: int) -> Tensor:
+    """Triangular weights, length × size, rounded as torch rounds them: to the finest step that fits 15 bits."""
+    sources, targets = (torch.arange(count, dtype=torch.float64) + 0.5 for count in (length, size))
+    scale = (sources[-1] + 0.5) / size
+    weights = (1 - (sources[:, None] - targets * scale).abs() / scale.clamp(min=1)).clamp(min=0)
+    weights = weights / weights.sum(0)
+    steps = 2.0 ** torch.arange(1, 23, dtype=torch.float64)
+    finest = (steps * (weights.max() * steps + 0.5 < 2**15)).max()
+    return ((weights * finest + 0.5).floor() / finest).float()

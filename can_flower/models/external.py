@@ -1,20 +1,23 @@
 """What the backbones that others wrote have in common. Only a run's first server reads their weights."""
 
+import inspect
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.config import ModelSettings, Preprocessing, Published
 from can_flower.console import say
 from can_flower.errors import InputError
-from can_flower.messages import Tensors, under
+from can_flower.imports import import_object, users_line
+from can_flower.messages import Bundle, Tensors, under
 from can_flower.models.backbones import Backbone
-from can_flower.models.weight_files import find_prefix, given_file, unused
+from can_flower.models.hub import given_file
 
 STAGES = 4
 
@@ -83,3 +86,69 @@ class ExternalBackbone(Backbone):
         if misfits := built ^ stored:
             name = min(misfits)[0].removeprefix("network.")
             raise InputError(f"{self.settings.name} does not fit the run's weights, first at {name}. {self.remedy}")
+
+
+def find_prefix(weights: Tensors, network: Tensors) -> str:
+    """Where a file has most of the network's tensors: at the top, or under a name such as ``module.backbone.``."""
+    fitting = Counter({"": 0})
+    for key, tensor in weights.items():
+        for name in {key.split(".", depth)[-1] for depth in range(key.count(".") + 1)} & network.keys():
+            fitting[key.removesuffix(name)] += tensor.shape == network[name].shape
+    most = max(fitting.values())
+    first, *others = sorted(prefix for prefix, count in fitting.items() if count == most)
+    if first and others:
+        raise ValueError(f"it has the network twice, under {first!r} and {others[0]!r}.")
+    return first
+
+
+def unused(weights: Tensors, network: Tensors, prefix: str) -> list[str]:
+    """The file's tensors that the loaded network has neither by name nor, where its library renames them, by value."""
+    return [
+        key
+        for key in sorted(weights.keys() - {prefix + name for name in network})
+        if not any(each.shape == weights[key].shape and each.equal(weights[key].to(each)) for each in network.values())
+    ]
+
+
+class OwnBackbone(ExternalBackbone):
+    """Building this runs the file that the settings name, so stored settings must not get here unasked."""
+
+    remedy = "Name the function that the run was trained with."
+
+    def __init__(self, model: ModelSettings, preprocessing: Preprocessing) -> None:
+        as_it_is = Published(size=preprocessing.image_size, mean=preprocessing.mean, std=preprocessing.std)
+        super().__init__(model, preprocessing, as_it_is)
+        build = import_object(model.name)
+        try:
+            asks_for_size = "image_size" in inspect.signature(build).parameters
+            self.network = build(image_size=self.size) if asks_for_size else build()
+            self.width = self._try_out()
+        except Exception as error:
+            cause, line = " ".join(str(error).split())[:300], users_line(error)
+            cause = f"{type(error).__name__} at {line}: {cause}" if line else cause
+            raise InputError(f"model.name: {model.name}: {cause}") from None
+
+    def convert(self, images: Tensor) -> Tensor:
+        """A predictor's images are channels-last, on which a ``view`` in the network would fail."""
+        return super().convert(images).contiguous()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(self.convert(images))
+
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
+        return list(self.network.stage_maps(self.convert(images)))
+
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)  # A site may build its teacher in the middle of a step.
+    def _try_out(self) -> int:
+        """The number of features."""
+        if not isinstance(self.network, nn.Module):
+            raise TypeError(f"it must return a torch.nn.Module, not {type(self.network).__name__}.")
+        features = self.network.eval()(torch.zeros(2, 3, self.size, self.size))
+        shape = tuple(features.shape) if isinstance(features, Tensor) else ()
+        if len(shape) != 2 or shape[0] != 2 or not shape[1]:
+            raise ValueError(f"for 2 images it must give 2 × features, not {shape or type(features).__name__}.")
+        if features.dtype != torch.float32:
+            raise TypeError(f"its features must be torch.float32, not {features.dtype}.")
+        Bundle.of(self.network.train().state_dict())  # This refuses weights that go by two names.
+        return shape[1]

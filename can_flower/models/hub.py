@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from can_flower.config import ModelSettings
 from can_flower.console import say
 from can_flower.errors import InputError
+
+WEIGHTS = "model.safetensors"
 
 
 def load_pretrained(
@@ -30,3 +34,23 @@ def require_vocabulary(tokenizer: Any) -> None:
     """Without its files, transformers quietly builds a tokenizer that reads every word as the same unknown one."""
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError("its tokenizer has no vocabulary")
+
+
+def given_file(model: ModelSettings) -> Path | None:
+    """``model.weights`` is a file, or a folder as the hub lays it out."""
+    return model.weights / WEIGHTS if model.weights and model.weights.is_dir() else model.weights
+
+
+def download(repository: str, file: str, advice: str = "Give model.weights=FILE.") -> Path:
+    """A file of the Hugging Face Hub. This connects only if the file is not in the cache yet."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        try:
+            return Path(hf_hub_download(repository, file, local_files_only=True))
+        except FileNotFoundError:
+            say(f"Downloading {file} of {repository} from huggingface.co.")
+            return Path(hf_hub_download(repository, file))
+    except Exception as error:  # The hub's client raises many kinds, from several libraries.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"model.name: cannot fetch {file} of {repository} ({cause[:200]}). {advice}") from None

@@ -14,7 +14,7 @@ from can_flower.config import HUGGING_FACE, ModelSettings, Preprocessing, Publis
 from can_flower.errors import InputError
 from can_flower.imports import require_extra
 from can_flower.models.external import STAGES, ExternalBackbone
-from can_flower.models.weight_files import WEIGHTS, download, given_file
+from can_flower.models.hub import WEIGHTS, download, given_file
 
 NETWORKS = {
     "bit": "BitModel",

@@ -13,15 +13,14 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from can_flower.config import Preprocessing, Settings, is_own_backbone
-from can_flower.data.augment import resize
 from can_flower.data.images import INFERENCE_PIXELS, normalisation
-from can_flower.data.pictures import read_picture, to_pixels
+from can_flower.data.pictures import read_picture, resize, to_pixels
 from can_flower.errors import InputError
 from can_flower.models.backbones import input_side
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
 from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_model
-from can_flower.training.devices import choose_device
+from can_flower.training.compute import choose_device
 
 BATCH_SIZE = 64
 

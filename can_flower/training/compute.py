@@ -1,6 +1,10 @@
 """The device, precision, memory layout and thread count that a process works with."""
 
+import ctypes
 import os
+import platform
+import re
+import shutil
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -11,13 +15,21 @@ import torch
 from torch import nn
 
 from can_flower.config import TrainingSettings
-from can_flower.training import allocator
-from can_flower.training.devices import choose_device
+from can_flower.errors import InputError
 from can_flower.training.transfers import move_all
 
 Module = TypeVar("Module", bound=nn.Module)
 
 SHORTEST_BATCH = 16
+
+OUT_OF_MEMORY = re.compile("out of memory|MemoryError|ALLOC_FAILED|allocate memory|lack of memory")
+"""In the words of CUDA, torch, Python, Ray, cuBLAS and cuDNN, and our own. A site's error arrives as text."""
+
+TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
+"""The numbers of these options in glibc's malloc.h."""
+KEPT_BYTES = 2**28
+
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def available_cores() -> int:
@@ -32,7 +44,7 @@ def thread_count(training: TrainingSettings, sharers: int = 1) -> int:
     return training.threads or max(1, available_cores() // sharers)
 
 
-def players(training: TrainingSettings, sites: int) -> int:
+def parallel_sites(training: TrainingSettings, sites: int) -> int:
     """How many simulated sites the cores can play at once."""
     return max(1, min(sites, available_cores() // thread_count(training, sites)))
 
@@ -63,7 +75,7 @@ class Compute:
     def activate(self) -> Self:
         """Apply the choices that hold for the whole process, and make the GPU this thread's current one."""
         torch.set_num_threads(self.threads)
-        allocator.keep_freed_memory()
+        keep_freed_memory()
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.training.tf32
@@ -72,7 +84,7 @@ class Compute:
 
     def empty_cache(self) -> None:
         """Let other processes have the memory that this one holds and does not use."""
-        allocator.give_back_freed_memory()
+        give_back_freed_memory()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -104,3 +116,53 @@ class Compute:
         if self.device.type == "cuda":
             return f"{self.device} ({torch.cuda.get_device_name(self.device)}, {precision}; {self.reason})"
         return f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {precision}; {self.reason})"
+
+
+def has_gpu() -> bool:
+    """Whether the machine has one, even if this torch cannot use it."""
+    return torch.cuda.is_available() or bool(shutil.which("nvidia-smi")) or Path("/dev/nvidiactl").exists()
+
+
+def gpu_fault(device: torch.device) -> str:
+    """Why this torch cannot launch a kernel there, if it cannot: its build, the driver, or a hidden GPU."""
+    try:
+        torch.ones(1, device=device)
+    except (AssertionError, RuntimeError) as error:
+        if OUT_OF_MEMORY.search(str(error)):
+            raise
+        cause = re.split(r"\n|\. ", str(error).strip())[0]
+        return f"torch {torch.__version__} cannot use the GPU: {cause}"
+    return ""
+
+
+def choose_device(name: str) -> tuple[torch.device, str]:
+    """The device, and the reason for it. A GPU has its number."""
+    if name == "auto":
+        if fault := gpu_fault(torch.device("cuda")) if has_gpu() else "no GPU was found":
+            return torch.device("cpu"), fault
+        return torch.device("cuda", torch.cuda.current_device()), "a GPU was found"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"The device {name!r} is not auto, cpu, cuda or cuda:N.") from None
+    if device.type != "cuda":
+        return device, "as set"
+    count = torch.cuda.device_count()
+    visible = (device.index or 0) < count
+    if has_gpu() and (visible or not count) and (fault := gpu_fault(device)):
+        raise InputError(f"The device is {name!r}, but {fault}.")
+    if not visible:
+        raise InputError(f"The device is {name!r}, but {count} GPUs are visible.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index), "as set"
+
+
+def keep_freed_memory() -> None:
+    """Otherwise a step's maps and packed weights go back to the system, which must clear each page for the next."""
+    if _glibc:
+        _glibc.mallopt(TRIM_THRESHOLD, KEPT_BYTES)
+        _glibc.mallopt(MMAP_THRESHOLD, KEPT_BYTES)
+
+
+def give_back_freed_memory() -> None:
+    if _glibc:
+        _glibc.malloc_trim(0)

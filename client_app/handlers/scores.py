@@ -3,7 +3,7 @@
 import torch
 
 from can_flower.data.images import ImageSet
-from can_flower.evaluation import calibration, judgement, scoring
+from can_flower.evaluation import calibration, classification, scoring
 from can_flower.messages import Payload
 from can_flower.messages.scores import Confidence, Hits
 from can_flower.models.classifier import freeze
@@ -19,9 +19,9 @@ MOST_LOGITS = 2**20
 def evaluate(site: Site, request: Payload) -> Payload:
     question, task = Hits.of(request), site.task
     model = freeze(question.model(site.settings), site.compute)
-    cells = {cell: scoring.describe(model, images) for cell, images in site.images.held_out(task).items()}
+    cells = {cell: scoring.extract_features(model, images) for cell, images in site.images.held_out(task).items()}
     scores = scoring.score(cells, model.head, model.probabilities, task, site.settings.report.top_k)
-    judged = judgement.sums(scores.verdicts, question.classes) if "confusion" in question.layout() else {}
+    judged = classification.sums(scores.predictions, question.classes) if "confusion" in question.layout() else {}
     return question.answer({"tally": scores.tally, "checksums": scores.checksums, **judged})
 
 

@@ -33,12 +33,13 @@ class DismissedError(InputError):
 
 def check_images(root: Path) -> None:
     """One readable training image is enough here. Whether there are domains is the run's choice."""
-    from can_flower.data.discovery import splits, survey
+    from can_flower.data import train_test
+    from can_flower.data.pictures import subfolders
 
     try:
         _require_image(root, DataSettings(source="folders"))
     except InputError as error:
-        if any(splits.is_plain(folder.name) for folder in survey.subfolders(root)):
+        if any(train_test.is_plain(folder.name) for folder in subfolders(root)):
             raise
         try:
             _require_image(root, DataSettings(source="folders", domains=True))
@@ -48,15 +49,15 @@ def check_images(root: Path) -> None:
 
 
 def _require_image(root: Path, data: DataSettings) -> None:
-    from can_flower.data.discovery import layouts
+    from can_flower.data import discovery
     from can_flower.data.pictures import decode
 
-    listing = layouts.find_split(root, "train", data)
+    listing = discovery.find_split(root, "train", data)
     for path in chain(*listing.files.values()) if listing else ():
         with suppress(InputError):
             decode(path, 8)
             return
-    raise InputError(f"The folder {root} has no readable training image. {layouts.ADVICE}")
+    raise InputError(f"The folder {root} has no readable training image. {discovery.ADVICE}")
 
 
 def check_server(kit: Kit, key: keys.PrivateKey, said: Greeting) -> None:

@@ -64,7 +64,7 @@ class Resident:
         run_supernode(str(self.kit.address), self.kit.authority(), self.key, self.config, answer)
 
     def _check_host(self) -> None:
-        from can_flower.training.devices import choose_device
+        from can_flower.training.compute import choose_device
         from client_app.guard.masks import own_fingerprint
         from client_app.guard.policy import read_policy
 

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from can_flower.config import DataSettings
 from can_flower.console import track
-from can_flower.data import depth
-from can_flower.data.discovery import duplicates, layouts
-from can_flower.data.pictures import UnreadableError, decode
+from can_flower.data import discovery, duplicates
+from can_flower.data.pictures import UnreadableError, decode, unused_bits
 from can_flower.data.tasks import Cell, merge_names, path_of
 from can_flower.errors import InputError
 
@@ -16,16 +15,16 @@ from can_flower.errors import InputError
 def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
     """Lines that describe the folder. What would stop a run raises ``InputError`` after them."""
     data = DataSettings(source="folders", domains=domains)
-    splits = {split: layouts.find_split(root, split, data) for split in ("train", "test")}
+    splits = {split: discovery.find_split(root, split, data) for split in ("train", "test")}
     if not any(listing and (listing.files or listing.notes) for listing in splits.values()):
-        raise InputError(f"{root} has no train/ folder with images. {layouts.ADVICE} For domains, add --domains.")
+        raise InputError(f"{root} has no train/ folder with images. {discovery.ADVICE} For domains, add --domains.")
     counts = {split: Counter[Cell]() for split in splits}
     notes: list[str] = []
     faults: list[str] = []
     warnings: list[str] = []
     peaks = []
     for split, found in splits.items():
-        listing = found or layouts.Listing()
+        listing = found or discovery.Listing()
         files = listing.files
         notes += listing.notes
         warnings += listing.warnings + duplicates.under_two_classes(files, every=True)
@@ -46,7 +45,7 @@ def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
     yield from (f"Skipped {note}" for note in notes)
     if notes:
         yield f"{len(notes)} skipped in all."
-    yield from [*warnings, *depth.unused_bits(peaks)]
+    yield from [*warnings, *unused_bits(peaks)]
     if not splits["train"]:
         yield "There is no train/ folder: this can serve a deployment's server, but not a site."
     elif not train:

@@ -10,7 +10,7 @@ import numpy as np
 
 from can_flower.config import Settings
 from can_flower.data import sources
-from can_flower.data.collection import Collection
+from can_flower.data.dataset import Dataset
 from can_flower.data.images import ImageSet
 from can_flower.data.partition import partition
 from can_flower.data.tasks import Cell, Task, path_of
@@ -34,7 +34,7 @@ class SiteImages:
         self._key = (envelope.session, settings.data)
 
     @property
-    def collection(self) -> Collection:
+    def collection(self) -> Dataset:
         """The images, under the present names of their classes."""
         aliases = self.envelope.aliases
         return process_cache.keep(("collection", self.cache), self._key, lambda: self._source.renamed(aliases))
@@ -94,10 +94,10 @@ class SiteImages:
         """Record that the run has learnt the task's images. Only a site with a folder of its own keeps a record."""
 
     @property
-    def _source(self) -> Collection:
+    def _source(self) -> Dataset:
         return process_cache.keep(("source", self.cache), self._key, self._load)
 
-    def _load(self) -> Collection:
+    def _load(self) -> Dataset:
         collection = sources.load(self.settings.data, "train", self.cache)
         if collection is None:
             raise InputError(f"{self.settings.data.path} has no train/ folder. Images go in train/<class>/.")

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from can_flower.evaluation.metrics import Figures, spread
+from can_flower.evaluation.metrics import Figures, mean_and_std
 
 MARKERS = {"o": "●", "^": "▲", "s": "■", "D": "◆"}
 
@@ -70,7 +70,7 @@ def comparison_chart(name: str, groups: Sequence[Sequence[Figures]]) -> str:
     """For each group of runs the mean curve over the tasks, in a band of one deviation."""
     axes = _axes("After task", name)
     for index, curves in enumerate(groups):
-        points = [spread(figures) for figures in zip_longest(*curves)]
+        points = [mean_and_std(figures) for figures in zip_longest(*curves)]
         means = np.array([point.mean if point else np.nan for point in points])
         deviations = np.array([(point.deviation or 0) if point else 0 for point in points])
         (colour, marker, _), tasks = style_of(index), range(1, len(points) + 1)

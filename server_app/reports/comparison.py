@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from can_flower.evaluation.metrics import spread
+from can_flower.evaluation.metrics import mean_and_std
 from can_flower.storage.files import write_atomically
 from server_app.reports import charts
 from server_app.reports.report import render
@@ -40,7 +40,7 @@ def _section(runs: Runs) -> tuple[dict[str, str], list[tuple[Any, ...]]]:
     """Its charts, and for each label a row."""
     groups = [list(map(figures_of, each)) for each in runs.values()]
     curves = {name: [[run[key] for run in each] for each in groups] for key, name in CURVES.items()}
-    cells = [[*(spread([run[key] for run in each]) for key in COLUMNS), len(each)] for each in groups]
+    cells = [[*(mean_and_std([run[key] for run in each]) for key in COLUMNS), len(each)] for each in groups]
     rows = [(label, charts.style_of(index), cells[index]) for index, label in enumerate(runs)]
     scored = any(figure is not None for each in groups for run in each for figure in run["first_task_accuracy"])
     return {name: charts.comparison_chart(name, each) for name, each in curves.items() if scored}, rows

@@ -14,7 +14,7 @@ from flwr.app import Message
 from can_flower.config import Settings, is_own_backbone
 from can_flower.console import warn
 from can_flower.data.resources import memory_limit
-from can_flower.training.compute import Compute, players
+from can_flower.training.compute import Compute, parallel_sites
 from client_app.hosting import handover
 from client_app.hosting.worker import answer_one
 from server_app.methods import METHODS
@@ -29,7 +29,7 @@ def helper_count(settings: Settings, compute: Compute) -> int:
     own_code = settings.method["name"] not in METHODS or is_own_backbone(settings.model.name)
     if compute.device.type != "cpu" or settings.training.threads or own_code:
         return 0
-    wanted = players(settings.training, settings.federation.sites) - 1
+    wanted = parallel_sites(settings.training, settings.federation.sites) - 1
     free = min(psutil.virtual_memory().available, memory_limit() - HELPER_BYTES)  # A container has less than it sees.
     return max(0, min(wanted, free // HELPER_BYTES))
 

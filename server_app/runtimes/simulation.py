@@ -20,7 +20,7 @@ from can_flower.config import Settings
 from can_flower.console import say
 from can_flower.hosting.flower.simulation import simulated_grid
 from can_flower.models.classifier import Classifier
-from can_flower.training.compute import players
+from can_flower.training.compute import parallel_sites
 from client_app.app import app
 from server_app.training.memory import site_gpu_bytes
 from server_app.training.runner import Runner
@@ -42,7 +42,7 @@ def actors_and_gpus(settings: Settings, model: Classifier, device: torch.device)
 
     With ``cuda:N`` Ray deals out none. It then hides none either, so that N is the same GPU in every process.
     """
-    actors = players(settings.training, settings.federation.sites)
+    actors = parallel_sites(settings.training, settings.federation.sites)
     if device.type != "cuda":
         return actors, 0
     gpus = 0 if ":" in settings.training.device else torch.cuda.device_count()

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from can_flower.evaluation.metrics import Spread, spread
+from can_flower.evaluation.metrics import MeanAndStd, mean_and_std
 from server_app.cli.predictions import as_text
 from server_app.runs.results import figures_of
 from server_app.sweeps.file import HEADINGS, Sweep
@@ -28,7 +28,7 @@ class Column(NamedTuple):
 
 
 class Entry(NamedTuple):
-    measured: Spread | None
+    measured: MeanAndStd | None
     published: float | None
     planned: int
     """How many runs it should have. None are planned where the method refuses the setting."""
@@ -84,7 +84,7 @@ def tabulate(sweep: Sweep, results: Results) -> Table:
         columns += [Column(setting, figure, task) for task in (range(1, tasks + 1) if figure in BY_TASK else [None])]
     rows: dict[str, list[Entry]] = {method: [] for method in sweep.methods}
     for method, column in product(sweep.methods, columns):
-        measured = spread([figure_of(run, column) for run in runs[method, column.setting]])
+        measured = mean_and_std([figure_of(run, column) for run in runs[method, column.setting]])
         planned = 0 if (method, column.setting) in sweep.refused else len(seeds)
         rows[method].append(Entry(measured, _published(sweep, method, column), planned))
     listed = ", ".join(map(str, seeds))

@@ -10,12 +10,12 @@ from torch import Tensor
 from can_flower.config import DataSettings
 from can_flower.console import warn
 from can_flower.data import sources
-from can_flower.data.collection import Collection
+from can_flower.data.dataset import Dataset
 from can_flower.data.images import ImageSet
-from can_flower.data.site_folders import site_folders
+from can_flower.data.sources import site_folders
 from can_flower.data.tasks import Cell, Task
 from can_flower.errors import InputError
-from can_flower.evaluation import judgement, metrics, scoring
+from can_flower.evaluation import classification, metrics, scoring
 from can_flower.messages import Bundle, Payload
 from can_flower.messages.scores import Hits
 from can_flower.models.classifier import Classifier, freeze
@@ -65,10 +65,10 @@ class Evaluator:
     def __init__(self, run: RunDirectory, compute: Compute) -> None:
         self.data, self.compute = run.manifest.settings.data, compute
         self.top_k = run.manifest.settings.report.top_k
-        self.tests: dict[str, dict[Cell, Collection]] = {}
+        self.tests: dict[str, dict[Cell, Dataset]] = {}
         """For each site, the newest collection that has images of each cell."""
         self._backbone = ""
-        self._described: dict[str, dict[Cell, scoring.Described]] = {}
+        self._described: dict[str, dict[Cell, scoring.CellFeatures]] = {}
         if self.data.holdout:
             return
         seen = []
@@ -131,13 +131,13 @@ class Evaluator:
         for site in self.tests:
             described = self._described.setdefault(site, {})
             for cell, images in self._images(site, (cell for cell in chain(*task.cells) if cell not in described)):
-                described[cell] = scoring.describe(frozen, images)
+                described[cell] = scoring.extract_features(frozen, images)
             scores[site] = scoring.score(described, frozen.head, frozen.probabilities, task, self.top_k)
         if not scores:
             return _nothing(task)
-        tallies, checksums, verdicts = zip(*scores.values(), strict=True)
+        tallies, checksums, predictions = zip(*scores.values(), strict=True)
         by_site = {site: each.tally for site, each in scores.items() if site != SHARED}
-        evaluation = judgement.summary(judgement.joined(verdicts), task.names)
+        evaluation = classification.summary(classification.joined(predictions), task.names)
         return Outcome(torch.stack(tallies).sum(0), torch.stack(checksums).sum(0).tolist(), by_site, evaluation)
 
     def _ask(self, model: Classifier, task: Task, sites: Sites) -> Outcome:
@@ -146,7 +146,7 @@ class Evaluator:
         totals, by_site = sites.total_and_each(Hits.about(model, task), "tally", asked)
         if not totals:
             return _nothing(task)
-        evaluation = judgement.summary_of_sums(totals, task.names) if "confusion" in totals else None
+        evaluation = classification.summary_of_sums(totals, task.names) if "confusion" in totals else None
         # The shares of one source hold out images in common, so none are a site's own.
         return Outcome(
             totals["tally"], totals["checksums"].tolist(), {} if sites.roster.shares else by_site, evaluation

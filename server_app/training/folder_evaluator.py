@@ -13,9 +13,9 @@ import torch
 from can_flower.config import DataSettings
 from can_flower.console import track, warn
 from can_flower.data import sources
-from can_flower.data.collection import Collection
+from can_flower.data.dataset import Dataset
 from can_flower.errors import InputError
-from can_flower.evaluation import judgement
+from can_flower.evaluation import classification
 from can_flower.models.predictor import BATCH_SIZE, Predictor
 from server_app.settings.reading import source_of
 
@@ -41,7 +41,7 @@ def judge_folder(predictor: Predictor, path: Path, aliases: Mapping[str, str], *
             known = ", ".join(map(repr, predictor.classes[:MOST_NAMED])) + ", …" * (len(labels) > MOST_NAMED)
             found = describe_unknown(unknown, predictor.classes)
             raise InputError(f"The model has none of the classes in {path}: {found}. It has {known}.{advice}")
-        summary = judgement.summary(_verdicts(predictor, images, images.relabel(labels)), predictor.classes)
+        summary = classification.summary(_predictions(predictor, images, images.relabel(labels)), predictor.classes)
     return summary | {"unknown_classes": unknown, "skipped": list(images.notes)}
 
 
@@ -62,11 +62,11 @@ def _as_the_model_has_them(names: Sequence[str], classes: Sequence[str], aliases
 
 
 @torch.no_grad()
-def _verdicts(predictor: Predictor, images: Collection, labels: np.ndarray) -> judgement.Verdicts:
+def _predictions(predictor: Predictor, images: Dataset, labels: np.ndarray) -> classification.Predictions:
     rows, size = np.flatnonzero(labels >= 0), min(BATCH_SIZE, PIXELS_AT_ONCE // predictor.image_size**2)
     batches = []
     for start in track(range(0, len(rows), size), f"Scoring {len(rows):,} images"):
         batch = rows[start : start + size]
         probabilities = predictor(torch.from_numpy(images.pixels[batch]))
-        batches.append(judgement.judge(torch.from_numpy(labels[batch]), probabilities))
-    return judgement.joined(batches)
+        batches.append(classification.top_predictions(torch.from_numpy(labels[batch]), probabilities))
+    return classification.joined(batches)

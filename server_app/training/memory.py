@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from can_flower.config import Settings
-from can_flower.data.resources import amount, memory_limit
+from can_flower.data.resources import format_bytes, memory_limit
 from can_flower.data.tasks import Cell
 from can_flower.errors import InputError
 from can_flower.head import gaussian
@@ -34,14 +34,16 @@ def require_memory(settings: Settings, model: Classifier, *, images: int = 0, ta
         width = head_width(settings, model) if settings.method.get("head") == "gaussian" else 0
         batch = min(images, settings.training.batch_size)
         training = batch * training_bytes(settings) if batch and learns else 0
-    beyond = f"and the limit of this machine's memory is {amount(limit)}"
+    beyond = f"and the limit of this machine's memory is {format_bytes(limit)}"
     if (head := head_bytes(width, drift=learns and tasks > 1)) > limit:
         remedy = "Set method.random_features to fewer, or choose a narrower model.name"
-        raise InputError(f"A Gaussian head on {width:,} features needs at least {amount(head)}, {beyond}. {remedy}.")
+        raise InputError(
+            f"A Gaussian head on {width:,} features needs at least {format_bytes(head)}, {beyond}. {remedy}."
+        )
     if training > limit:
         raise InputError(
             f"Training {settings.model.name} on {batch} images at once, at data.image_size={settings.data.image_size}, "
-            f"needs at least {amount(training)}, {beyond}. Lower data.image_size or training.batch_size."
+            f"needs at least {format_bytes(training)}, {beyond}. Lower data.image_size or training.batch_size."
         )
 
 

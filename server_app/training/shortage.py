@@ -4,7 +4,7 @@ import re
 
 from can_flower.config import Settings
 from can_flower.errors import InputError
-from can_flower.training.devices import OUT_OF_MEMORY
+from can_flower.training.compute import OUT_OF_MEMORY
 from server_app.settings.reading import as_layer
 
 BATCH_SIZES = ("training.batch_size", "method.replay_batch_size", "method.synthesis.batch_size")

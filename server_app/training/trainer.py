@@ -7,7 +7,7 @@ import torch
 from flwr.serverapp import Grid
 
 from can_flower.console import track
-from can_flower.data.site_folders import site_folders
+from can_flower.data.sources import site_folders
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
 from can_flower.imports import users_line

@@ -12,7 +12,7 @@ from can_flower.console import warn
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import Payload
 from can_flower.messages.envelope import Receipt
-from can_flower.training.devices import OUT_OF_MEMORY
+from can_flower.training.compute import OUT_OF_MEMORY
 from strategies.federation.delivery import MALFORMED, open_reply
 from strategies.federation.roster import Roster, quorum_size
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from can_flower.config import Count, Weight, Whole
 from can_flower.console import track
-from can_flower.data.augment import resize
 from can_flower.data.images import ImageSet, normalisation
+from can_flower.data.pictures import resize
 from can_flower.messages import Bundle, Payload, Tensors
 from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings, projection_head
 from can_flower.replay.budgets import take_turns

@@ -8,8 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from can_flower.config import Count, Positive, Weight, Whole
-from can_flower.data.augment import crop_and_flip
-from can_flower.data.images import Batch, ImageSet, normalisation
+from can_flower.data.images import Batch, ImageSet, crop_and_flip, normalisation
 from can_flower.errors import FederationError
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.generator import GeneratorSettings
@@ -17,8 +16,7 @@ from can_flower.replay.prior import BatchNormPrior
 from can_flower.training import seeds
 from can_flower.training.loop import train
 from strategies.continual import ContinualStrategy
-from strategies.replay.buffers import BufferOptions
-from strategies.replay.pool import quantise
+from strategies.replay.buffers import BufferOptions, quantise
 
 
 class Schedule(GeneratorSettings):

@@ -8,11 +8,10 @@ import torch
 
 from can_flower import load_model
 from can_flower.config import DataSettings
-from can_flower.data import sources
-from can_flower.data.discovery import layouts
+from can_flower.data import discovery, sources
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
-from can_flower.evaluation.scoring import Described, score
+from can_flower.evaluation.scoring import CellFeatures, score
 from client_app.site.check import check_folder
 from server_app.training.evaluator import scores_of
 from server_app.training.runner import Runner
@@ -26,7 +25,7 @@ def write_domain(folder, names, count=30, seed=0):
 
 
 def names_in(root, split, **changes):
-    listing = layouts.find_split(root, split, DataSettings(source="folders", domains=True, **changes))
+    listing = discovery.find_split(root, split, DataSettings(source="folders", domains=True, **changes))
     return {path.relative_to(root).as_posix() for paths in listing.files.values() for path in paths}
 
 
@@ -38,7 +37,7 @@ def test_the_figures_by_task_given_the_task_and_within_the_top_two():
     }
 
     def tally(logits, task, top_k):
-        cells = {cell: Described(each, 0) for cell, each in logits.items()}
+        cells = {cell: CellFeatures(each, 0) for cell, each in logits.items()}
         return score(cells, torch.nn.Identity(), torch.nn.Softmax(1), task, top_k).tally
 
     assert scores_of(tally(logits, task, 2)) == ([50, pytest.approx(200 / 3)], 60, 80, 80)

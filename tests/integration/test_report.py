@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from can_flower.evaluation import judgement
+from can_flower.evaluation import classification
 from server_app.reports import report
 from server_app.reports.comparison import write_comparison
 from server_app.runs.directory import RunDirectory
@@ -24,8 +24,10 @@ def page(reference, tmp_path, monkeypatch):
 
 
 def judged(names, labels, predicted):
-    verdicts = judgement.Verdicts(torch.tensor(labels), torch.tensor(predicted), torch.full((len(labels),), 0.75))
-    return judgement.summary(verdicts, names)
+    predictions = classification.Predictions(
+        torch.tensor(labels), torch.tensor(predicted), torch.full((len(labels),), 0.75)
+    )
+    return classification.summary(predictions, names)
 
 
 def rows_of(page, table):

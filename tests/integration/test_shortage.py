@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from can_flower.errors import FederationError, InputError
-from can_flower.training import allocator
+from can_flower.training import compute
 from client_app.learners.base import Learner
 from client_app.site import process_cache
 from strategies.methods.can import Synthesis
@@ -82,7 +82,7 @@ def test_caches_are_emptied_outside_the_rounds(config, tmp_path):
 def test_a_run_that_fails_on_the_cpu_gives_back_what_its_sites_kept(config, tmp_path, monkeypatch):
     limit(monkeypatch, "site-1", ON_A_CPU)
     still_kept = []
-    monkeypatch.setattr(allocator, "give_back_freed_memory", lambda: still_kept.append(bool(process_cache._slots)))
+    monkeypatch.setattr(compute, "give_back_freed_memory", lambda: still_kept.append(bool(process_cache._slots)))
 
     with pytest.raises(FederationError, match="site-1 ran out"):
         support.train(config, tmp_path, "method.name=finetune", "training.device=cpu", *BRIEF)

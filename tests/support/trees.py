@@ -1,7 +1,7 @@
 """Folders of stand-in files, for tests of what is listed. Listing opens no picture."""
 
 from can_flower.config import DataSettings
-from can_flower.data.discovery import layouts
+from can_flower.data import discovery
 
 
 def plant(root, names):
@@ -14,7 +14,7 @@ def plant(root, names):
 
 def listing(root, split, **changes):
     data = DataSettings(**{"source": "folders", "test_share": 0} | changes)
-    return layouts.find_split(root, split, data) or layouts.Listing()
+    return discovery.find_split(root, split, data) or discovery.Listing()
 
 
 def listed(root, split, **changes):

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from can_flower.config import MAXIMUM_CLASSES, normal_name
-from can_flower.data.discovery import splits
-from can_flower.data.discovery.remarks import some_of
-from can_flower.data.discovery.splits import Classes
-from can_flower.data.discovery.table_labels import Pool
+from can_flower.console import some_of
+from can_flower.data import train_test
+from can_flower.data.discovery.table_labels import PictureIndex
 from can_flower.data.discovery.tables import WORKBOOKS, is_table
-from can_flower.data.pictures import find_pictures, is_clutter, is_picture
+from can_flower.data.pictures import entries, find_pictures, is_picture, subfolders
+from can_flower.data.train_test import SplitFiles
 from can_flower.errors import InputError
 
 ANNOTATIONS = "val/val_annotations.txt"
@@ -21,26 +21,26 @@ HOLDERS = ("images", "image", "imgs", "img", "unlabelled", "unlabeled")
 
 
 @dataclass
-class Part:
+class Candidate:
     """Labelled pictures that may serve as a split."""
 
     title: str
     kind: str
     """``train``, ``test``, ``val``, or nothing if they are not split."""
     rank: int
-    read: Callable[[], Classes]
+    read: Callable[[], SplitFiles]
     table: Path | None = None
 
 
 @dataclass
 class Survey:
     root: Path
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Candidate] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """Why a table that might have held the training labels does not serve."""
 
-    def best(self, *kinds: str) -> Part | None:
+    def best(self, *kinds: str) -> Candidate | None:
         """Folders go before tables. Between two tables for one split, the user must choose."""
         parts = [part for part in self.parts if part.kind in kinds]
         best = min(parts, key=lambda part: (not part.kind, bool(part.table), part.rank), default=None)
@@ -51,7 +51,7 @@ class Survey:
         return best
 
 
-def survey(root: Path, *, domain: bool = False) -> Survey:
+def survey_folder(root: Path, *, domain: bool = False) -> Survey:
     """Only names and tables are read, and no picture."""
     found, folders = Survey(root), subfolders(root)
     filled = set(filter(_has_pictures, folders))
@@ -59,16 +59,12 @@ def survey(root: Path, *, domain: bool = False) -> Survey:
     if domain and not found.parts and _has_classes(root):
         _add_unsplit(found, filled, _tables(root, []))
         return found
-    tables = _tables(root, [folder for folder in rest if folder not in filled or splits.kind_of(folder.name)])
+    tables = _tables(root, [folder for folder in rest if folder not in filled or train_test.kind_of(folder.name)])
     unused = _add_tables(found, tables, rest)
     if not (found.parts or domain):
         return _without_table(found, filled, unused)
     _name_unused(found, unused)
     return found
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in _entries(folder) if entry.is_dir()]
 
 
 def named_folders(folder: Path, notes: list[str]) -> list[Path]:
@@ -83,12 +79,8 @@ def named_folders(folder: Path, notes: list[str]) -> list[Path]:
     return folders
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    return sorted((entry for entry in os.scandir(folder) if not is_clutter(entry.name)), key=lambda entry: entry.name)
-
-
 def _files(folder: Path) -> Iterable[Path]:
-    return (Path(entry.path) for entry in _entries(folder) if entry.is_file())
+    return (Path(entry.path) for entry in entries(folder) if entry.is_file())
 
 
 def _loose_pictures(folder: Path) -> list[Path]:
@@ -114,44 +106,44 @@ def _inside(folder: Path) -> Path:
     only, other = next(filled, None), next(filled, None)
     if not only or other or (only.name == "train" and _loose_pictures(only)):
         return folder
-    doubled = only.name.lower() == folder.name.lower() and splits.kind_of(folder.name)
+    doubled = only.name.lower() == folder.name.lower() and train_test.kind_of(folder.name)
     return only if doubled or only.name.lower() in HOLDERS else folder
 
 
 def _has_classes(folder: Path) -> bool:
     """Whether it has folders of pictures, other than splits without labels."""
     names = [path.name for path in subfolders(_inside(folder)) if _has_pictures(path)]
-    plain = [name for name in names if splits.is_plain(name)]
-    return len(plain) < len(names) and len(set(map(splits.kind_of, plain))) < 2
+    plain = [name for name in names if train_test.is_plain(name)]
+    return len(plain) < len(names) and len(set(map(train_test.kind_of, plain))) < 2
 
 
 def _take_splits(found: Survey, folders: list[Path], filled: set[Path]) -> list[Path]:
     """Add the splits that are sorted into classes, and return the other folders."""
     if (annotations := found.root / ANNOTATIONS).is_file():
-        found.parts.append(Part(str(annotations.parent), "val", -1, partial(_read_annotated, annotations)))
+        found.parts.append(Candidate(str(annotations.parent), "val", -1, partial(_read_annotated, annotations)))
         folders = [folder for folder in folders if folder != annotations.parent]
-    named = [folder for folder in folders if splits.kind_of(folder.name)]
+    named = [folder for folder in folders if train_test.kind_of(folder.name)]
     taken = [each for each in named if each in filled and any(map(_has_pictures, subfolders(_inside(each))))]
-    kinds = {splits.kind_of(folder.name) for folder in taken}
-    usual = any(splits.rank(folder.name) < len(splits.PREFERRED) for folder in taken)
+    kinds = {train_test.kind_of(folder.name) for folder in taken}
+    usual = any(train_test.rank(folder.name) < len(train_test.PREFERRED) for folder in taken)
     if not (usual or found.parts or kinds > {"train"} or filled <= set(named)):  # Beside classes, it is one more.
         taken = []
     if "train" not in kinds and (taken or not filled):  # A site may have no images yet.
         taken += [folder for folder in named if folder not in filled and folder.name.lower() == "train"]
     groups: dict[tuple[int, str], list[Path]] = {}
     for folder in taken:
-        rank = splits.rank(folder.name)
-        groups.setdefault((rank, "" if rank < len(splits.PREFERRED) else folder.name), []).append(folder)
+        rank = train_test.rank(folder.name)
+        groups.setdefault((rank, "" if rank < len(train_test.PREFERRED) else folder.name), []).append(folder)
     for (rank, _), group in groups.items():
         read = partial(_read_folders, list(map(_inside, group)))
-        found.parts.append(Part(some_of(group), splits.kind_of(group[0].name), rank, read))
+        found.parts.append(Candidate(some_of(group), train_test.kind_of(group[0].name), rank, read))
     return [folder for folder in folders if folder not in taken]
 
 
 def _without_table(found: Survey, filled: set[Path], unused: list[Path]) -> Survey:
     """The folders are classes, unless the only one wraps the data, as unpacking an archive leaves it."""
-    if len(filled) == 1 and not splits.is_plain((only := min(filled)).name) and _may_wrap(only):
-        inner = survey(only)
+    if len(filled) == 1 and not train_test.is_plain((only := min(filled)).name) and _may_wrap(only):
+        inner = survey_folder(only)
         if inner.parts:
             inner.warnings += found.warnings
             unsplit = not any(part.kind or part.table for part in inner.parts)
@@ -169,12 +161,12 @@ def _without_table(found: Survey, filled: set[Path], unused: list[Path]) -> Surv
 
 def _may_wrap(folder: Path) -> bool:
     inner = [path.name for path in subfolders(folder)]
-    return not _loose_pictures(folder) or bool(_tables(folder, [])) or any(map(splits.is_plain, inner))
+    return not _loose_pictures(folder) or bool(_tables(folder, [])) or any(map(train_test.is_plain, inner))
 
 
 def _add_unsplit(found: Survey, filled: set[Path], unused: list[Path]) -> None:
-    found.parts.append(Part(str(found.root), "", 0, partial(_read_folders, [_inside(found.root)])))
-    if doubtful := [folder for folder in filled if splits.is_plain(folder.name) and folder.name != "train"]:
+    found.parts.append(Candidate(str(found.root), "", 0, partial(_read_folders, [_inside(found.root)])))
+    if doubtful := [folder for folder in filled if train_test.is_plain(folder.name) and folder.name != "train"]:
         found.warnings.append(f"{min(doubtful)} is taken for a class, as the folders beside it are.")
     _name_unused(found, unused)
 
@@ -184,8 +176,8 @@ def _name_unused(found: Survey, unused: list[Path]) -> None:
         found.warnings.append(f"Not used: {some_of(unused)}.")
 
 
-def _read_folders(folders: list[Path]) -> Classes:
-    classes = Classes()
+def _read_folders(folders: list[Path]) -> SplitFiles:
+    classes = SplitFiles()
     for path in (path for folder in folders for path in named_folders(folder, classes.notes)):
         classes.files.setdefault(normal_name(path.name), []).extend(pictures := list(find_pictures(path)))
         if not pictures:
@@ -193,9 +185,9 @@ def _read_folders(folders: list[Path]) -> Classes:
     return classes
 
 
-def _read_annotated(annotations: Path) -> Classes:
+def _read_annotated(annotations: Path) -> SplitFiles:
     """Tiny-ImageNet's flat ``val/images/``, or the class folders into which many users have sorted it."""
-    classes, found = Classes(), {path.name: path for path in find_pictures(annotations.parent)}
+    classes, found = SplitFiles(), {path.name: path for path in find_pictures(annotations.parent)}
     for number, line in enumerate(annotations.read_text("utf-8-sig", errors="replace").splitlines(), start=1):
         match line.split():
             case [name, label, *_] if name in found:
@@ -216,23 +208,23 @@ def _add_tables(found: Survey, tables: list[Path], folders: list[Path]) -> list[
     if not (tables and (loose or any(map(_has_pictures, folders)))):
         return [*folders, *(table for table in tables if table.parent == found.root), *loose]
     pictures = [path for folder in subfolders(found.root) if _has_pictures(folder) for path in find_pictures(folder)]
-    pool, unused = Pool(found.root, [*loose, *pictures], {"", *(folder.name for folder in folders)}), []
+    index, unused = PictureIndex(found.root, [*loose, *pictures], {"", *(folder.name for folder in folders)}), []
     saved = {table.with_suffix("") for table in tables if table.suffix.lower() not in WORKBOOKS}
-    for table in sorted(tables, key=lambda table: splits.rank(pool.split_of(table))):
+    for table in sorted(tables, key=lambda table: train_test.rank(index.split_of(table))):
         if "submission" in table.stem.lower():  # Kaggle's example, whose labels are made up.
             unused.append(table)
         elif not (table.suffix.lower() in WORKBOOKS and table.with_suffix("") in saved):
             try:
-                for name, classes in pool.label(table).items():
+                for name, classes in index.label(table).items():
                     title = f"{table} ({name})" if name not in ("", table.stem.lower()) else str(table)
-                    read = partial(pool.with_unlisted, classes, table)
-                    found.parts.append(Part(title, splits.kind_of(name), splits.rank(name), read, table))
+                    read = partial(index.with_unlisted, classes, table)
+                    found.parts.append(Candidate(title, train_test.kind_of(name), train_test.rank(name), read, table))
             except InputError as error:
                 found.warnings.append(f"A table is not used: {error}")
-                if splits.kind_of(pool.split_of(table)) in ("", "train"):
+                if train_test.kind_of(index.split_of(table)) in ("", "train"):
                     found.faults.append(str(error))
-    if pool.may_be_sorted and (labels := [part.table for part in found.parts if part.table]):
+    if index.may_be_sorted and (labels := [part.table for part in found.parts if part.table]):
         found.warnings.append(f"The classes come from {labels[0]}, and not from the folders' names.")
-    used = set(map(pool.top, [*pool.listed, *(part.table for part in found.parts if part.table)]))
-    loose = [] if any(path in pool.listed for path in loose) else loose
+    used = set(map(index.top, [*index.listed, *(part.table for part in found.parts if part.table)]))
+    loose = [] if any(path in index.listed for path in loose) else loose
     return [*(folder for folder in folders if folder.name not in used), *unused, *loose]

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from can_flower.config import normal_name
-from can_flower.data.discovery import splits
-from can_flower.data.discovery.splits import Classes
+from can_flower.data import train_test
 from can_flower.data.discovery.tables import Row, read_table
+from can_flower.data.train_test import SplitFiles
 from can_flower.errors import InputError
 
 
@@ -22,13 +22,13 @@ def _without_zeros(name: str) -> str:
     return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", name)
 
 
-class Pool:
+class PictureIndex:
     """All pictures below ``root``. Tables label only those whose folder at the top is in ``unsorted``."""
 
     def __init__(self, root: Path, pictures: list[Path], unsorted: set[str]) -> None:
         self.root, self.paths, self.unsorted = root, pictures, unsorted
         self.listed: set[Path] = set()
-        self._tellers: dict[str, Classes] = {}
+        self._reporting_split: dict[str, SplitFiles] = {}
         """For each folder at the top, the split that tells of its unlisted pictures."""
         self._named: dict[str, list[Path]] = {}
         self._numbered: dict[str, list[Path]] = {}
@@ -39,12 +39,12 @@ class Pool:
                 self._named.setdefault(key, []).append(path)
             if stem.isdecimal():
                 self._numbered.setdefault(_without_zeros(stem), []).append(path)
-        self.kinds = {top: splits.kind_of(top) for top in set(map(self.top, self.paths))}
+        self.kinds = {top: train_test.kind_of(top) for top in set(map(self.top, self.paths))}
         """The split that each folder at the top is named for."""
         homes = {path.parent: self.top(path) for path in self.paths}
         self._homes = {_steps(home.name)[-1] for home in homes}
         others = {home.name for home, top in homes.items() if top in unsorted and home != root}
-        self.may_be_sorted = sum(not splits.kind_of(name) for name in others) > 1
+        self.may_be_sorted = sum(not train_test.kind_of(name) for name in others) > 1
         """Whether the folders could be classes. Then a column must say by its heading that it has better ones."""
 
     def top(self, path: Path) -> str:
@@ -53,15 +53,15 @@ class Pool:
         return below[0] if len(below) > 1 else ""
 
     def split_of(self, table: Path) -> str:
-        return next((name for name in (table.stem, self.top(table)) if splits.kind_of(name)), "")
+        return next((name for name in (table.stem, self.top(table)) if train_test.kind_of(name)), "")
 
-    def label(self, table: Path) -> dict[str, Classes]:
+    def label(self, table: Path) -> dict[str, SplitFiles]:
         """By the split's name, which comes from a column, the table's name or the picture's folder."""
         rows = read_table(table, lambda cell: bool(self._namesakes(_steps(cell)[-1])), guess=not self.may_be_sorted)
         names = [self.split_of(table) if row.split is None else row.split for row in rows]
-        kinds = {name: splits.kind_of(name) for name in set(names)}
+        kinds = {name: train_test.kind_of(name) for name in set(names)}
         paths = list(self._find(table, rows, [kinds[name] for name in names]))
-        parts: dict[str, Classes] = {}
+        parts: dict[str, SplitFiles] = {}
         notes: list[tuple[str, str]] = []
         for row, name, path in zip(rows, names, paths, strict=True):
             place = f"{table}, line {row.line}"
@@ -72,11 +72,13 @@ class Pool:
             elif not row.label:
                 notes.append((name, f"{place}: {row.file} has no label"))
             elif (top := self.top(path)) in self.unsorted:
-                part = parts.setdefault((top if self.kinds[top] and not name else name).lower(), Classes())
+                part = parts.setdefault((top if self.kinds[top] and not name else name).lower(), SplitFiles())
                 part.files.setdefault(row.label, []).append(path)
         if not parts:
             raise InputError(f"{table} labels none of the pictures beside it.")
-        parts = dict(sorted(parts.items(), key=lambda item: (splits.kind_of(item[0]) != "train", splits.rank(item[0]))))
+        parts = dict(
+            sorted(parts.items(), key=lambda item: (train_test.kind_of(item[0]) != "train", train_test.rank(item[0])))
+        )
         for name, note in notes:
             parts.get(name.lower(), next(iter(parts.values()))).notes.append(note)
         for part in parts.values():
@@ -84,20 +86,20 @@ class Pool:
         self.listed.update(filter(None, paths))
         return parts
 
-    def with_unlisted(self, part: Classes, table: Path) -> Classes:
+    def with_unlisted(self, part: SplitFiles, table: Path) -> SplitFiles:
         """Ask once every table has been read."""
         unlisted = [path for path in self.paths if path not in self.listed]
-        unlisted = [path for path in unlisted if self._tellers.get(self.top(path)) is part]
-        return Classes(part.files, [*part.notes, *(f"{path}: not in {table.name}" for path in unlisted)])
+        unlisted = [path for path in unlisted if self._reporting_split.get(self.top(path)) is part]
+        return SplitFiles(part.files, [*part.notes, *(f"{path}: not in {table.name}" for path in unlisted)])
 
-    def _settle(self, part: Classes, table: Path) -> None:
+    def _settle(self, part: SplitFiles, table: Path) -> None:
         """Neither the order of the rows nor a repeated one changes the images."""
         for name, paths in part.files.items():
             counts = Counter(paths)
             part.files[name] = sorted(counts)
             part.notes += [f"{table}: a second row for {path}" for path, count in counts.items() if count > 1]
             for top in set(map(self.top, paths)):
-                self._tellers.setdefault(top, part)
+                self._reporting_split.setdefault(top, part)
 
     def _find(self, table: Path, rows: list[Row], kinds: list[str]) -> Iterator[Path | None]:
         """Each row's picture, given its split's kind. A row may leave out the folders, or the suffix."""

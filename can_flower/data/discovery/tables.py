@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from can_flower.config import normal_name
-from can_flower.data.discovery import splits
+from can_flower.data import train_test
 from can_flower.errors import InputError
 
 MAXIMUM_BYTES = 200_000_000
@@ -40,7 +40,7 @@ class Line(NamedTuple):
 def is_table(path: Path) -> bool:
     """Text files are mostly notes, so their names must speak of labels or of a split."""
     if (suffix := path.suffix.lower()) == ".txt":
-        return bool(splits.kind_of(path.stem) or re.search("label|annotation|metadata", path.stem.lower()))
+        return bool(train_test.kind_of(path.stem) or re.search("label|annotation|metadata", path.stem.lower()))
     return suffix in (".csv", ".tsv", ".jsonl", *WORKBOOKS) and not path.name.startswith("~$")
 
 
@@ -67,7 +67,7 @@ def read_table(path: Path, is_known: Callable[[str], bool], *, guess: bool = Tru
 
 
 def _key(heading: str) -> str:
-    return "".join(splits.words_of(heading))
+    return "".join(train_test.words_of(heading))
 
 
 def _lines(path: Path) -> list[Line]:
@@ -160,7 +160,7 @@ def _take_splits(path: Path, keys: list[str], columns: dict[int, list[str]]) -> 
         if keys[index] in SPLIT_FLAGS and all(map(TRUTH.fullmatch, cells)):
             return [SPLIT_FLAGS[keys[index]][_is_true(cell)] for cell in columns.pop(index)]
         values = set(cells) - {""}
-        kinds = set(map(splits.kind_of, values))
+        kinds = set(map(train_test.kind_of, values))
         if any(kinds) if SPLIT_HEADER.fullmatch(keys[index]) else all(kinds) and kinds > {"train"}:
             return columns.pop(index)
         if keys[index] == "split" and values:

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.config import Count, Positive, Weight, Whole
-from can_flower.data.augment import crop_and_flip
-from can_flower.data.images import Batch, ImageSet
+from can_flower.data.images import Batch, ImageSet, crop_and_flip
 from can_flower.messages import Payload
 from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings, projection_head
 from can_flower.training.loop import descend

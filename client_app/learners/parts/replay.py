@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from can_flower.config import Positive, Weight, Whole
-from can_flower.data.augment import crop_and_flip
-from can_flower.data.images import Batch, ImageSet
+from can_flower.data.images import Batch, ImageSet, crop_and_flip
 from can_flower.replay.losses import distillation_loss, loss_weights, replay_loss
 from can_flower.training import seeds
 from can_flower.training.loop import outputs

@@ -8,18 +8,18 @@ from tests import support
 
 SCRIPT = """
 import psutil
-from can_flower import allocator
+from can_flower.training import compute
 
 def held():
     return psutil.Process().memory_info().rss // 2**20
 
 start = held()
-for step in (lambda: None, allocator.keep_freed_memory):
+for step in (lambda: None, compute.keep_freed_memory):
     step()
     block = b"x" * (64 * 2**20)
     del block
     print(held() - start)
-allocator.give_back_freed_memory()
+compute.give_back_freed_memory()
 print(held() - start)
 """
 

@@ -5,7 +5,7 @@ import torch
 
 from can_flower.evaluation import calibration
 from can_flower.evaluation.calibration import CANDIDATES, NOVELTY_EDGES, Calibration, set_aside_count, softened
-from can_flower.models.classifier import Head
+from can_flower.models.classifier import LinearHead
 from can_flower.models.committee import Mixture
 from client_app.handlers.moments import part_of
 from tests.support.bench import images_of
@@ -54,7 +54,7 @@ def test_the_threshold_leaves_a_twentieth_above_it():
 
 
 def test_novelty_is_one_less_the_cosine_to_the_nearest_class():
-    head, features = Head(2), torch.tensor([[3.0, 4], [-5, -12]])
+    head, features = LinearHead(2), torch.tensor([[3.0, 4], [-5, -12]])
     head.assign(torch.tensor([[2.0, 0], [0, 7]]), torch.zeros(2))
 
     assert head.novelty(features).tolist() == pytest.approx([1 - 4 / 5, 1 + 5 / 13])

@@ -9,8 +9,8 @@ from torchvision import datasets
 
 from can_flower.config import Augmentation, DataSettings, Settings
 from can_flower.data import sources
-from can_flower.data.augment import crop_and_flip
-from can_flower.data.collection import Collection
+from can_flower.data.dataset import Dataset
+from can_flower.data.images import crop_and_flip
 from can_flower.data.partition import partition
 from can_flower.data.tasks import Task, class_order, plan_tasks
 from can_flower.errors import InputError
@@ -94,14 +94,14 @@ def test_an_epoch_has_every_image_and_no_batch_of_one(count, sizes):
 
 def test_a_held_out_image_stays_held_out_when_others_come():
     pixels = support.pictures("red", 400)
-    before = Collection(pixels[200:], np.zeros(200, int), ["red"]).held_out(0.25)
+    before = Dataset(pixels[200:], np.zeros(200, int), ["red"]).held_out(0.25)
 
     assert 30 < before.sum() < 70
-    assert (Collection(pixels, np.zeros(400, int), ["red"]).held_out(0.25)[200:] == before).all()
+    assert (Dataset(pixels, np.zeros(400, int), ["red"]).held_out(0.25)[200:] == before).all()
 
 
 def test_no_class_is_held_out_whole():
-    assert not Collection(support.pictures("red", 20), np.arange(20), list(map(str, range(20)))).held_out(0.5).any()
+    assert not Dataset(support.pictures("red", 20), np.arange(20), list(map(str, range(20)))).held_out(0.5).any()
 
 
 def load_npz(folder, **content):

@@ -5,7 +5,7 @@ import torch
 
 from can_flower.config import TrainingSettings
 from can_flower.errors import InputError
-from can_flower.training import devices
+from can_flower.training import compute
 from can_flower.training.compute import Compute
 from server_app.runtimes import simulation
 from server_app.training.memory import site_gpu_bytes
@@ -29,7 +29,7 @@ def failing_launches(monkeypatch, error):
     def ones(*shape, device):
         raise error
 
-    monkeypatch.setattr(devices, "has_gpu", lambda: True)
+    monkeypatch.setattr(compute, "has_gpu", lambda: True)
     monkeypatch.setattr(torch, "ones", ones)
 
 
@@ -40,7 +40,7 @@ def test_a_party_says_its_device_and_why(monkeypatch):
         assert str(chosen("cpu")) == "cpu (1 thread, float32; as set)"
         with pytest.raises(InputError, match="but 2 GPUs are visible"):
             chosen("cuda:2")
-    monkeypatch.setattr(devices, "has_gpu", lambda: False)
+    monkeypatch.setattr(compute, "has_gpu", lambda: False)
 
     assert str(chosen("auto")) == "cpu (1 thread, float32; no GPU was found)"
 

@@ -13,7 +13,7 @@ from can_flower.methods import can
 from can_flower.models.generator import Decoder, Generator, GeneratorSettings
 from can_flower.replay import budgets, losses
 from can_flower.replay.prior import BatchNormPrior
-from strategies.replay.pool import Pool
+from strategies.replay.buffers import Pool
 from tests.support import CPU, image_set
 
 

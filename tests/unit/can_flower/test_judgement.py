@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from can_flower.evaluation import judgement
+from can_flower.evaluation import classification
 
 NAMES = ["ant", "bee", "cat", "dog"]
 LABELS = torch.tensor([0, 0, 0, 1, 2])
@@ -13,18 +13,18 @@ PROBABILITIES = torch.tensor(
 )
 
 
-def from_verdicts(batches):
-    return judgement.summary(judgement.joined(batches), NAMES)
+def from_predictions(batches):
+    return classification.summary(classification.joined(batches), NAMES)
 
 
 def from_sums(batches):
-    parts = [judgement.sums(batch, len(NAMES)) for batch in [judgement.joined([]), *batches]]
-    return judgement.summary_of_sums({key: sum(part[key] for part in parts) for key in parts[0]}, NAMES)
+    parts = [classification.sums(batch, len(NAMES)) for batch in [classification.joined([]), *batches]]
+    return classification.summary_of_sums({key: sum(part[key] for part in parts) for key in parts[0]}, NAMES)
 
 
-@pytest.mark.parametrize("summarise", [from_verdicts, from_sums])
+@pytest.mark.parametrize("summarise", [from_predictions, from_sums])
 def test_five_images_in_two_batches(summarise):
-    summary = summarise(list(map(judgement.judge, LABELS.split(3), PROBABILITIES.split(3))))
+    summary = summarise(list(map(classification.top_predictions, LABELS.split(3), PROBABILITIES.split(3))))
 
     assert (summary["images"], summary["accuracy"]) == (5, 60)
     assert summary["confusion"] == {"ant": {"ant": 2, "bee": 1}, "bee": {"bee": 1}, "cat": {"bee": 1}}
@@ -45,7 +45,7 @@ def test_five_images_in_two_batches(summarise):
     assert summary["calibration_error"] == pytest.approx(21) and summary["confidence"] == pytest.approx(79)
 
 
-@pytest.mark.parametrize("summarise", [from_verdicts, from_sums])
+@pytest.mark.parametrize("summarise", [from_predictions, from_sums])
 def test_no_images_give_no_figures(summarise):
     summary = summarise([])
 
@@ -53,13 +53,15 @@ def test_no_images_give_no_figures(summarise):
 
 
 def test_a_model_that_answers_nan_still_gives_json():
-    summary = from_verdicts([judgement.judge(torch.tensor([1]), torch.full((1, 4), torch.nan))])
+    summary = from_predictions([classification.top_predictions(torch.tensor([1]), torch.full((1, 4), torch.nan))])
 
     assert json.loads(json.dumps(summary, allow_nan=False))["confidence"] == 0
 
 
-def test_verdicts_need_no_square_of_the_classes():
+def test_predictions_need_no_square_of_the_classes():
     names = [str(label) for label in range(200_000)]  # The square would take 320 GB.
-    verdicts = judgement.Verdicts(torch.tensor([199_999, 5]), torch.tensor([199_998, 5]), torch.tensor([0.5, 0.5]))
+    predictions = classification.Predictions(
+        torch.tensor([199_999, 5]), torch.tensor([199_998, 5]), torch.tensor([0.5, 0.5])
+    )
 
-    assert judgement.summary(verdicts, names)["confusion"] == {"5": {"5": 1}, "199999": {"199998": 1}}
+    assert classification.summary(predictions, names)["confusion"] == {"5": {"5": 1}, "199999": {"199998": 1}}

@@ -10,7 +10,7 @@ from can_flower.models.classifier import Classifier, freeze
 from can_flower.training import loop, seeds
 from can_flower.training.compute import Compute
 from strategies.methods.can import Synthesis
-from strategies.replay.pool import quantise
+from strategies.replay.buffers import quantise
 from tests.support import CPU
 from tests.support.bench import strategy_of
 

@@ -4,7 +4,7 @@ import torch
 from can_flower.head.exchanges import OwnPredictor
 from can_flower.messages import MODEL, Bundle, prefixed, under
 from can_flower.methods.fedweit import Adaptives, body_shapes, body_weights
-from can_flower.models.committee import gate_shares
+from can_flower.models.committee import log_gate_weights
 from client_app.learners.methods.fedweit import own_weight, sparse, transfer
 from client_app.learners.methods.pfeddil import migration_loss
 from strategies.methods.fedweit import masked_mean
@@ -73,7 +73,7 @@ def test_fedweit_learns_its_masks_and_attention_and_predicts_each_task_under_its
 
 
 def test_the_gates_of_pfeddil_share_out_one():
-    assert gate_shares(torch.tensor([[0.6, 0.2]]).logit()).exp()[0].tolist() == pytest.approx([0.75, 0.25])
+    assert log_gate_weights(torch.tensor([[0.6, 0.2]]).logit()).exp()[0].tolist() == pytest.approx([0.75, 0.25])
 
 
 def test_the_migration_gradient_is_twice_the_weighted_distances():

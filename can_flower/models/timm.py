@@ -9,7 +9,7 @@ from can_flower.config import TIMM, ModelSettings, Preprocessing, Published
 from can_flower.errors import InputError, suggestion
 from can_flower.imports import require_extra
 from can_flower.models.external import STAGES, ExternalBackbone
-from can_flower.models.weight_files import WEIGHTS, download
+from can_flower.models.hub import WEIGHTS, download
 
 
 class TimmBackbone(ExternalBackbone):

@@ -10,7 +10,7 @@ from typing import Literal
 from can_flower.config import DataSettings, normal_name
 
 Split = Literal["train", "test"]
-Wanted = Split | Literal["judged"]
+SplitRequest = Split | Literal["judged"]
 """A model is judged on the test split if there is one, and else on all images."""
 
 KINDS = {
@@ -24,7 +24,7 @@ PREFERRED = ("train", r"train\.x\d*", "test", r"test\.x\d*", "val", r"val\.x\d*"
 
 
 @dataclass
-class Classes:
+class SplitFiles:
     """One split's files, and what was passed over."""
 
     files: dict[str, list[Path]] = field(default_factory=dict)

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from can_flower.config import DataSettings
-from can_flower.data.augment import resize
-from can_flower.data.depth import to_bytes
 from can_flower.data.images import ImageSet, normalisation
+from can_flower.data.pictures import resize, to_bytes
 from can_flower.data.tasks import Cell
 from can_flower.training.compute import Compute
 from can_flower.training.transfers import move
@@ -20,7 +19,7 @@ CHUNK_PIXELS = 2**22
 
 
 @dataclass(frozen=True)
-class Collection:
+class Dataset:
     pixels: np.ndarray
     """8-bit, images × size × size × 3; perhaps memory-mapped."""
     labels: np.ndarray
@@ -36,7 +35,7 @@ class Collection:
     @classmethod
     def of(
         cls, images: np.ndarray, rows: np.ndarray, labels: np.ndarray, names: list[str], size: int, white: int = 255
-    ) -> "Collection":
+    ) -> "Dataset":
         """Some rows of grey or RGB images, any × height × width × channels, converted a few at a time."""
         pixels = np.empty((len(rows), size, size, 3), np.uint8)
         step = max(1, CHUNK_PIXELS // max(size**2, images.shape[1] * images.shape[2]))
@@ -61,7 +60,7 @@ class Collection:
                 cells[domain, self.names[label]] = part
         return cells
 
-    def renamed(self, aliases: Mapping[str, str]) -> "Collection":
+    def renamed(self, aliases: Mapping[str, str]) -> "Dataset":
         """Under the names that a run's classes have now. Several old names may be one class."""
         now = [aliases.get(name, name) for name in self.names]
         labels = {name: label for label, name in enumerate(dict.fromkeys(now))}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from can_flower.data.discovery.remarks import some_of
+from can_flower.console import some_of
 from can_flower.data.tasks import Cell
 
 SAMPLE_BYTES = 4096

@@ -1,6 +1,6 @@
 """How well a model answers: accuracy, recall, precision, confusions and calibration. docs/evaluating.md has the keys.
 
-There are two ways to the same summary. ``summary`` takes one verdict for each image, and costs no more than they do.
+There are two ways to the same summary. ``summary`` takes one prediction for each image, and costs no more than they do.
 ``summary_of_sums`` takes tensors of fixed shapes, which sites can add up, and of which one is classes × classes.
 """
 
@@ -15,7 +15,7 @@ from can_flower.messages import Tensors
 BINS = 15
 
 
-class Verdicts(NamedTuple):
+class Predictions(NamedTuple):
     """For each image its class, the likeliest class, and the probability of that one."""
 
     labels: Tensor
@@ -23,29 +23,29 @@ class Verdicts(NamedTuple):
     confidence: Tensor
 
 
-def judge(labels: Tensor, probabilities: Tensor) -> Verdicts:
+def top_predictions(labels: Tensor, probabilities: Tensor) -> Predictions:
     """On the CPU. A model that answers NaN counts as not sure at all."""
     confidence, predicted = probabilities.detach().nan_to_num(0).max(1)
-    return Verdicts(labels.cpu().long(), predicted.cpu(), confidence.cpu().double())
+    return Predictions(labels.cpu().long(), predicted.cpu(), confidence.cpu().double())
 
 
-def joined(batches: Iterable[Verdicts]) -> Verdicts:
-    nothing = judge(torch.empty(0), torch.empty(0, 1))
-    return Verdicts(*map(torch.cat, zip(nothing, *batches, strict=True)))
+def joined(batches: Iterable[Predictions]) -> Predictions:
+    nothing = top_predictions(torch.empty(0), torch.empty(0, 1))
+    return Predictions(*map(torch.cat, zip(nothing, *batches, strict=True)))
 
 
-def sums(verdicts: Verdicts, classes: int) -> Tensors:
+def sums(predictions: Predictions, classes: int) -> Tensors:
     """``confusion``, true × predicted, and each bin's ``counts``, ``hits`` and sum of ``confidence``.
 
     The last is float64, and the others are int64.
     """
-    confusion = (verdicts.labels * classes + verdicts.predicted).bincount(minlength=classes**2)
-    return {"confusion": confusion.view(classes, classes), **_bin_sums(verdicts)}
+    confusion = (predictions.labels * classes + predictions.predicted).bincount(minlength=classes**2)
+    return {"confusion": confusion.view(classes, classes), **_bin_sums(predictions)}
 
 
-def summary(verdicts: Verdicts, names: Sequence[str]) -> dict[str, Any]:
-    pairs, counts = (verdicts.labels * len(names) + verdicts.predicted).unique(return_counts=True)
-    return _summary(pairs, counts, _bin_sums(verdicts), names)
+def summary(predictions: Predictions, names: Sequence[str]) -> dict[str, Any]:
+    pairs, counts = (predictions.labels * len(names) + predictions.predicted).unique(return_counts=True)
+    return _summary(pairs, counts, _bin_sums(predictions), names)
 
 
 def summary_of_sums(totals: Tensors, names: Sequence[str]) -> dict[str, Any]:
@@ -54,13 +54,13 @@ def summary_of_sums(totals: Tensors, names: Sequence[str]) -> dict[str, Any]:
     return _summary(pairs, confusion[pairs].long(), totals, names)
 
 
-def _bin_sums(verdicts: Verdicts) -> Tensors:
+def _bin_sums(predictions: Predictions) -> Tensors:
     """Bin b has the confidences above b/15 and up to (b + 1)/15."""
-    confidence = verdicts.confidence.double()
+    confidence = predictions.confidence.double()
     bins = ((confidence * BINS).ceil().long() - 1).clamp(0, BINS - 1)
     return {
         "counts": bins.bincount(minlength=BINS),
-        "hits": bins[verdicts.labels == verdicts.predicted].bincount(minlength=BINS),
+        "hits": bins[predictions.labels == predictions.predicted].bincount(minlength=BINS),
         "confidence": confidence.new_zeros(BINS).index_add_(0, bins, confidence),
     }
 
