@@ -17,6 +17,7 @@ from server_app.runs.directory import locked
 from server_app.runtimes.in_process import InProcessGrid
 from tests import support
 from tests.support.grids import Recording
+from tests.support.trees import listed
 
 
 def test_results_have_the_documented_form(reference):
@@ -212,3 +213,15 @@ def test_training_that_diverges_stops_and_names_the_rate(config, tmp_path, clip,
         support.train(config, tmp_path, "method.name=finetune", f"training.lr={rate}", f"training.clip={clip}")
 
     assert support.results(tmp_path)["status"] == "failed" and not (tmp_path / "model.safetensors").exists()
+
+
+def test_an_unsplit_folder_trains_and_is_scored_on_the_rest(config, tmp_path):
+    for name in ("red", "green"):
+        support.write_class(tmp_path / "data" / name, support.pictures(name, 20))
+    tests = len(listed(tmp_path / "data", "test", test_share=0.2).split())
+    brief = ("method.name=finetune", "training.rounds=4", "tasks.count=1", "federation.sites=1")
+
+    results = support.train(config, tmp_path / "run", f"data.path={tmp_path}/data", *brief)
+
+    assert (results["evaluated_on"], results["final_accuracy"]) == ("test", 100)
+    assert support.rounds(tmp_path / "run")[0]["examples"] == 40 - tests < 40

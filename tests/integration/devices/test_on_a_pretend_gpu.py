@@ -172,3 +172,14 @@ def test_inference_batches_follow_the_size_that_the_network_scales_images_to(dev
         outputs(torch.nn.Sequential(Enlarging()), numbered(40, Compute.choose(TrainingSettings(device=device))))
 
     assert seen == lengths
+
+
+def test_a_run_makes_its_gpu_the_current_one_and_puts_the_callers_back(config, tmp_path, capsys):
+    with pretend_gpus(2) as gpus:
+        support.train(config, tmp_path, "method.name=closed-form", "tasks.count=1", "training.device=cuda:1")
+        assert gpus.current == 0
+        Compute.choose(TrainingSettings(device="cuda:1", threads=1, precision="float32")).activate()
+        assert gpus.current == 1
+
+    said = capsys.readouterr().err
+    assert "The server works on cuda:1 (" in said and "Each simulated site works on cuda:1 (" in said

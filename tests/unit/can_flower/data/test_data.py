@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -102,44 +100,6 @@ def test_a_held_out_image_stays_held_out_when_others_come():
 
 def test_no_class_is_held_out_whole():
     assert not Dataset(support.pictures("red", 20), np.arange(20), list(map(str, range(20)))).held_out(0.5).any()
-
-
-def load_npz(folder, **content):
-    np.savez(folder / "data.npz", **content)
-    return sources.load(DataSettings(source="npz", path=folder / "data.npz", image_size=8), "train", folder)
-
-
-@pytest.mark.parametrize(
-    "images",
-    [
-        np.full((2, 8, 8), 51, np.uint8),
-        np.full((2, 3, 8, 8), 51, np.int64),
-        np.full((2, 12, 9, 1), 0.2, np.float32),
-        np.full((2, 8, 8, 3), 51.0),
-    ],
-)
-def test_an_npz_may_have_any_common_layout(tmp_path, images):
-    collection = load_npz(tmp_path, x_train=images, y_train=[[7], [3]])
-
-    assert (collection.pixels == np.full((2, 8, 8, 3), 51)).all()
-    assert [collection.names[label] for label in collection.labels] == ["7", "3"]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ({"y_train": [0]}, "one whole number"),
-        ({"y_train": [0, 0.5]}, "one whole number"),
-        ({"x_train": np.full((2, 8, 8), -1.5)}, "not within"),
-        ({"x_train": np.full((2, 8, 8), np.nan)}, "not within"),
-        ({"x_train": np.zeros((2, 64))}, "N×H×W"),
-        ({"class_names": ["cat"]}, "class_names"),
-        ({"class_names": np.array(["cat", None], dtype=object)}, "allow_pickle=False"),
-    ],
-)
-def test_a_bad_npz_is_named_with_its_fault(tmp_path, content, message):
-    with pytest.raises(InputError, match=f"data.npz.*{re.escape(message)}"):
-        load_npz(tmp_path, **{"x_train": np.zeros((2, 8, 8), np.uint8), "y_train": [0, 1]} | content)
 
 
 @pytest.mark.parametrize("source", ["cifar10", "cifar100"])

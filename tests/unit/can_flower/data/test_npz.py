@@ -1,5 +1,6 @@
 """The usual spellings of an .npz, and images too large to hold."""
 
+import re
 import zipfile
 from types import SimpleNamespace
 
@@ -144,3 +145,36 @@ def test_images_beyond_the_memory_or_the_disk_are_refused_unread(tmp_path, monke
         sources.load(DataSettings(image_size=1024), "train", tmp_path)
     with pytest.raises(InputError, match=r"2 images at data\.image_size=1024 need 6 MB in .*cache, and 5 MB is free"):
         sources.load(DataSettings(source="folders", path=folder, image_size=1024), "train", tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    "images",
+    [
+        np.full((2, 8, 8), 51, np.uint8),
+        np.full((2, 3, 8, 8), 51, np.int64),
+        np.full((2, 12, 9, 1), 0.2, np.float32),
+        np.full((2, 8, 8, 3), 51.0),
+    ],
+)
+def test_an_npz_may_have_any_common_layout(tmp_path, images):
+    collection = load(tmp_path, x_train=images, y_train=[[7], [3]])
+
+    assert (collection.pixels == np.full((2, 8, 8, 3), 51)).all()
+    assert [collection.names[label] for label in collection.labels] == ["7", "3"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"y_train": [0]}, "one whole number"),
+        ({"y_train": [0, 0.5]}, "one whole number"),
+        ({"x_train": np.full((2, 8, 8), -1.5)}, "not within"),
+        ({"x_train": np.full((2, 8, 8), np.nan)}, "not within"),
+        ({"x_train": np.zeros((2, 64))}, "N×H×W"),
+        ({"class_names": ["cat"]}, "class_names"),
+        ({"class_names": np.array(["cat", None], dtype=object)}, "allow_pickle=False"),
+    ],
+)
+def test_a_bad_npz_is_named_with_its_fault(tmp_path, content, message):
+    with pytest.raises(InputError, match=f"data.npz.*{re.escape(message)}"):
+        load(tmp_path, **{"x_train": np.zeros((2, 8, 8), np.uint8), "y_train": [0, 1]} | content)

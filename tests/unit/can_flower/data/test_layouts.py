@@ -138,18 +138,6 @@ def test_the_seeded_share_of_a_folder_is_the_same_wherever_it_is_unpacked(tmp_pa
     assert set(listed(tmp_path / "wrapped", "test", test_share=0.2).replace("birds/", "").split()) == test
 
 
-def test_an_unsplit_folder_trains_and_is_scored_on_the_rest(config, tmp_path):
-    for name in ("red", "green"):
-        support.write_class(tmp_path / "data" / name, support.pictures(name, 20))
-    tests = len(listed(tmp_path / "data", "test", test_share=0.2).split())
-    brief = ("method.name=finetune", "training.rounds=4", "tasks.count=1", "federation.sites=1")
-
-    results = support.train(config, tmp_path / "run", f"data.path={tmp_path}/data", *brief)
-
-    assert (results["evaluated_on"], results["final_accuracy"]) == ("test", 100)
-    assert support.rounds(tmp_path / "run")[0]["examples"] == 40 - tests < 40
-
-
 def test_copies_are_counted_and_named(tmp_path):
     root = support.write_folders(tmp_path / "data", ["red", "green"], train=3, test=2)
     for source, copy in [("train/red/000", "test/red/x"), ("train/red/001", "train/green/y")]:

@@ -9,7 +9,6 @@ from can_flower.training import compute
 from can_flower.training.compute import Compute
 from server_app.runtimes import simulation
 from server_app.training.memory import site_gpu_bytes
-from tests import support
 from tests.support import bench
 from tests.support.pretend_gpu import pretend_gpus
 
@@ -61,17 +60,6 @@ def test_a_full_gpu_is_no_reason_to_take_the_cpu(monkeypatch):
 
     with pytest.raises(RuntimeError, match="out of memory"):
         chosen("auto")
-
-
-def test_a_run_makes_its_gpu_the_current_one_and_puts_the_callers_back(config, tmp_path, capsys):
-    with pretend_gpus(2) as gpus:
-        support.train(config, tmp_path, "method.name=closed-form", "tasks.count=1", "training.device=cuda:1")
-        assert gpus.current == 0
-        chosen("cuda:1").activate()
-        assert gpus.current == 1
-
-    said = capsys.readouterr().err
-    assert "The server works on cuda:1 (" in said and "Each simulated site works on cuda:1 (" in said
 
 
 @pytest.mark.parametrize(
