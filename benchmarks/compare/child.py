@@ -1,0 +1,158 @@
+"""The process that runs one command of a commit, and what is done to it from outside.
+
+The hooks know Python, Flower and the names of stored files, but no module of the product.
+"""
+
+import gc
+import hashlib
+import importlib
+import json
+import os
+import re
+import runpy
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+
+Moment = Literal["mid-task", "between-tasks"]
+"""When a run is killed. Without rounds, ``mid-task`` is after the sites have answered and before the checkpoint."""
+
+UNPREPARED = -1
+"""Sorts a checkpoint whose task has no round number yet before those of the task's rounds."""
+SITE_RECORD = re.compile(r"/sites/(?P<site>[^/]+)/(?P<record>learnt|masks/used)/")
+
+
+@dataclass(frozen=True)
+class Loss:
+    """During this task, counted from 1, each reply is lost for which the site records learnt images or a used mask."""
+
+    site: str
+    task: int
+
+
+@dataclass(frozen=True)
+class Command:
+    """One ``python -m server_app``. ``folder`` holds the run, and gets the command's output and events."""
+
+    tree: Path
+    arguments: list[str]
+    folder: Path
+    loss: Loss | None = None
+    kill: Moment | None = None
+
+    @property
+    def run(self) -> Path:
+        return self.folder / "run"
+
+    def execute(self) -> None:
+        """Become the command. No other checkout stays in reach, installed or not."""
+        with (self.folder / "output.txt").open("a") as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+        sys.path[:] = [str(self.tree), *(each for each in sys.path if not Path(each, "server_app").exists())]
+        if not Path(str(importlib.import_module("server_app").__file__)).is_relative_to(self.tree):
+            sys.exit(f"server_app was not imported from {self.tree}.")
+        sys.dont_write_bytecode = False  # Or every command would compile the tree again.
+        gc.freeze()  # Or collections would walk through all the imported libraries.
+        fix_noise(self)
+        Network(self).install()
+        if self.kill:
+            sys.addaudithook(partial(die_half_way, self, self.finished_tasks()))
+        sys.argv[1:] = self.arguments
+        runpy.run_module("server_app", run_name="__main__", alter_sys=True)
+
+    def finished_tasks(self) -> int:
+        checkpoint = self.run / "checkpoint.json"
+        return read(checkpoint)["task"] if checkpoint.exists() else 0
+
+    def note(self, event: str) -> None:
+        with (self.folder / "events.txt").open("a") as events:
+            print(event, file=events)
+
+
+def fix_noise(command: Command) -> None:
+    """Make the bytes that the product takes from ``os.urandom`` depend on their number alone.
+
+    Libraries still get random ones, so identifiers stay unique. Masks stay random too, since they cancel exactly.
+    """
+    random_bytes = os.urandom
+
+    def urandom(size: int, /) -> bytes:
+        if not Path(sys._getframe(1).f_code.co_filename).is_relative_to(command.tree):
+            return random_bytes(size)
+        command.note(f"noise {size}")
+        return hashlib.shake_256(f"noise {size}".encode()).digest(size)
+
+    os.urandom = urandom
+
+
+class Network:
+    """Stands between the server and the sites that its own process plays. It notes what passes, and loses replies."""
+
+    def __init__(self, command: Command) -> None:
+        self.command = command
+        self.process = psutil.Process()
+        self.writers: set[str] = set()
+        """The sites that have written a record during the present message."""
+
+    def install(self) -> None:
+        answer = ClientApp.__call__
+
+        def deliver(app: ClientApp, message: Message, context: Context) -> Message:
+            if os.getpid() == self.process.pid and message.metadata.message_type.startswith("train"):
+                self._wait_for_idle_children()
+                self.command.note("trained")
+            self.writers.clear()
+            reply = answer(app, message, context)
+            if not self._is_lost():
+                return reply
+            self.command.note("lost")
+            return Message(Error(5, "its node is offline"), reply_to=message)
+
+        ClientApp.__call__ = deliver  # type: ignore[method-assign, assignment]
+        sys.addaudithook(self._watch_records)
+
+    def _watch_records(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            return
+        if found := SITE_RECORD.search(str(arguments[0])):
+            self.writers.add(found["site"])
+            self.command.note(f"{found['record']} {found['site']}")
+
+    def _is_lost(self) -> bool:
+        loss = self.command.loss
+        return loss is not None and loss.site in self.writers and loss.task == self.command.finished_tasks() + 1
+
+    def _wait_for_idle_children(self) -> None:
+        """Let helper processes start, or a run this short would end before they had played a site."""
+        idle_looks = 0
+        while (children := self.process.children(recursive=True)) and idle_looks < 5:
+            busy = any(each.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) for each in children)
+            idle_looks = 0 if busy else idle_looks + 1
+            time.sleep(0.02)
+
+
+def die_half_way(command: Command, first_task: int, event: str, arguments: tuple[Any, ...]) -> None:
+    """Kill the process in the middle of its tasks, just before a checkpoint would become visible. An audit hook."""
+    if event != "os.rename" or Path(arguments[1]) != command.run / "checkpoint.json":
+        return
+    stages = read(command.run / "manifest.json")["stages"]
+    tasks_to_learn = sum(len(stage["tasks"]) for stage in stages) - first_task
+    middle_task = first_task + tasks_to_learn // 2
+    middle_round = stages[-1]["settings"]["training"]["rounds"] // 2
+    last_stored = (middle_task, middle_round if command.kill == "mid-task" else UNPREPARED)
+    coming = read(Path(arguments[0]))
+    if (coming["task"], UNPREPARED if coming["round"] is None else coming["round"]) > last_stored:
+        signal.raise_signal(signal.SIGKILL)
+
+
+def read(path: Path) -> Any:
+    return json.loads(path.read_bytes())
