@@ -12,7 +12,8 @@ from can_flower.config import normal_name
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError, suggestion
 from can_flower.messages import RETIRED
-from server_app.runs.directory import Manifest, RunDirectory, Stage
+from server_app.runs.directory import RunDirectory
+from server_app.runs.state import Manifest, Stage
 
 Names = Mapping[str, str]
 """From a name to a new one. Those that are not in it stay."""

@@ -1,19 +1,15 @@
-"""The run directory, format 1. docs/runs.md describes it."""
+"""A run directory: creating, opening and locking it, and storing its stages, checkpoints and models."""
 
 import json
-import re
 import shlex
 import shutil
-import uuid
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
-from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from can_flower.config import Preprocessing, Settings
 from can_flower.console import warn
@@ -22,116 +18,22 @@ from can_flower.errors import InputError
 from can_flower.messages import RETIRED, Bundle, Payload
 from can_flower.storage.files import (
     BundleStore,
-    blank_checksum,
     file_digest,
-    json_bytes,
-    require_intact,
-    with_checksum,
     write_atomically,
     write_json,
 )
 from can_flower.storage.model_file import MODEL_FILE, read_model, without_classes
+from server_app.runs import migrations
+from server_app.runs.journal import log_checksum
+from server_app.runs.state import FORMAT, Checkpoint, Manifest, Stage, read_document, write_document
 from server_app.runs.transactions import CHECKPOINT, LOG, MANIFEST, RESULTS, UNDO, current, files_of, settle
 
-FORMAT = 1
 LOCK_FILE = ".lock"
 
 
-class Versioned(BaseModel):
-    format: int = FORMAT
-
-
-Document = TypeVar("Document", bound=Versioned)
-
-
-class Stage(BaseModel):
-    """One ``run`` or ``extend``. Its tasks are empty until the sites have described their classes."""
-
-    settings: Settings
-    tasks: list[list[str]] = []
-    domains: list[list[str]] = []
-    """Each task's domains, if the stage's images are sorted by domain."""
-    fingerprints: dict[str, int] = {}
-    """In simulation, a checksum of the images of each class that the stage learns."""
-    name: str = ""
-    """Under it, sites record which images they have learnt. Stages of release 0.1 have none."""
-    calibration: float = 0
-    """The share of images that calibrates the model, unless those of ``data.holdout`` do."""
-    held_back: float = 0
-    """The share that entered neither training nor the head, for either reason."""
-
-    @field_validator("settings")
-    @classmethod
-    def _as_trained(cls, settings: Settings) -> Settings:
-        """These methods always train over all logits. Older runs of theirs say "new", which is now refused."""
-        if settings.method.get("name") in ("cache", "re-fed", "sr-fdil", "glfc", "fedcil"):
-            return settings.model_copy(update={"method": settings.method | {"cross_entropy": "all"}})
-        return settings
-
-    @property
-    def place(self) -> tuple[str, Path | None]:
-        return self.settings.data.source, self.settings.data.path
-
-
-class Manifest(Versioned):
-    run: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    stages: list[Stage]
-    aliases: dict[str, str] = {}
-    """Each name that a class once had, and its name now."""
-
-    @property
-    def tasks(self) -> list[list[str]]:
-        return [task for stage in self.stages for task in stage.tasks]
-
-    @property
-    def domains(self) -> list[list[str]]:
-        return [each for stage in self.stages for each in stage.domains or [[] for _ in stage.tasks]]
-
-    @property
-    def settings(self) -> Settings:
-        return self.stages[-1].settings
-
-
-class Checkpoint(Versioned):
-    task: int = 0
-    """How many tasks are finished."""
-    round: int | None = None
-    """How many rounds of the next task are finished; ``None`` before its preparation."""
-    model: str | None = None
-    values: dict[str, Any] = {}
-    bundles: dict[str, str] = {}
-    site_states: dict[str, str] = {}
-    holders: dict[int, list[str]] = {}
-    """The deployed sites known to have images of each unfinished task, over which a resume counts the quorum."""
-    accuracy: list[list[float | None]] = []
-    overall_accuracy: list[float | None] = []
-    top_k_accuracy: dict[int, float | None] = {}
-    task_id_accuracy: dict[int, float | None] = {}
-    """Both by task. A run may have begun before they were measured."""
-    evaluated_on: str | None = None
-    evaluation: dict[str, Any] | None = None
-    """The last model's figures, by class name."""
-    sites: dict[str, dict[str, float | None]] = {}
-    """Each site's ``accuracy`` with the last model, and what it reaches ``alone``."""
-    tested: list[list[int | None]] = []
-    """After each task, a checksum of the test images of every task so far."""
-    left_out: dict[str, int] = {}
-    seconds: dict[str, float] = {}
-    traffic: dict[str, dict[str, int]] = {}
-    log_bytes: int = 0
-    log_checksum: int | None = None
-    """Of the first ``log_bytes`` of rounds.jsonl."""
-    files: dict[str, str] = {}
-    """The SHA-256 of the run's other files, noted when it finishes or is mended."""
-
-    @property
-    def lasting_files(self) -> dict[str, str]:
-        """Those that are written once, so that more training leaves them as they are."""
-        lasting = re.compile("tasks/|tensorboard/|sites/[^/]+/learnt/")
-        return {name: digest for name, digest in self.files.items() if lasting.match(name)}
-
-
 class RunDirectory:
+    """A run's manifest and last checkpoint, and the folder that they are stored in."""
+
     def __init__(self, path: Path, manifest: Manifest, checkpoint: Checkpoint) -> None:
         self.path, self.manifest, self.checkpoint = path, manifest, checkpoint
         self.objects = BundleStore(path / "objects")
@@ -153,7 +55,7 @@ class RunDirectory:
         root = current(path)
         if not (root / MANIFEST).is_file():
             raise InputError(f"{path} is not a run directory: it has no manifest.json.")
-        manifest = read_document(root / MANIFEST, Manifest)
+        manifest = migrations.with_logits_as_trained(read_document(root / MANIFEST, Manifest))
         run = cls(path, manifest, _last_checkpoint(root, manifest))
         run.objects = BundleStore(root / "objects")
         return run
@@ -164,7 +66,7 @@ class RunDirectory:
 
     @property
     def retired(self) -> list[str]:
-        """The names in the tasks that only hold the label of a class which a mend took out of the model."""
+        """The placeholder names, in the tasks, of the classes that an edit took out of the model."""
         return self.checkpoint.values.get(RETIRED, [])
 
     @property
@@ -189,7 +91,7 @@ class RunDirectory:
             read_model(self.path / MODEL_FILE)
 
     def check_log(self) -> None:
-        """A power cut may shorten the log, since it is not written durably. The run then goes on with what is left."""
+        """Refuse a damaged log, but go on with one that a power cut has shortened."""
         checkpoint, path = self.checkpoint, self.path / LOG
         if (size := path.stat().st_size if path.exists() else 0) < checkpoint.log_bytes:
             warn(f"{path} is missing or cut short, so the report lacks some rounds.")
@@ -200,7 +102,7 @@ class RunDirectory:
     def save_manifest(self) -> None:
         preprocessing = Preprocessing.pick(dict(self.manifest.settings.data)).model_dump()
         frozen = {"classes": self.classes, "preprocessing": preprocessing}
-        _write_document(self.path / MANIFEST, self.manifest.model_dump(mode="json") | frozen)
+        write_document(self.path / MANIFEST, self.manifest.model_dump(mode="json") | frozen)
         self.planned = bool(self.manifest.stages[-1].tasks)
 
     def record_files(self) -> None:
@@ -235,11 +137,11 @@ class RunDirectory:
         self.objects.keep_only([checkpoint.model, *checkpoint.bundles.values()])
 
     def _save(self, checkpoint: Checkpoint) -> None:
-        """The log's checksum goes on from the last one, over the new lines alone."""
+        """Write checkpoint.json. The log's checksum continues the last one, over the new lines alone."""
         last = self.checkpoint
         start, checksum = (0, 0) if last.log_checksum is None else (last.log_bytes, last.log_checksum)
         checkpoint.log_checksum = log_checksum(self.path / LOG, start, checkpoint.log_bytes, checksum)
-        _write_document(self.path / CHECKPOINT, checkpoint.model_dump())
+        write_document(self.path / CHECKPOINT, checkpoint.model_dump())
         self.checkpoint = checkpoint
 
     def bundle(self, digest: str) -> Bundle:
@@ -248,6 +150,7 @@ class RunDirectory:
         raise InputError(f"{self.objects.path(digest)} is missing or damaged. Restore it from a backup.")
 
     def publish(self, task: int, model: bytes) -> None:
+        """Write the model file as the run's current model and as the model after this task."""
         model = self.without_retired(model)
         for name in (model_after(task), MODEL_FILE):
             write_atomically(self.path / name, model)
@@ -266,15 +169,8 @@ class RunDirectory:
 
 
 def model_after(task: int) -> str:
+    """Return where in a run the model after this task lies."""
     return f"tasks/{task + 1}/{MODEL_FILE}"
-
-
-def log_checksum(path: Path, start: int, end: int, checksum: int = 0) -> int:
-    if end <= start or not path.exists():
-        return checksum
-    with path.open("rb") as file:
-        file.seek(start)
-        return zlib.crc32(file.read(end - start), checksum)
 
 
 def require_run(path: Path) -> None:
@@ -294,6 +190,7 @@ def note_refusal(path: Path, error: str) -> None:
 
 
 def _is_scrap(path: Path) -> bool:
+    """Return whether a directory with this file in it still counts as unused."""
     if path.name == RESULTS:
         with suppress(ValueError, AttributeError):
             return json.loads(path.read_bytes()).keys() == {"format", "status", "error"}
@@ -320,7 +217,7 @@ def held(path: Path) -> Iterator[None]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[RunDirectory]:
-    """A stored run, for a command that may change it."""
+    """Lock, open and check a stored run, for a command that may change it."""
     with held(path):
         run = RunDirectory.open(path)
         run.check_model()
@@ -328,25 +225,8 @@ def opened(path: Path) -> Iterator[RunDirectory]:
         yield run
 
 
-def read_document(path: Path, kind: type[Document]) -> Document:
-    data = path.read_bytes()
-    try:
-        version = Versioned.model_validate_json(data).format
-        require_intact(data, json.loads(data), path)
-        if version > FORMAT:
-            raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade it.")
-        return kind.model_validate_json(data)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"{path} is damaged: {'.'.join(map(str, fault['loc']))} {fault['msg']}") from None
-
-
-def _write_document(path: Path, document: dict[str, Any]) -> None:
-    write_atomically(path, with_checksum(json_bytes(blank_checksum(document))))
-
-
 def _last_checkpoint(root: Path, manifest: Manifest) -> Checkpoint:
-    """Only a run that stopped before its first checkpoint has none. Its first round may be in the log by then."""
+    """Read the checkpoint. Only a run that stopped before its first, with at most one round logged, may lack it."""
     path, log = root / CHECKPOINT, root / LOG
     if path.exists():
         checkpoint = read_document(path, Checkpoint)

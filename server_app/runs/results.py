@@ -10,16 +10,20 @@ from can_flower.evaluation import metrics
 from can_flower.messages import CALIBRATION
 from can_flower.storage.files import write_json
 from server_app.methods import METHODS
-from server_app.runs.directory import FORMAT, RunDirectory
+from server_app.runs import migrations
+from server_app.runs.directory import RunDirectory
+from server_app.runs.state import FORMAT
 from server_app.runs.transactions import RESULTS
 from server_app.settings.protection import spent
 from strategies.defence.suspects import DEFENDED, suspects_of
 
 
 def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict[str, Any]:
+    """Return the content of results.json."""
     checkpoint, settings = run.checkpoint, run.manifest.settings
     top_k = [checkpoint.top_k_accuracy.get(task) for task in range(checkpoint.task)]
     with_task_id = [checkpoint.task_id_accuracy.get(task) for task in range(checkpoint.task)]
+    tested = migrations.checksums_of_test_images(run.manifest, checkpoint)
     return checkpoint.values.get("records", {}) | {
         "format": FORMAT,
         "status": status,
@@ -33,7 +37,7 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "overall_accuracy": checkpoint.overall_accuracy,
         "final_accuracy": checkpoint.overall_accuracy[-1] if checkpoint.overall_accuracy else None,
         "average_accuracy": metrics.mean(checkpoint.overall_accuracy),
-        "forgetting": metrics.forgetting(checkpoint.accuracy, _test_images(run)),
+        "forgetting": metrics.forgetting(checkpoint.accuracy, tested),
         "evaluation": checkpoint.evaluation,
         "sites": checkpoint.sites,
         "suspects": suspects_of(checkpoint.values),
@@ -52,18 +56,8 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
     }
 
 
-def _test_images(run: RunDirectory) -> list[list[int | None]]:
-    """Release 0.1 noted no checksums. Its figures count as on the same images only within their own stage."""
-    rows = [*run.checkpoint.tested[: run.checkpoint.task]]
-    stages = [stage for stage in run.manifest.stages for _ in stage.tasks]
-    for task, row in enumerate(rows):
-        if not row:
-            rows[task] = [*rows[-1]] if stages[task] is stages[len(rows) - 1] else [None] * (task + 1)
-    return rows if len(rows) == len(run.checkpoint.accuracy) else []
-
-
 def figures_of(results: Mapping[str, Any]) -> dict[str, Any]:
-    """The results, with the figures by which runs are compared."""
+    """Return the results, with the further figures by which runs are compared."""
     costs = {"seconds": results["seconds"]["total"], "megabytes": sum(results["bytes"].values()) / 1e6}
     return {**results, **costs, "first_task_accuracy": [row[0] for row in results["accuracy"]]}
 

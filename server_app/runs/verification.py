@@ -11,17 +11,9 @@ from can_flower.errors import InputError
 from can_flower.storage.files import file_digest
 from can_flower.storage.model_file import MODEL_FILE, read_model
 from server_app.reports.report import has_checksum, is_intact
-from server_app.runs.directory import (
-    LOCK_FILE,
-    Checkpoint,
-    Manifest,
-    RunDirectory,
-    held,
-    log_checksum,
-    model_after,
-    read_document,
-    require_run,
-)
+from server_app.runs.directory import LOCK_FILE, RunDirectory, held, model_after, require_run
+from server_app.runs.journal import log_checksum
+from server_app.runs.state import Checkpoint, Manifest, read_document
 from server_app.runs.transactions import CHECKPOINT, LOG, MANIFEST, REPORT, RESULTS, UNDO, current, files_of
 
 

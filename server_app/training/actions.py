@@ -20,8 +20,9 @@ from can_flower.models.classifier import with_published
 from server_app.editing.names import check_new_classes
 from server_app.methods import find_method
 from server_app.reports.report import write_report
-from server_app.runs.directory import RunDirectory, Stage, locked, opened, require_unused
+from server_app.runs.directory import RunDirectory, locked, opened, require_unused
 from server_app.runs.results import show_results, write_results
+from server_app.runs.state import Stage
 from server_app.runs.transactions import changing
 from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes, require_text
 from server_app.training import shortage

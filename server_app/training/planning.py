@@ -7,7 +7,8 @@ from itertools import chain
 from can_flower.console import warn
 from can_flower.data.tasks import Cell, Task, merge_names, path_of, plan_domains, plan_tasks, registry
 from can_flower.errors import InputError
-from server_app.runs.directory import Checkpoint, Manifest, Stage
+from server_app.runs import migrations
+from server_app.runs.state import Checkpoint, Manifest, Stage
 from strategies.federation.roster import Roster
 from strategies.federation.sites import Sites
 
@@ -39,7 +40,7 @@ def plan_stage(manifest: Manifest, roster: Roster, tested: list[str], plan: Plan
         learnt = [name for each in alike for name, _ in each.fingerprints.items() & checksums.items()]
         stage.tasks = plan(plan_tasks(offered, stage.settings, learnt))
     stage.fingerprints = _of_tasks(_fingerprints(roster), Task(stage.tasks, stage.domains).cells, stage)
-    unrecorded = registry([task for each in earlier if not each.name for task in each.tasks])
+    unrecorded = migrations.unrecorded_classes(earlier)
     if not roster.simulated and (again := sorted(set(unrecorded) & set(registry(stage.tasks)))):
         cause = f"The release that learnt {again[0]!r} kept no record of its images, so any that remain count twice."
         warn(f"{cause} To leave old classes out, list the new ones in tasks.classes.")

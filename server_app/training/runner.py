@@ -13,8 +13,9 @@ from can_flower.messages.envelope import Envelope
 from can_flower.models.classifier import Classifier
 from can_flower.models.predictor import serialise
 from server_app.reports.report import write_report
-from server_app.runs.directory import RunDirectory, Stage
+from server_app.runs.directory import RunDirectory
 from server_app.runs.results import percent, write_results
+from server_app.runs.state import Stage
 from server_app.training import planning
 from server_app.training.alone import train_alone
 from server_app.training.bad_sites import check_bad_sites, check_swapped_classes

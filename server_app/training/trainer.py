@@ -17,6 +17,7 @@ from can_flower.models.classifier import Classifier
 from can_flower.training import seeds
 from can_flower.training.compute import Compute
 from server_app.methods import find_method
+from server_app.runs import migrations
 from server_app.runs.directory import RunDirectory
 from server_app.runs.journal import Journal
 from server_app.training import divergence
@@ -65,7 +66,10 @@ class Trainer:
         self.sites = self.strategy.sites = Sites(
             Roster(delivery, self.progress.holders), self.model, self.strategy.state
         )
-        self.journal = Journal(self.run, delivery.traffic, self.started)
+        tensorboard = self.settings.report.tensorboard
+        self.journal = Journal(
+            self.run.path, self.run.checkpoint, delivery.traffic, self.started, tensorboard=tensorboard
+        )
         try:
             self._prepare()
             tasks, domains = manifest.tasks, manifest.domains
@@ -84,8 +88,8 @@ class Trainer:
     def _envelope(self) -> Envelope:
         manifest = self.run.manifest
         names: dict[str, Any] = {"run": manifest.run, "session": uuid.uuid4().hex, "directory": str(self.run.path)}
-        *earlier, names["stage"] = (stage.name for stage in manifest.stages)
-        names |= {"earlier_stages": list(filter(None, earlier)), "aliases": manifest.aliases}
+        names["stage"] = manifest.stages[-1].name
+        names |= {"earlier_stages": migrations.recorded_stages(manifest.stages[:-1]), "aliases": manifest.aliases}
         if not self.settings.privacy.epsilon:  # A noisy answer that was lost has cost its images all the same.
             names["uncounted"] = absences.uncounted(self.progress.values)
         return Envelope(settings=self.settings, learner=self.method.learner_address, **names)

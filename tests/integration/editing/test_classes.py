@@ -8,7 +8,8 @@ import torch
 from can_flower import load_model
 from can_flower.storage.model_file import read_model
 from server_app.editing.names import redirect_folders
-from server_app.runs.directory import Manifest, RunDirectory, Stage
+from server_app.runs.directory import RunDirectory
+from server_app.runs.state import Manifest, Stage
 from server_app.settings.reading import load_settings
 from tests import support
 from tests.integration.editing.common import CLOSED, assert_same_head, content, head

@@ -12,7 +12,8 @@ import torch
 from can_flower import load_model
 from can_flower.errors import InputError
 from can_flower.storage.model_file import model_bytes, read_model
-from server_app.runs.directory import Checkpoint, RunDirectory, read_document
+from server_app.runs.directory import RunDirectory
+from server_app.runs.state import Checkpoint, read_document
 from server_app.runs.verification import Audit
 from server_app.settings.reading import load_settings
 from tests import support

@@ -13,7 +13,8 @@ from can_flower.storage.model_file import read_model
 from server_app.editing import classes
 from server_app.editing.undo import undo
 from server_app.editing.withdrawal import withdraw
-from server_app.runs.directory import RunDirectory, Stage, locked, opened
+from server_app.runs.directory import RunDirectory, locked, opened
+from server_app.runs.state import Stage
 from server_app.runs.verification import verify
 from server_app.runtimes.in_process import InProcessGrid
 from server_app.training.actions import Extension

@@ -1,0 +1,44 @@
+"""What the runs of earlier releases lack or say differently, and how they are read today.
+
+A field that was added since has a default in ``state``, and needs nothing here. Two older forms are read by the code
+that owns them: a file without a checksum (``storage.files``), and a scatter that is a whole square (``head.gaussian``).
+"""
+
+from can_flower.data.tasks import registry
+from server_app.runs.state import Checkpoint, Manifest, Stage
+
+TRAINED_ON_ALL_LOGITS = ("cache", "re-fed", "sr-fdil", "glfc", "fedcil")
+"""Older runs of these methods say ``cross_entropy: new``, which had no effect and is now refused."""
+
+
+def with_logits_as_trained(manifest: Manifest) -> Manifest:
+    """Return the manifest with the ``method.cross_entropy`` that each stage really used."""
+    manifest = manifest.model_copy(deep=True)
+    for stage in manifest.stages:
+        method = stage.settings.method
+        if method.get("name") in TRAINED_ON_ALL_LOGITS:
+            stage.settings = stage.settings.model_copy(update={"method": method | {"cross_entropy": "all"}})
+    return manifest
+
+
+def checksums_of_test_images(manifest: Manifest, checkpoint: Checkpoint) -> list[list[int | None]]:
+    """Return ``checkpoint.tested``, with a row too for each task of release 0.1, which noted none.
+
+    Such a task counts as scored on today's test images only if it is of the last stage.
+    """
+    rows = checkpoint.tested[: checkpoint.task]
+    stages = [stage for stage in manifest.stages for _ in stage.tasks]
+    for task, row in enumerate(rows):
+        if not row:
+            rows[task] = [*rows[-1]] if stages[task] is stages[len(rows) - 1] else [None] * (task + 1)
+    return rows if len(rows) == len(checkpoint.accuracy) else []
+
+
+def recorded_stages(stages: list[Stage]) -> list[str]:
+    """Return the names under which sites have recorded the images that they learnt. Release 0.1 kept no record."""
+    return [stage.name for stage in stages if stage.name]
+
+
+def unrecorded_classes(stages: list[Stage]) -> list[str]:
+    """Return the classes that were learnt in a stage without such a record."""
+    return registry([task for stage in stages if not stage.name for task in stage.tasks])

@@ -1,0 +1,119 @@
+"""manifest.json and checkpoint.json: what a run is to learn, and how far it has come."""
+
+import json
+import re
+import uuid
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from can_flower.config import Settings
+from can_flower.errors import InputError
+from can_flower.storage.files import blank_checksum, json_bytes, require_intact, with_checksum, write_atomically
+
+FORMAT = 1
+
+
+class Versioned(BaseModel):
+    format: int = FORMAT
+
+
+Document = TypeVar("Document", bound=Versioned)
+
+
+class Stage(BaseModel):
+    """One ``run`` or ``extend``. Its tasks are empty until the sites have described their classes."""
+
+    settings: Settings
+    tasks: list[list[str]] = []
+    domains: list[list[str]] = []
+    """Each task's domains, if the stage's images are sorted by domain."""
+    fingerprints: dict[str, int] = {}
+    """In simulation, a checksum of the images of each class that the stage learns."""
+    name: str = ""
+    """Under it, sites record which images they have learnt. Stages of release 0.1 have none."""
+    calibration: float = 0
+    """The share of images that calibrates the model, unless those of ``data.holdout`` do."""
+    held_back: float = 0
+    """The share that entered neither training nor the head, for either reason."""
+
+    @property
+    def place(self) -> tuple[str, Path | None]:
+        return self.settings.data.source, self.settings.data.path
+
+
+class Manifest(Versioned):
+    run: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    stages: list[Stage]
+    aliases: dict[str, str] = {}
+    """Each name that a class once had, and its name now."""
+
+    @property
+    def tasks(self) -> list[list[str]]:
+        return [task for stage in self.stages for task in stage.tasks]
+
+    @property
+    def domains(self) -> list[list[str]]:
+        return [each for stage in self.stages for each in stage.domains or [[] for _ in stage.tasks]]
+
+    @property
+    def settings(self) -> Settings:
+        return self.stages[-1].settings
+
+
+class Checkpoint(Versioned):
+    task: int = 0
+    """How many tasks are finished."""
+    round: int | None = None
+    """How many rounds of the next task are finished; ``None`` before its preparation."""
+    model: str | None = None
+    values: dict[str, Any] = {}
+    bundles: dict[str, str] = {}
+    site_states: dict[str, str] = {}
+    holders: dict[int, list[str]] = {}
+    """The deployed sites known to have images of each unfinished task, over which a resume counts the quorum."""
+    accuracy: list[list[float | None]] = []
+    overall_accuracy: list[float | None] = []
+    top_k_accuracy: dict[int, float | None] = {}
+    task_id_accuracy: dict[int, float | None] = {}
+    """Both by task. A run of release 0.1 lacks them for the tasks that it learnt."""
+    evaluated_on: str | None = None
+    evaluation: dict[str, Any] | None = None
+    """The last model's figures, by class name."""
+    sites: dict[str, dict[str, float | None]] = {}
+    """Each site's ``accuracy`` with the last model, and what it reaches ``alone``."""
+    tested: list[list[int | None]] = []
+    """After each task, a checksum of the test images of every task so far."""
+    left_out: dict[str, int] = {}
+    seconds: dict[str, float] = {}
+    traffic: dict[str, dict[str, int]] = {}
+    log_bytes: int = 0
+    log_checksum: int | None = None
+    """Of the first ``log_bytes`` of rounds.jsonl."""
+    files: dict[str, str] = {}
+    """The SHA-256 of the run's other files, noted when it finishes or is edited."""
+
+    @property
+    def lasting_files(self) -> dict[str, str]:
+        """The entries of ``files`` that are written once, so that more training leaves them as they are."""
+        lasting = re.compile("tasks/|tensorboard/|sites/[^/]+/learnt/")
+        return {name: digest for name, digest in self.files.items() if lasting.match(name)}
+
+
+def read_document(path: Path, kind: type[Document]) -> Document:
+    """Read a manifest or a checkpoint, and refuse one that is damaged or of a later format."""
+    data = path.read_bytes()
+    try:
+        version = Versioned.model_validate_json(data).format
+        require_intact(data, json.loads(data), path)
+        if version > FORMAT:
+            raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade it.")
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{path} is damaged: {'.'.join(map(str, fault['loc']))} {fault['msg']}") from None
+
+
+def write_document(path: Path, document: dict[str, Any]) -> None:
+    write_atomically(path, with_checksum(json_bytes(blank_checksum(document))))
