@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 
 class InputError(Exception):
-    """A file, setting or argument is wrong. Commands exit with 2."""
+    """A file, setting or argument is wrong."""
+
+    EXIT_CODE = 2
 
 
 class UnsupportedError(InputError):

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,11 +12,11 @@ from multiprocessing.process import BaseProcess
 from can_flower.console import say, warn
 from can_flower.errors import InputError
 from can_flower.hosting.kit import LOOPBACK
+from can_flower.hosting.processes import end_with_parent
 
 Part = Callable[[int], None]
 """Runs for ever. It is told how often it was started before."""
 
-BAD_INPUT = 2
 SECONDS_TO_END = 5
 LONGEST_PAUSE = 10
 
@@ -38,7 +37,9 @@ def supervise(parts: Mapping[str, Part]) -> None:
             started, running = time.monotonic(), list[BaseProcess]()
             try:
                 for name, part in parts.items():
-                    running.append(context.Process(target=_live, args=(part, starts, causes.put), name=name))
+                    running.append(
+                        context.Process(target=_run_part, args=(part, starts, os.getpid(), causes.put), name=name)
+                    )
                     running[-1].start()
                 while not (ended := [each for each in running if each.exitcode is not None]):
                     time.sleep(0.2)
@@ -55,24 +56,16 @@ def supervise(parts: Mapping[str, Part]) -> None:
     say("Stopped.")
 
 
-def _live(part: Part, starts: int, report: Callable[[str], None]) -> None:
+def _run_part(part: Part, starts: int, parent: int, report: Callable[[str], None]) -> None:
     """Each part leads a group of processes, so that those which it starts can be ended with it."""
-    os.setsid()
+    end_with_parent(parent, new_session=True)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         part(starts)
     except InputError as error:
         report(str(error)[:4000])  # More might fill the pipe, which is read only after this process has ended.
-        sys.exit(BAD_INPUT)
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
+        sys.exit(InputError.EXIT_CODE)
 
 
 def _end(processes: list[BaseProcess]) -> None:

@@ -81,7 +81,7 @@ def _torch_as_it_was() -> Iterator[None]:
     threads, matmul, cudnn = torch.get_num_threads(), torch.backends.cuda.matmul, torch.backends.cudnn
     flags = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
     try:
-        with in_process.own_generators(), torch.enable_grad():
+        with in_process.forked_generators(), torch.enable_grad():
             yield
     finally:
         torch.set_num_threads(threads)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from flwr.serverapp import Grid
@@ -19,6 +18,7 @@ from can_flower import offline
 from can_flower.config import Settings
 from can_flower.console import say
 from can_flower.hosting.flower.simulation import simulated_grid
+from can_flower.hosting.processes import environment
 from can_flower.models.classifier import Classifier
 from can_flower.training.compute import parallel_sites
 from client_app.app import app
@@ -64,7 +64,7 @@ def open_grid(runner: Runner) -> Iterator[Grid]:
         say(f"Processes that play the sites: {actors}, on {f'{gpus} GPUs' if gpus > 1 else device}.")
     with tempfile.TemporaryDirectory(prefix="can-flower-") as home:
         inherited = {"PYTHONPATH": os.pathsep.join(sys.path), "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-        with patch.dict(os.environ, offline.quiet_home(Path(home)) | inherited):
+        with environment(offline.quiet_home(Path(home)) | inherited):
             ray.init("local", num_cpus=actors, num_gpus=gpus, **QUIET_RAY)
         signal.signal(signal.SIGTERM, on_terminate)  # Ray has put in its own.
         with simulated_grid(app, sites, gpu_share(actors, gpus)) as grid:
