@@ -1,95 +1,198 @@
-"""What each command does. Each imports what it needs, so that ``--help`` is quick."""
+"""The commands that train, use and change a model. Each imports what it needs, so that ``--help`` is quick."""
 
 import errno
+import json
 import sys
-from argparse import Namespace
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import click
+from typer import Argument, Option, Typer
+from typer.core import TyperCommand
 
 from can_flower import load_model
 from can_flower.console import on_one_line, printable, say, warn
 from can_flower.errors import InputError
-from server_app.methods import METHODS
-from server_app.settings.reading import absolute, load_settings, parse_overrides
 
 if TYPE_CHECKING:
     from can_flower.hosting.kit import Kit
     from server_app.training.actions import Runtime
 
-Handler = Callable[[Namespace], None]
+
+class ListOptions(TyperCommand):
+    """A command whose list options take every word up to the next option, as in ``--seeds 0 1 2``."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        lists = {flag for each in self.params if each.multiple for flag in each.opts}
+        words: list[str] = []
+        flag = None
+        for word in args:
+            if word.startswith("-"):
+                flag = word if word in lists else None
+            elif flag and words[-1] != flag:
+                words.append(flag)
+            words.append(word)
+        return super().parse_args(ctx, words)
 
 
-def run(arguments: Namespace) -> None:
-    """Train, in a new run directory."""
-    config, overrides = arguments.config, arguments.overrides
+class RuntimeName(StrEnum):
+    RAY = "ray"
+    IN_PROCESS = "in-process"
+
+
+Directory = Annotated[str, Argument(metavar="DIR")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...")]
+Simulation = Annotated[RuntimeName | None, Option(help="The simulation's runtime; by default ray.")]
+Federation = Annotated[str | None, Option(metavar="KIT", help="The server's kit, to work with its deployed sites.")]
+Backbone = Annotated[str | None, Option(metavar="FILE.py:FUNCTION", help="For a model on your own backbone.")]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+Unknown = Annotated[bool, Option("--unknown", help="Also tell whether a picture is like no class.")]
+Domains = Annotated[bool, Option("--domains", help="The folder holds <domain>/<class>/.")]
+AsJson = Annotated[bool, Option("--json", help="Print everything, as JSON.")]
+
+app = Typer()
+
+
+@app.command()
+def run(
+    config: Annotated[str, Argument()] = "demo",
+    overrides: Overrides = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="The run directory; by default a new one in runs/.")] = None,
+    runtime: Simulation = None,
+    federation: Federation = None,
+) -> None:
+    """Train, in a new run directory.
+
+    CONFIG is a YAML file or a preset's name.
+    """
+    from server_app.settings.reading import load_settings
+
+    kit, overrides = _kit(runtime, federation), overrides or []
     if "=" in config and not Path(config).is_file():
         config, overrides = "demo", [config, *overrides]
-    if arguments.federation is None:
-        settings = load_settings(config, overrides, Path.cwd())
-    else:
+    if kit:
         from server_app.runtimes.deployed import settings_for
 
-        settings = settings_for(_kit(arguments), config, overrides, Path.cwd())
+        settings = settings_for(kit, config, overrides, Path.cwd())
+    else:
+        settings = load_settings(config, overrides, Path.cwd())
     from server_app.training import actions
 
-    path = _path(arguments.out) if arguments.out else actions.fresh_directory(Path.cwd(), settings)
-    with _runtime(arguments) as runtime:
-        actions.run(settings, path, runtime)
+    path = full_path(out) if out else actions.fresh_directory(Path.cwd(), settings)
+    with _runtime(runtime, kit) as chosen:
+        actions.run(settings, path, chosen)
 
 
-def resume(arguments: Namespace) -> None:
+@app.command()
+def resume(
+    directory: Directory, overrides: Overrides = None, runtime: Simulation = None, federation: Federation = None
+) -> None:
     """Finish an interrupted run."""
+    from server_app.settings.reading import parse_overrides
     from server_app.training import actions
 
-    overrides = parse_overrides(arguments.overrides, Path.cwd())
-    with _runtime(arguments) as runtime:
-        actions.resume(_path(arguments.directory), overrides, runtime)
+    layer = parse_overrides(overrides or [], Path.cwd())
+    with _runtime(runtime, _kit(runtime, federation)) as chosen:
+        actions.resume(full_path(directory), layer, chosen)
 
 
-def extend(arguments: Namespace) -> None:
+@app.command()
+def extend(
+    directory: Directory, overrides: Overrides = None, runtime: Simulation = None, federation: Federation = None
+) -> None:
     """Teach a finished run more tasks, such as data.path=NEW."""
+    from server_app.settings.reading import parse_overrides
     from server_app.training import actions
 
-    overrides = parse_overrides(arguments.overrides, Path.cwd())
-    if arguments.federation is not None:
-        from server_app.runtimes.deployed import count_of_sites
+    layer = parse_overrides(overrides or [], Path.cwd())
+    if kit := _kit(runtime, federation):
+        from server_app.runtimes.deployed import site_count
 
-        overrides = count_of_sites(_kit(arguments)) | overrides
-    with _runtime(arguments) as runtime:
-        actions.extend(_path(arguments.directory), overrides, runtime)
+        layer = site_count(kit) | layer
+    with _runtime(runtime, kit) as chosen:
+        actions.extend(full_path(directory), layer, chosen)
 
 
-def predict(arguments: Namespace) -> None:
+@app.command()
+def predict(
+    directory: Directory,
+    images: Annotated[list[str], Argument(metavar="IMAGE_OR_FOLDER...")],
+    top: Annotated[int, Option(metavar="K", help="A row for each of the K likeliest classes.")] = 1,
+    unknown: Unknown = False,
+    device: Device = "cpu",
+    backbone: Backbone = None,
+) -> None:
     """Classify pictures, and print CSV."""
-    from server_app.cli.predictions import write_predictions
+    from server_app.reports.predictions import write_predictions
 
-    places = [Path(place).expanduser() for place in arguments.images]
-    predictor = load_model(arguments.directory, arguments.device, arguments.backbone)
-    write_predictions(predictor, places, sys.stdout, arguments.top, arguments.unknown)
+    places = [Path(place).expanduser() for place in images]
+    write_predictions(load_model(directory, device, backbone), places, sys.stdout, top, unknown)
 
 
-def export(arguments: Namespace) -> None:
+@app.command()
+def export(
+    directory: Directory,
+    onnx: Annotated[str, Option(metavar="FILE", help="The file to write.")],
+    unknown: Unknown = False,
+    backbone: Backbone = None,
+) -> None:
     """Write the model as ONNX, with its preprocessing and class names."""
     from can_flower.models.export import export_onnx
 
-    target = _path(arguments.onnx)
-    if target.exists() and (target.is_dir() or target.suffix.lower() != ".onnx"):
-        raise InputError(f"{target} exists and is not an .onnx file.")
-    export_onnx(load_model(arguments.directory, backbone=arguments.backbone), target, unknown=arguments.unknown)
+    target = full_path(onnx)
+    _require_replaceable(target, ".onnx")
+    export_onnx(load_model(directory, backbone=backbone), target, unknown=unknown)
     say(f"Wrote {target}")
 
 
-def check(arguments: Namespace) -> None:
+@app.command()
+def evaluate(
+    directory: Directory,
+    folder: str,
+    as_json: AsJson = False,
+    domains: Domains = False,
+    device: Device = "cpu",
+    backbone: Backbone = None,
+) -> None:
+    """Score a model on labelled images: accuracy, each class, confusions and calibration.
+
+    DIR is a run, a run's tasks/N, or any folder with a model.safetensors.
+    FOLDER holds <class>/ folders or a test split, or is an .npz file.
+    """
+    from server_app.reports.evaluation import text_lines
+    from server_app.runs.directory import RunDirectory
+    from server_app.training.folder_evaluator import describe_unknown, judge_folder
+
+    path, images = full_path(directory), full_path(folder)
+    predictor = load_model(path, device, backbone)
+    root = path.parent.parent if path.parent.name == "tasks" and path.name.isdecimal() else path
+    manifest = RunDirectory.open(root).manifest if (root / "manifest.json").is_file() else None
+    summary = judge_folder(predictor, images, manifest.aliases if manifest else {}, domains=domains)
+    # Class folders right at the top, or in the domains, show that no split was there to keep training images out.
+    unsplit = any(each.name in summary["confusion"] for each in images.glob("*/*" if domains else "*"))
+    if unsplit and manifest and images in (stage.settings.data.path for stage in manifest.stages):
+        warn(f"The run was trained on {images}, so most of these images are not new to the model.")
+    if unknown := summary["unknown_classes"]:
+        warn(f"Counted apart, since the model lacks them: {describe_unknown(unknown, predictor.classes)}.")
+    print(json.dumps(summary, indent=1) if as_json else "\n".join(text_lines(summary)), flush=True)
+
+
+@app.command()
+def check(folder: str, domains: Domains = False) -> None:
     """Describe a site's folder and what is wrong with it."""
     from client_app.site.check import check_folder
 
-    for line in check_folder(_path(arguments.folder), domains=arguments.domains):
+    for line in check_folder(full_path(folder), domains=domains):
         print(printable(line))
 
 
-def report(arguments: Namespace) -> None:
+@app.command()
+def report(
+    directories: Annotated[list[str], Argument(metavar="DIR...")],
+    out: Annotated[str | None, Option(metavar="FILE", help="One run's report, or the comparison of several.")] = None,
+) -> None:
     """Write each run's report.html anew, and for several runs a comparison. Print the paths."""
     from server_app.reports.comparison import write_comparison
     from server_app.reports.report import write_report
@@ -97,13 +200,13 @@ def report(arguments: Namespace) -> None:
     from server_app.runs.results import results_of
     from server_app.runs.transactions import REPORT
 
-    runs = {name: RunDirectory.open(_path(name)) for name in arguments.directories}
-    several, target = len(runs) > 1, _path(arguments.out or "comparison.html")
-    if (several or arguments.out) and target.exists() and (target.is_dir() or target.suffix.lower() != ".html"):
-        raise InputError(f"{target} exists and is not an .html file.")
+    runs = {name: RunDirectory.open(full_path(name)) for name in directories}
+    several, target = len(runs) > 1, full_path(out or "comparison.html")
+    if several or out:
+        _require_replaceable(target, ".html")
     for each in runs.values():
         each.check_log()
-        page = target if arguments.out and not several else each.path / REPORT
+        page = target if out and not several else each.path / REPORT
         try:
             write_report(each, page)
         except OSError as error:
@@ -119,20 +222,40 @@ def report(arguments: Namespace) -> None:
         print(target)
 
 
-def undo(arguments: Namespace) -> None:
-    """Take back the last extend, rename, merge or drop, finished or not."""
-    from server_app.editing.undo import undo
+@app.command(cls=ListOptions)
+def sweep(
+    file: str,
+    out: Annotated[str, Option(metavar="DIR", help="The directory for the runs and the tables.")],
+    overrides: Overrides = None,
+    preset: Annotated[str | None, Option(metavar="CONFIG", help="Run on this in place of the file's base.")] = None,
+    only: Annotated[list[str] | None, Option(metavar="LABEL...", help="These methods or settings alone.")] = None,
+    seeds: Annotated[list[int] | None, Option(metavar="SEED...", help="In place of the file's seeds.")] = None,
+    jobs: Annotated[int | None, Option(metavar="N", help="Runs at once; by default one per GPU, or per core.")] = None,
+) -> None:
+    """Run methods × settings × seeds, skipping what is done, and print the table.
 
-    undo(_path(arguments.directory))
+    FILE is a sweep file, or the name of one of ours.
+    """
+    from server_app.settings.reading import parse_overrides
+    from server_app.sweeps.file import read_sweep
+    from server_app.sweeps.running import run_sweep
+
+    layer = parse_overrides(overrides or [], Path.cwd())
+    run_sweep(read_sweep(file, layer, preset, only or (), seeds), full_path(out), jobs)
 
 
-def classes(arguments: Namespace) -> None:
+@app.command(context_settings={"ignore_unknown_options": True})  # A class may be named -1.
+def classes(
+    directory: Directory,
+    change: Annotated[list[str] | None, Argument()] = None,
+    backbone: Backbone = None,
+) -> None:
     """List the model's classes, or change them: rename OLD NEW, merge NAME OTHER ..., drop NAME."""
     from can_flower.storage.model_file import MODEL_FILE, read_model
     from server_app.editing import classes
 
-    path, backbone = _path(arguments.directory), arguments.backbone
-    match arguments.change:
+    path, words = full_path(directory), change or []
+    match words:
         case [] | ["rename", _, _] if backbone:
             raise InputError("Only merge and drop take --backbone.")
         case []:
@@ -146,61 +269,70 @@ def classes(arguments: Namespace) -> None:
             classes.drop(path, name, backbone)
         case _:
             forms = "rename OLD NEW, merge NAME OTHER ... or drop NAME"
-            raise InputError(f"Expected {forms}, not {' '.join(arguments.change)!r}. Quote a name that has spaces.")
+            raise InputError(f"Expected {forms}, not {' '.join(words)!r}. Quote a name that has spaces.")
 
 
-def withdraw(arguments: Namespace) -> None:
+@app.command()
+def withdraw(directory: Directory, site: str, backbone: Backbone = None) -> None:
     """Remove a site's share from a closed-form model whose shares were kept. This cannot be undone."""
     from server_app.editing.withdrawal import withdraw
 
-    withdraw(_path(arguments.directory), arguments.site, arguments.backbone)
+    withdraw(full_path(directory), site, backbone)
 
 
-def verify(arguments: Namespace) -> None:
+@app.command()
+def undo(directory: Directory) -> None:
+    """Take back the last extend, rename, merge or drop, finished or not."""
+    from server_app.editing.undo import undo
+
+    undo(full_path(directory))
+
+
+@app.command()
+def verify(directory: Directory) -> None:
     """Check every stored byte of a run, and name what is damaged."""
     from server_app.runs.verification import verify
 
-    verify(_path(arguments.directory))
+    verify(full_path(directory))
 
 
-def sweep(arguments: Namespace) -> None:
-    """Run methods × settings × seeds, skipping what is done, and print the table."""
-    from server_app.sweeps.file import read_sweep
-    from server_app.sweeps.running import carry_out
-
-    overrides = parse_overrides(arguments.overrides, Path.cwd())
-    plan = read_sweep(arguments.file, overrides, arguments.preset, arguments.only, arguments.seeds)
-    carry_out(plan, _path(arguments.out), arguments.jobs)
-
-
-def worker(arguments: Namespace) -> None:
-    """Stay resident at a deployed site, and do the work of its SuperNode's messages."""
-    from client_app.hosting.worker import serve
-
-    serve(_path(arguments.socket))
-
-
-def methods(arguments: Namespace) -> None:
+@app.command()
+def methods() -> None:
     """List the methods, what each needs, and what leaves a site."""
+    from server_app.methods import METHODS
+
     for name, method in METHODS.items():
         print(f"{name:<12} {method.summary}. Needs: {method.needs}. Leaves a site: {method.leaves_a_site}.")
 
 
-def _path(text: str) -> Path:
+def full_path(text: str) -> Path:
+    """Return a path from the command line as an absolute one."""
+    from server_app.settings.reading import absolute
+
     return absolute(text, Path.cwd(), "The path")
 
 
-def _kit(arguments: Namespace) -> "Kit":
+def _require_replaceable(target: Path, suffix: str) -> None:
+    if target.exists() and (target.is_dir() or target.suffix.lower() != suffix):
+        raise InputError(f"{target} exists and is not an {suffix} file.")
+
+
+def _kit(runtime: RuntimeName | None, federation: str | None) -> "Kit | None":
+    """Open the kit that ``--federation`` names, if it names one."""
+    if federation is None:
+        return None
+    if runtime:
+        raise InputError("--runtime is for a simulation, and cannot go with --federation.")
     from server_app.hosting.kits import server_kit
 
-    return server_kit(_path(arguments.federation))
+    return server_kit(full_path(federation))
 
 
-def _runtime(arguments: Namespace) -> "AbstractContextManager[Runtime]":
-    if arguments.federation is not None:
+def _runtime(name: RuntimeName | None, kit: "Kit | None") -> "AbstractContextManager[Runtime]":
+    if kit:
         from server_app.runtimes.deployed import runtime_of
 
-        return runtime_of(_kit(arguments))
+        return runtime_of(kit)
     from server_app.runtimes import in_process, simulation
 
-    return nullcontext(in_process.open_grid if arguments.runtime == "in-process" else simulation.open_grid)
+    return nullcontext(in_process.open_grid if name == RuntimeName.IN_PROCESS else simulation.open_grid)

@@ -1,99 +1,133 @@
-"""The commands of a deployment, with their arguments. Each imports what it needs."""
+"""The commands of a deployment. Each imports what it needs, so that ``--help`` is quick."""
 
 import re
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated
 
-from can_flower.config import normal_name
+from typer import Argument, Option, Typer
+
 from can_flower.errors import InputError
-from server_app.cli.commands import Handler
-from server_app.settings.reading import absolute, require_text
+from server_app.cli.commands import AsJson, ListOptions, full_path
 
-SITES_HELP = "names, with commas between them. NAME=FILE.pub is a site that brings its own public key"
+SITES_HELP = "Names, with commas between them. NAME=FILE.pub is a site that brings its own public key."
 
+Kits = Annotated[str, Argument(metavar="KITS")]
+NewSites = Annotated[list[str], Option(metavar="NAMES", help=SITES_HELP)]
+Listen = Annotated[str | None, Option(metavar="HOST:PORT", help="By default the kit's port, on every interface.")]
 
-def add_arguments(command: Callable[[Handler], ArgumentParser]) -> None:
-    actions = command(federation).add_subparsers(required=True, dest="action", metavar="ACTION")
-    init = actions.add_parser("init", help="write a kit for the server, and one for each site")
-    add = actions.add_parser("add", help="write kits for more sites, and accept their keys")
-    remove = actions.add_parser("remove", help="no longer accept these sites' keys")
-    renew = actions.add_parser("renew", help="renew the server's certificate, for the address in its kit.yaml")
-    for parser in (init, add, remove, renew):
-        parser.add_argument("kits", metavar="KITS", help="the folder of kits")
-    init.add_argument("--server", required=True, metavar="HOST:PORT", help="as the sites reach it")
-    for parser in (init, add, remove):
-        told = "names, with commas between them" if parser is remove else SITES_HELP
-        parser.add_argument("--sites", required=True, nargs="+", action="extend", metavar="NAMES", help=told)
-    actions.add_parser("key", help="at a site, make its own key").add_argument("file", metavar="FILE")
-    server, site, overview = command(serve), command(join), command(status)
-    for parser in (server, site, overview):
-        parser.add_argument("kit", metavar="KIT")
-    server.add_argument("--listen", metavar="HOST:PORT", help="by default the kit's port, on every interface")
-    site.add_argument("--data", required=True, metavar="FOLDER", help="the site's images")
-    site.add_argument("--state", metavar="FOLDER", help="by default state/ in the kit")
-    site.add_argument("--key", metavar="FILE", help="by default site.key in the kit")
-    site.add_argument("--device", help="auto, cpu, cuda or cuda:N")
-    site.add_argument("--threads", type=int, metavar="N", help="by default training.threads, or else every core")
-    site.add_argument("--backbone", metavar="FILE.py:FUNCTION", help="this site's copy of a run's own backbone")
-    overview.add_argument("--json", action="store_true")
+app = Typer()
+federation = Typer(help="Write the kits of a new federation, add or remove sites, or renew the server's certificate.")
+app.add_typer(federation, name="federation")
 
 
-def federation(arguments: Namespace) -> None:
-    """Write the kits of a new federation, add or remove sites, or renew the server's certificate."""
+@federation.command(cls=ListOptions)
+def init(
+    folder: Kits, server: Annotated[str, Option(metavar="HOST:PORT", help="As the sites reach it.")], sites: NewSites
+) -> None:
+    """Write a kit for the server, and one for each site."""
     from can_flower.hosting.kit import Address
     from client_app.guard.policy import TEMPLATE
     from server_app.hosting import kits
 
-    match arguments.action:
-        case "init":
-            address = Address.parse(arguments.server, "--server")
-            kits.found(_path(arguments.kits), address, _sites(arguments.sites), TEMPLATE)
-        case "add":
-            kits.add(kits.server_kit(_path(arguments.kits)), _sites(arguments.sites), TEMPLATE)
-        case "remove":
-            if any((sites := _sites(arguments.sites)).values()):
-                raise InputError("To remove a site, give only its name.")
-            kits.remove(kits.server_kit(_path(arguments.kits)), list(sites))
-        case "renew":
-            kits.renew(kits.server_kit(_path(arguments.kits)))
-        case "key":
-            kits.make_key(_path(arguments.file))
+    kits.create_federation(_path(folder), Address.parse(server, "--server"), _parse_sites(sites), TEMPLATE)
 
 
-def serve(arguments: Namespace) -> None:
+@federation.command(cls=ListOptions)
+def add(folder: Kits, sites: NewSites) -> None:
+    """Write kits for more sites, and accept their keys."""
+    from client_app.guard.policy import TEMPLATE
+    from server_app.hosting import kits
+
+    kits.add_sites(kits.server_kit(_path(folder)), _parse_sites(sites), TEMPLATE)
+
+
+@federation.command(cls=ListOptions)
+def remove(
+    folder: Kits, sites: Annotated[list[str], Option(metavar="NAMES", help="Names, with commas between them.")]
+) -> None:
+    """No longer accept these sites' keys."""
+    from server_app.hosting import kits
+
+    key_files = _parse_sites(sites)
+    if any(key_files.values()):
+        raise InputError("To remove a site, give only its name.")
+    kits.remove_sites(kits.server_kit(_path(folder)), list(key_files))
+
+
+@federation.command()
+def renew(folder: Kits) -> None:
+    """Renew the server's certificate, for the address in its kit.yaml."""
+    from server_app.hosting import kits
+
+    kits.renew_certificate(kits.server_kit(_path(folder)))
+
+
+@federation.command()
+def key(file: str) -> None:
+    """At a site, make its own key."""
+    from server_app.hosting import kits
+
+    kits.make_key(_path(file))
+
+
+@app.command()
+def serve(kit: str, listen: Listen = None) -> None:
     """Run a federation's server, until Ctrl-C."""
     from can_flower.hosting.kit import Address
     from server_app.hosting import kits, serving
 
-    listen = Address.parse(arguments.listen, "--listen") if arguments.listen else None
-    serving.serve(kits.server_kit(_path(arguments.kit)), listen)
+    address = Address.parse(listen, "--listen") if listen else None
+    serving.serve(kits.server_kit(_path(kit)), address)
 
 
-def join(arguments: Namespace) -> None:
+@app.command()
+def join(
+    kit: str,
+    data: Annotated[str, Option(metavar="FOLDER", help="The site's images.")],
+    state: Annotated[str | None, Option(metavar="FOLDER", help="By default state/ in the kit.")] = None,
+    key: Annotated[str | None, Option(metavar="FILE", help="By default site.key in the kit.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    threads: Annotated[int | None, Option(metavar="N", help="By default training.threads, or else every core.")] = None,
+    backbone: Annotated[str | None, Option(metavar="FILE.py:FUNCTION", help="This site's copy of a run's own.")] = None,
+) -> None:
     """Check a site and its way to the server, and then take part in runs, until Ctrl-C."""
     from can_flower.hosting.kit import Kit
     from client_app.hosting import joining
 
-    options = {name: getattr(arguments, name) for name in ("data", "state", "device", "threads", "backbone")}
-    options = {name: value for name, value in options.items() if value is not None}
-    options |= {name: str(_path(options[name])) for name in options.keys() & {"data", "state"}}
-    file, _, function = options.get("backbone", "").rpartition(":")
-    if file:
-        options["backbone"] = f"{_path(file)}:{function}"
-    joining.join(Kit.open(_path(arguments.kit), server=False), _path(arguments.key) if arguments.key else None, options)
+    file, _, function = (backbone or "").rpartition(":")
+    options = {
+        "data": str(_path(data)),
+        "state": None if state is None else str(_path(state)),
+        "device": device,
+        "threads": threads,
+        "backbone": f"{_path(file)}:{function}" if file else backbone,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    joining.join(Kit.open(_path(kit), server=False), _path(key) if key else None, given)
 
 
-def status(arguments: Namespace) -> None:
+@app.command()
+def status(kit: str, as_json: AsJson = False) -> None:
     """On the server, show each site by name, and the runs."""
+    from server_app.hosting.control import show_status
     from server_app.hosting.kits import server_kit
-    from server_app.hosting.status import show_status
 
-    show_status(server_kit(_path(arguments.kit)), as_json=arguments.json)
+    show_status(server_kit(_path(kit)), as_json=as_json)
 
 
-def _sites(words: Iterable[str]) -> dict[str, Path | None]:
-    """A space may follow a comma, whether or not the shell has split the list there."""
+@app.command()
+def worker(socket: str) -> None:
+    """Stay resident at a deployed site, and do the work of its SuperNode's messages."""
+    from client_app.hosting.worker import serve
+
+    serve(full_path(socket))
+
+
+def _parse_sites(words: Iterable[str]) -> dict[str, Path | None]:
+    """Return each name in ``--sites``, with its key's file if it has one. A space may follow a comma."""
+    from can_flower.config import normal_name
+
     sites: dict[str, Path | None] = {}
     for entry in filter(None, re.split(r"\s*,\s*", ",".join(words).strip())):
         name, equals, file = entry.partition("=")
@@ -108,5 +142,9 @@ def _sites(words: Iterable[str]) -> dict[str, Path | None]:
 
 
 def _path(text: str) -> Path:
-    require_text(str(path := absolute(text, Path.cwd(), "The path")), "The path")
+    """Return an absolute path that can be written into a kit's files."""
+    from server_app.settings.reading import require_text
+
+    path = full_path(text)
+    require_text(str(path), "The path")
     return path

@@ -10,13 +10,17 @@ from typing import Any
 
 import httpx
 
+from can_flower.console import on_one_line
 from can_flower.errors import FederationError
+from can_flower.hosting import keys
 from can_flower.hosting import kit as files
 from can_flower.hosting.kit import Address, Kit
 from can_flower.storage.files import write_atomically
+from server_app.hosting import certificates
 
 STATUS_ROUTE, RUN_ROUTE = "/can-flower/status", "/can-flower/run"
 SECONDS_TO_ANSWER = 60
+UNSEEN = {"online": False, "address": None, "last_seen": None, "problem": None}
 SERVED = "CAN_FLOWER_SERVED"
 """Set in the environment of each ServerApp that `serve` starts for `flwr run`."""
 
@@ -56,6 +60,32 @@ def ask_status(kit: Kit, patience: float = 0) -> dict[str, Any]:
         if time.monotonic() >= end:
             raise FederationError(f"No server answers for this kit{cause}. Start one: can-flower serve {kit.path}")
         time.sleep(0.2)
+
+
+def show_status(kit: Kit, *, as_json: bool) -> None:
+    """Print each site by name, and the runs. If no server answers, print what the kit says, and then raise."""
+    registered = kit.sites()
+    expires = certificates.read_certificate(kit.path / files.CERTIFICATE).not_valid_after_utc
+    live: dict[str, Any] = {"sites": {}, "runs": []}
+    try:
+        live, failure = ask_status(kit), None
+    except FederationError as error:
+        failure = error
+    sites = {name: live["sites"].get(name, UNSEEN) | {"key": keys.fingerprint(key)} for name, key in registered.items()}
+    if as_json:
+        server = {"server": str(kit.address), "serving": not failure, "certificate_expires": f"{expires:%Y-%m-%d}"}
+        print(json.dumps(server | {"sites": sites, "runs": live["runs"]}, indent=1, ensure_ascii=False))
+    else:
+        print(f"{kit.address} is {'not ' * bool(failure)}being served. Its certificate lasts until {expires:%Y-%m-%d}.")
+        for name, site in sites.items():
+            seen = f"  last seen {site['last_seen']} at {site['address']}" if site["last_seen"] else ""
+            state, problem = "online" if site["online"] else "offline", site["problem"]
+            line = f"{name:<{max(map(len, sites))}}  {state:<7}  key {site['key']}{seen}"
+            print(on_one_line(f"{line}: {problem}" if problem else line))
+        for run in live["runs"]:
+            print(on_one_line(f"Running: {run['directory'] or 'Flower run ' + run['id']}"))
+    if failure:
+        raise failure
 
 
 @contextmanager

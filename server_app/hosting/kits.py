@@ -29,7 +29,7 @@ def server_kit(path: Path) -> Kit:
     return Kit.open(path / SERVER if (path / SERVER / files.SETTINGS).exists() else path, server=True)
 
 
-def found(folder: Path, address: Address, sites: Newcomers, policy: str) -> None:
+def create_federation(folder: Path, address: Address, sites: Newcomers, policy: str) -> None:
     if address.number and address.number.is_unspecified:
         raise InputError(f"--server is the address at which sites reach the server, and {address.host} is none.")
     kit = Kit(folder / SERVER, address, SERVER)
@@ -44,11 +44,11 @@ def found(folder: Path, address: Address, sites: Newcomers, policy: str) -> None
     say(f"The server's kit is {kit.path}. Send each site its own kit, by a way that keeps it secret.")
 
 
-def add(kit: Kit, sites: Newcomers, policy: str) -> None:
+def add_sites(kit: Kit, sites: Newcomers, policy: str) -> None:
     _write_sites(kit, _checked(kit, kit.sites(), sites), policy)
 
 
-def remove(kit: Kit, names: list[str]) -> None:
+def remove_sites(kit: Kit, names: list[str]) -> None:
     registered = {normal_name(file.stem): file for file in (kit.path / files.SITES).glob("*.pub")}
     for name in set(names) - registered.keys():
         raise InputError(f"{kit.path} has no site {name!r}.{suggestion(name, registered)}")
@@ -57,7 +57,7 @@ def remove(kit: Kit, names: list[str]) -> None:
         say(f"The server no longer accepts {name}'s key.")
 
 
-def renew(kit: Kit) -> None:
+def renew_certificate(kit: Kit) -> None:
     _certify(kit)
     expires = certificates.read_certificate(kit.path / files.CERTIFICATE).not_valid_after_utc
     say(f"The certificate is for {kit.address.host}, and lasts until {expires:%Y-%m-%d}.")

@@ -20,7 +20,7 @@ JUDGEMENT = """\
 <p>{{ mistakes | thousands }} of {{ evaluation.images | thousands }} images got the wrong class.
 {% if confusions | length > most_confusions %}The worst {{ most_confusions }} of {{ confusions | length | thousands }} pairs are listed.{% endif %}</p>
 {% call(row) folded("confusions", ["Class", "Taken for", "Images", "% of class"], confusions[:most_confusions], 2) %}
-  {{ named(row.true) }}{{ named(row.predicted, "td") }}<td>{{ row.images | thousands }}<td>{{ row.share | percent }}
+  {{ named(row.true) }}{{ named(row.predicted, "td") }}<td>{{ row.images | thousands }}<td>{{ row.percent | percent }}
 {% endcall %}
 </section>
 <section>

@@ -13,7 +13,7 @@ from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.storage.files import BLANK, with_checksum, write_atomically
 from server_app.reports import charts
-from server_app.reports.faults import worst_classes, worst_confusions
+from server_app.reports.evaluation import worst_classes, worst_confusions
 from server_app.reports.report_template import HEAD, TEMPLATE
 from server_app.runs.directory import RunDirectory
 from server_app.runs.results import percent, results_of

@@ -21,7 +21,7 @@ from server_app.training.actions import Runtime
 SECONDS_FOR_SERVE = 10
 
 
-def count_of_sites(kit: Kit) -> Layer:
+def site_count(kit: Kit) -> Layer:
     if not (sites := kit.sites()):
         raise InputError(f"{kit.path} has no sites. `can-flower federation add` adds them.")
     return {"federation.sites": len(sites)}
@@ -32,7 +32,7 @@ def settings_for(kit: Kit, config: str, overrides: Sequence[str], directory: Pat
     layers = read_layers(config, directory)
     presets = [read_layers(name, directory)[-1] for name in PRESETS]
     below = next((place for place, layer in enumerate(layers) if layer not in presets), len(layers))
-    deployed = count_of_sites(kit) | {"data.source": "folders", "data.path": None}
+    deployed = site_count(kit) | {"data.source": "folders", "data.path": None}
     return build([*layers[:below], deployed, *layers[below:], parse_overrides(overrides, directory)])
 
 

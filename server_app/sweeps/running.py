@@ -21,7 +21,7 @@ from server_app.sweeps import tables
 from server_app.sweeps.file import HARMLESS, Sweep, Trial
 
 
-def carry_out(sweep: Sweep, out: Path, jobs: int | None) -> None:
+def run_sweep(sweep: Sweep, out: Path, jobs: int | None) -> None:
     """The tables are written anew whenever a run ends. A failed run stops no other, and the exit code shows it."""
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs must be at least 1, not {jobs}.")
@@ -91,18 +91,19 @@ def _launch(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str 
         now = {key: values[key.split(".")[0]][key.split(".")[1]] for key in OPERATIONAL}
         arguments = ["resume", str(directory), *(f"{key}={each}" for key, each in now.items() if each is not None)]
         arguments.append(f"model.name={trial.settings.model.name}")
+    arguments += ["--runtime", "in-process"]
     slot = slots.get()
     try:
-        arguments += ["--runtime", "in-process"]
-        with log.open("ab") as file, child.start(arguments, slot, stdout=file, stderr=file) as process:
-            code = process.wait()
+        with (
+            log.open("ab") as file,
+            child.start(arguments, slot, stdout=file, stderr=file),
+        ):
+            return None
+    except (InputError, FederationError) as error:
+        cause = str(error).partition("\n")[0]
+        return f"{cause} See {log}"
     finally:
         slots.put(slot)
-    if not code:
-        return None
-    lines = log.read_text("utf-8", errors="replace").splitlines()
-    cause = next((line for line in reversed(lines[-20:]) if "Error" in line), f"exit code {code}")
-    return f"{cause.removeprefix('Error: ')} See {log}"
 
 
 def _sections(sweep: Sweep, results: tables.Results) -> dict[str, Runs]:

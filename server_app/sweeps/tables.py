@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from can_flower.evaluation.metrics import MeanAndStd, mean_and_std
-from server_app.cli.predictions import as_text
+from server_app.reports.predictions import as_text
 from server_app.runs.results import figures_of
 from server_app.sweeps.file import HEADINGS, Sweep
 

@@ -18,7 +18,7 @@ from can_flower.messages import decode
 from can_flower.messages.envelope import Envelope
 from can_flower.models.export import export_onnx
 from client_app.site.images import PartitionImages
-from server_app.cli.predictions import write_predictions
+from server_app.reports.predictions import write_predictions
 from server_app.settings.reading import load_settings
 from tests import support
 from tests.support.grids import Hosts, Recording

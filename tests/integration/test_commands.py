@@ -4,6 +4,8 @@ import json
 import os
 import re
 import subprocess
+import sys
+from importlib.metadata import version
 
 import numpy as np
 import onnx
@@ -15,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from can_flower import load_model
 from server_app.cli.main import execute
 from server_app.methods import METHODS
+from server_app.sweeps import running
 from tests import support
 
 ODD_NAMES = ["<b>bold", "=1+1", "a, b", "[red] $x^$ 猫"]
@@ -53,6 +56,14 @@ def test_methods_lists_each_name_first(capsys):
         ("predict . a.png", "model.safetensors"),
         ("report .", "not a run directory"),
         ("check .", "no train/ folder"),
+        ("", "Missing command"),
+        ("train", "'train'"),
+        ("run --runtime local", "in-process"),
+        ("run --runtime ray --federation kits", "cannot go with --federation"),
+        ("export .", "--onnx"),
+        ("sweep mini --out runs --seeds 0 one", "'one'"),
+        ("sweep mini --only --out runs", "--out"),
+        ("verify . --quick", "--quick"),
     ],
 )
 def test_bad_input_exits_with_2_and_one_line(capsys, tmp_path, monkeypatch, arguments, message):
@@ -63,6 +74,32 @@ def test_bad_input_exits_with_2_and_one_line(capsys, tmp_path, monkeypatch, argu
     assert (code, output, errors.count("\n")) == (2, "", 1)
     assert message in errors
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_help_and_version_load_neither_torch_nor_flower():
+    script = (
+        "import sys; from server_app.cli.main import execute;"
+        "codes = [execute(line.split()) for line in ('-h', 'run --help', 'federation init --help', '--version')];"
+        "print(codes, *{'torch', 'flwr'} & sys.modules.keys())"
+    )
+
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=support.ROOT, text=True)
+
+    assert printed.splitlines()[-2:] == [f"can-flower {version('can-flower')}", "[0, 0, 0, 0]"]
+
+
+def test_options_and_overrides_come_in_any_order_and_a_list_ends_at_the_next_option(monkeypatch, capsys):
+    sweeps = []
+    monkeypatch.setattr(running, "run_sweep", lambda sweep, out, jobs: sweeps.append((sweep, out.name, jobs)))
+    line = ["--only", "CAN", "FedLwF", "5 tasks, IID", "--preset=demo", "table-1", "training.rounds=3"]
+    line += ["--seeds", "4", "7", "--out", "quick", "training.epochs=5", "--jobs", "2"]
+
+    assert call(capsys, "sweep", *line)[0] == 0
+
+    ((sweep, out, jobs),) = sweeps
+    assert (sorted(sweep.methods), sweep.settings, out, jobs) == (["CAN", "FedLwF"], ["5 tasks, IID"], "quick", 2)
+    chosen = [trial.settings for trial in sweep.trials]
+    assert {(each.seed, each.training.rounds, each.training.epochs) for each in chosen} == {(4, 3, 5), (7, 3, 5)}
 
 
 def test_a_failed_run_exits_with_1(capsys, config, tmp_path):

@@ -1,6 +1,5 @@
 import json
 import shutil
-from argparse import ArgumentParser
 from statistics import fmean
 
 import numpy as np
@@ -8,7 +7,8 @@ import pytest
 
 from can_flower import load_model
 from can_flower.errors import InputError
-from server_app.cli import evaluation
+from server_app.cli import main
+from server_app.reports import evaluation
 from server_app.runs.directory import RunDirectory
 from tests import support
 
@@ -19,8 +19,7 @@ STORED = support.ROOT / "tests/stored/format-1"
 @pytest.fixture
 def evaluate(capsys):
     def call(*arguments):
-        evaluation.add_arguments(parser := ArgumentParser())
-        evaluation.evaluate(parser.parse_args(map(str, arguments)))
+        main._dispatch(["evaluate", *map(str, arguments)])
         out, err = capsys.readouterr()
         return json.loads(out) if "--json" in arguments else out, " ".join(err.split())
 

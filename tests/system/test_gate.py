@@ -201,11 +201,11 @@ def test_a_renewed_certificate_is_served_without_a_restart(federation, server, m
 
     with monkeypatch.context() as patched:
         patched.setattr(certificates, "SERVER_DAYS", -1)
-        kits.renew(server)
+        kits.renew_certificate(server)
     wait_for(lambda: "is not valid by this host's clock" in complaint(*site), "the expired certificate", 60)
     with pytest.raises(InputError, match="expired on"):
         serving.serve(server, None)
-    kits.renew(server)
+    kits.renew_certificate(server)
     wait_for(lambda: not complaint(*site), "the new certificate", 60)
 
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from can_flower.config import Preprocessing
 from can_flower.models.predictor import Predictor
-from server_app.cli.predictions import write_predictions
+from server_app.reports.predictions import write_predictions
 from tests import support
 from tests.support.stand_ins import without_head
 
