@@ -40,7 +40,7 @@ def head_state(run: RunDirectory) -> Payload:
             f"The model in {run.path} has a trained head, whose classes can only be renamed. "
             "merge and drop need a run with method.head=gaussian, such as one of can-plus or closed-form."
         )
-    return Payload(run.checkpoint.values, {name: run.bundle(digest) for name, digest in run.checkpoint.bundles.items()})
+    return Payload(run.checkpoint.values, run.bundles())
 
 
 def store_head(run: RunDirectory, state: Payload, backbone: str | None, withdrawn: str | None = None) -> None:

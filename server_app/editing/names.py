@@ -91,11 +91,10 @@ def _keyed(table: Mapping[str, Any], names: Names) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in table.items()}
 
 
-def check_new_classes(run: RunDirectory) -> None:
+def check_new_classes(run: RunDirectory, tasks: list[list[str]]) -> None:
     """Refuse an extension's class that would pass for a retired label, or that misses an old name by its case."""
-    known = {name for stage in run.manifest.stages[:-1] for task in stage.tasks for name in task}
-    aliases = run.manifest.aliases
-    for name in registry(run.manifest.stages[-1].tasks):
+    known, aliases = set(registry(run.manifest.tasks)), run.manifest.aliases
+    for name in registry(tasks):
         if name in run.retired:
             raise InputError(f"{name!r} is the run's own name for a class that has left the model. Choose another.")
         if name not in known and (old := alike(name, list(aliases))):

@@ -5,7 +5,7 @@ import shlex
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Self
 
@@ -26,7 +26,7 @@ from can_flower.storage.model_file import MODEL_FILE, read_model, without_classe
 from server_app.runs import migrations
 from server_app.runs.journal import log_checksum
 from server_app.runs.state import FORMAT, Checkpoint, Manifest, Stage, read_document, write_document
-from server_app.runs.transactions import CHECKPOINT, LOG, MANIFEST, RESULTS, UNDO, current, files_of, settle
+from server_app.runs.transactions import CHECKPOINT, LOG, MANIFEST, RESULTS, UNDO, changing, current, files_of, settle
 
 LOCK_FILE = ".lock"
 
@@ -38,8 +38,6 @@ class RunDirectory:
         self.path, self.manifest, self.checkpoint = path, manifest, checkpoint
         self.objects = BundleStore(path / "objects")
         self.cache = path / "cache"
-        self.planned = bool(manifest.stages[-1].tasks)
-        """Whether the manifest on disk has the tasks of the last stage."""
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
 
@@ -63,6 +61,15 @@ class RunDirectory:
     @property
     def finished(self) -> bool:
         return bool(self.manifest.stages[-1].tasks) and self.checkpoint.task == len(self.manifest.tasks)
+
+    @property
+    def in_progress(self) -> bool:
+        """Whether a stage has begun and has tasks left."""
+        return self.checkpoint.task < len(self.manifest.tasks)
+
+    @property
+    def finished_stages(self) -> list[Stage]:
+        return self.manifest.stages if self.finished else self.manifest.stages[:-1]
 
     @property
     def retired(self) -> list[str]:
@@ -99,11 +106,17 @@ class RunDirectory:
         elif checkpoint.log_checksum not in (None, log_checksum(path, 0, checkpoint.log_bytes)):
             raise InputError(f"{path} is damaged. Restore it from a backup, or delete it to go on without.")
 
+    def begin(self, stage: Stage, *, undoable: bool = True) -> None:
+        """Store a planned stage after the finished ones. A finished run is kept as it was, for ``undo``."""
+        manifest = self.manifest.model_copy(update={"stages": [*self.finished_stages, stage]})
+        with changing(self.path, undoable=True) if undoable and self.finished else nullcontext(self.path) as folder:
+            RunDirectory(folder, manifest, self.checkpoint).save_manifest()
+        self.manifest = manifest
+
     def save_manifest(self) -> None:
         preprocessing = Preprocessing.pick(dict(self.manifest.settings.data)).model_dump()
         frozen = {"classes": self.classes, "preprocessing": preprocessing}
         write_document(self.path / MANIFEST, self.manifest.model_dump(mode="json") | frozen)
-        self.planned = bool(self.manifest.stages[-1].tasks)
 
     def record_files(self) -> None:
         """Note the hashes of a finished run's files. One that is noted already stays, so no damage is taken over."""
@@ -148,6 +161,10 @@ class RunDirectory:
         if bundle := self.objects.get(digest):
             return bundle
         raise InputError(f"{self.objects.path(digest)} is missing or damaged. Restore it from a backup.")
+
+    def bundles(self) -> dict[str, Bundle]:
+        """Read the bundles of the strategy's state."""
+        return {name: self.bundle(digest) for name, digest in self.checkpoint.bundles.items()}
 
     def publish(self, task: int, model: bytes) -> None:
         """Write the model file as the run's current model and as the model after this task."""

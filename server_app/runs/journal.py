@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from can_flower.config import Settings
 from server_app.runs.state import Checkpoint
 from server_app.runs.transactions import LOG
 
@@ -15,13 +16,13 @@ class Journal:
     """Continues a checkpoint's tallies and log. ``traffic`` is where the bytes sent and received are counted."""
 
     def __init__(
-        self, path: Path, checkpoint: Checkpoint, traffic: Counter[str], started: float, *, tensorboard: bool
+        self, path: Path, checkpoint: Checkpoint, settings: Settings, traffic: Counter[str], started: float
     ) -> None:
         self.seconds = dict(checkpoint.seconds)
         self.traffic = {phase: dict(ways) for phase, ways in checkpoint.traffic.items()}
         self.log_bytes = checkpoint.log_bytes
         self._path, self._uncharged, self._since = path, traffic, started
-        self._tensorboard = tensorboard
+        self._tensorboard = settings.report.tensorboard
         self._writer: Any = None
 
     def charge(self, phase: str) -> float:

@@ -21,10 +21,15 @@ def with_logits_as_trained(manifest: Manifest) -> Manifest:
     return manifest
 
 
-def checksums_of_test_images(manifest: Manifest, checkpoint: Checkpoint) -> list[list[int | None]]:
-    """Return ``checkpoint.tested``, with a row too for each task of release 0.1, which noted none.
+def padded_test_checksums(checkpoint: Checkpoint) -> list[list[int | None]]:
+    """Return ``checkpoint.tested`` with an empty row for each finished task of release 0.1, which noted none."""
+    return checkpoint.tested + [[] for _ in range(len(checkpoint.tested), checkpoint.task)]
 
-    Such a task counts as scored on today's test images only if it is of the last stage.
+
+def checksums_of_test_images(manifest: Manifest, checkpoint: Checkpoint) -> list[list[int | None]]:
+    """Return ``checkpoint.tested``, with its empty rows filled in.
+
+    A task of release 0.1 counts as scored on today's test images only if it is of the last stage.
     """
     rows = checkpoint.tested[: checkpoint.task]
     stages = [stage for stage in manifest.stages for _ in stage.tasks]

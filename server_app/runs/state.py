@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from can_flower.config import Settings
+from can_flower.data.split import DataSplit
+from can_flower.data.tasks import Cell, Task
 from can_flower.errors import InputError
 from can_flower.storage.files import blank_checksum, json_bytes, require_intact, with_checksum, write_atomically
 
@@ -23,7 +25,7 @@ Document = TypeVar("Document", bound=Versioned)
 
 
 class Stage(BaseModel):
-    """One ``run`` or ``extend``. Its tasks are empty until the sites have described their classes."""
+    """One ``run`` or ``extend``. A new run's stage has only its settings, until the sites have come."""
 
     settings: Settings
     tasks: list[list[str]] = []
@@ -34,13 +36,19 @@ class Stage(BaseModel):
     name: str = ""
     """Under it, sites record which images they have learnt. Stages of release 0.1 have none."""
     calibration: float = 0
-    """The share of images that calibrates the model, unless those of ``data.holdout`` do."""
+    """The fraction of images that calibrates the model, unless those of ``data.holdout`` do."""
     held_back: float = 0
-    """The share that entered neither training nor the head, for either reason."""
+    """The fraction that entered neither training nor the head, for either reason."""
 
     @property
     def place(self) -> tuple[str, Path | None]:
-        return self.settings.data.source, self.settings.data.path
+        return place_of(self.settings)
+
+    def split(self, scoring: float) -> DataSplit:
+        """Return how the stage divides the sites' images, given the fraction that they keep for scoring."""
+        if self.held_back:
+            return DataSplit(scoring=scoring, calibration=self.calibration)
+        return DataSplit(scoring=scoring, head_calibration=self.calibration)
 
 
 class Manifest(Versioned):
@@ -56,6 +64,11 @@ class Manifest(Versioned):
     @property
     def domains(self) -> list[list[str]]:
         return [each for stage in self.stages for each in stage.domains or [[] for _ in stage.tasks]]
+
+    @property
+    def cells(self) -> list[list[Cell]]:
+        """Each task's pairs of domain and class."""
+        return Task(self.tasks, self.domains).cells
 
     @property
     def settings(self) -> Settings:
@@ -99,6 +112,11 @@ class Checkpoint(Versioned):
         """The entries of ``files`` that are written once, so that more training leaves them as they are."""
         lasting = re.compile("tasks/|tensorboard/|sites/[^/]+/learnt/")
         return {name: digest for name, digest in self.files.items() if lasting.match(name)}
+
+
+def place_of(settings: Settings) -> tuple[str, Path | None]:
+    """Return where a stage with these settings reads its images."""
+    return settings.data.source, settings.data.path
 
 
 def read_document(path: Path, kind: type[Document]) -> Document:

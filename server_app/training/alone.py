@@ -6,6 +6,7 @@ from flwr.serverapp import Grid
 
 from can_flower.config import Settings, is_own_backbone
 from can_flower.console import warn
+from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
 from can_flower.models.predictor import Predictor, serialise
@@ -15,65 +16,62 @@ from server_app.runs.transactions import MANIFEST
 from server_app.training.trainer import Trainer
 
 
-class AloneTrainer(Trainer):
-    """Learns a stage of the whole federation's run, as far as one site has images of it."""
-
-    def __init__(self, run: RunDirectory, site: str, whole: Stage) -> None:
-        super().__init__(run, time.monotonic())
-        self.site, self.whole, self.title = site, whole, f"{site} alone, task"
-
-    def _prepare(self) -> None:
-        roster, stage = self.sites.roster, self.run.manifest.stages[-1]
-        roster.connect(self.folders)
-        roster.nodes = {name: node for name, node in roster.nodes.items() if name == self.site}
-        roster.descriptions = {}
-        if stage.tasks or not roster.nodes:
-            self.sites.describe()
-            return
-        for index, names in enumerate(self.whole.tasks):
-            domains = self.whole.domains[index : index + 1]
-            roster.task = task = Task([names], domains)
-            self.sites.describe()
-            held = [
-                name for name, count in zip(names, roster.descriptions[self.site].images_of(task), strict=True) if count
-            ]
-            if held:  # A share of one source depends on all of the task's classes, so there they stay.
-                stage.tasks.append(held if self.folders else names)
-                stage.domains += domains
-        if stage.tasks:
-            self.run.save_manifest()
-
-    def _finish(self, task: Task, title: str) -> None:
-        self._publish(task, serialise(next(iter(self.strategy.predictors())), task.names, self.settings))
-
-
 def train_alone(whole: RunDirectory, site: str, grid: Grid) -> Predictor | None:
-    """The site's model after every stage. Its run lies in the cache, where a resume finds it."""
-    path, stages, name = whole.cache / "alone" / site, whole.manifest.stages, whole.manifest.settings.model.name
+    """Return the site's own model after every stage of the ``whole`` run, if it has images of any.
+
+    The site's run lies in the cache, where a resume finds it. Its stages are named by their numbers in the whole run.
+    """
+    path, backbone = whole.cache / "alone" / site, whole.manifest.settings.model.name
     try:
-        run = (
-            RunDirectory.open(path)
-            if (path / MANIFEST).exists()
-            else RunDirectory.create(path, _for_one(stages[0], name))
-        )
+        if (path / MANIFEST).exists():
+            run = RunDirectory.open(path)
+        else:
+            run = RunDirectory.create(path, _settings_alone(whole.manifest.stages[0], backbone))
         run.manifest.aliases = whole.manifest.aliases
-        run.manifest.stages = [stage for stage in run.manifest.stages if stage.tasks]
-        begun = [stage.name for stage in run.manifest.stages]
-        for number, stage in enumerate(stages):
-            if (own_name := f"{number:032x}") > max(begun, default=""):
-                run.manifest.stages.append(Stage(settings=_for_one(stage, name), name=own_name))
-            elif own_name != begun[-1]:
-                continue
-            AloneTrainer(run, site, stage).drive(grid)
-            run.manifest.stages = [stage for stage in run.manifest.stages if stage.tasks]
-        return Predictor.load(path, backbone=name if is_own_backbone(name) else None) if run.checkpoint.task else None
+        for number, stage in enumerate(whole.manifest.stages):
+            name, last = f"{number:032x}", run.manifest.stages[-1]
+            if name > last.name:
+                _train_stage(run, _settings_alone(stage, backbone), name, stage, site, grid)
+            elif name == last.name and run.in_progress:
+                _train_stage(run, last.settings, name, stage, site, grid)
+        if not run.checkpoint.task:
+            return None
+        return Predictor.load(path, backbone=backbone if is_own_backbone(backbone) else None)
     except (InputError, FederationError) as error:
         warn(f"There is no figure for {site} alone: {error}")
         return None
 
 
-def _for_one(stage: Stage, backbone: str) -> Settings:
-    """A site keeps nothing from itself, so there is no minimum count. Only the backbone that was named last may run."""
+def _train_stage(run: RunDirectory, settings: Settings, name: str, whole: Stage, site: str, grid: Grid) -> None:
+    trainer = Trainer(run, settings, name, time.monotonic())
+    with trainer.connected(grid, DataSplit()) as roster:
+        roster.keep_only(site)
+        if run.in_progress:
+            trainer.sites.describe()
+        elif roster.nodes and (stage := _plan_stage(settings, trainer, whole, site)):
+            run.begin(stage, undoable=False)
+        for task, title in trainer.remaining_tasks(f"{site} alone, task"):
+            trainer.learn(task, title)
+            predictor = next(iter(trainer.strategy.predictors()))
+            trainer.publish(task, serialise(predictor, task.names, trainer.settings))
+
+
+def _plan_stage(settings: Settings, trainer: Trainer, whole: Stage, site: str) -> Stage | None:
+    """Return the tasks of the whole federation's stage that the site has images of, if there are any."""
+    roster = trainer.sites.roster
+    tasks, domains = [], []
+    for index, names in enumerate(whole.tasks):
+        roster.task = Task([names], whole.domains[index : index + 1])
+        trainer.sites.describe()
+        counts = roster.descriptions[site].images_of(roster.task)
+        if held := [name for name, count in zip(names, counts, strict=True) if count]:
+            tasks.append(held if roster.kind.own_images else names)  # A partition depends on all of a task's classes.
+            domains += whole.domains[index : index + 1]
+    return Stage(settings=settings, name=trainer.stage_name, tasks=tasks, domains=domains) if tasks else None
+
+
+def _settings_alone(stage: Stage, backbone: str) -> Settings:
+    """Return the stage's settings with no minimum count, and the backbone that the user has named last."""
     settings = stage.settings
     changed = {
         "method": settings.method | {"minimum_count": 1},

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from can_flower.config import DataSettings
+from can_flower.config import DataSettings, Settings
 from can_flower.console import warn
 from can_flower.data import sources
 from can_flower.data.dataset import Dataset
@@ -23,6 +23,7 @@ from can_flower.models.predictor import Predictor
 from can_flower.training.compute import Compute
 from can_flower.training.loop import outputs
 from server_app.runs.directory import RunDirectory
+from server_app.runs.state import place_of
 from strategies.federation.sites import Sites
 
 DEPLOYED_HOLDOUT = 0.1
@@ -60,23 +61,25 @@ def accuracy_of(tally: Tensor) -> float | None:
 
 
 class Evaluator:
-    """Scores on the server's test images, or has the sites score the share that they hold out."""
+    """Scores on the server's test images, or has the sites score the images that they hold out."""
 
-    def __init__(self, run: RunDirectory, compute: Compute) -> None:
-        self.data, self.compute = run.manifest.settings.data, compute
-        self.top_k = run.manifest.settings.report.top_k
+    def __init__(self, run: RunDirectory, settings: Settings, compute: Compute) -> None:
+        """Open the test images of the stage with these settings, and of the run's finished stages."""
+        self.data, self.compute = settings.data, compute
+        self.top_k = settings.report.top_k
         self.tests: dict[str, dict[Cell, Dataset]] = {}
         """For each site, the newest collection that has images of each cell."""
         self._backbone = ""
         self._described: dict[str, dict[Cell, scoring.CellFeatures]] = {}
         if self.data.holdout:
             return
+        stages = [*(stage.settings for stage in run.finished_stages), settings]
         seen = []
-        for index, stage in reversed(list(enumerate(run.manifest.stages))):
-            if stage.place not in seen:
-                seen.append(stage.place)
+        for index, stage in reversed(list(enumerate(stages))):
+            if place_of(stage) not in seen:
+                seen.append(place_of(stage))
                 try:
-                    self._open(stage.settings.data, run, index)
+                    self._open(stage.data, run, index)
                 except InputError as error:
                     if len(seen) == 1:
                         raise
@@ -96,14 +99,14 @@ class Evaluator:
     def classes(self) -> list[str]:
         return [name for cells in self.tests.values() for _, name in cells]
 
-    def holdout(self, *, simulated: bool) -> float:
-        """The share that sites keep back. Unless the settings say, deployed sites do if the server has no tests."""
+    def scoring_fraction(self, *, simulated: bool) -> float:
+        """Return ``data.holdout``. If it is not set, only deployed sites hold images out, for want of test images."""
         if self.data.holdout is not None:
             return self.data.holdout
         return 0 if simulated or self.tests else DEPLOYED_HOLDOUT
 
     def source(self, sites: Sites) -> str | None:
-        return "held-out" if self.holdout(simulated=sites.roster.simulated) else "test" if self.tests else None
+        return "held-out" if self.scoring_fraction(simulated=sites.roster.simulated) else "test" if self.tests else None
 
     def outcome(self, model: Classifier, task: Task, sites: Sites) -> Outcome:
         return self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
@@ -147,9 +150,9 @@ class Evaluator:
         if not totals:
             return _nothing(task)
         evaluation = classification.summary_of_sums(totals, task.names) if "confusion" in totals else None
-        # The shares of one source hold out images in common, so none are a site's own.
+        # The partitions of one source hold out images in common, so none are a site's own.
         return Outcome(
-            totals["tally"], totals["checksums"].tolist(), {} if sites.roster.shares else by_site, evaluation
+            totals["tally"], totals["checksums"].tolist(), by_site if sites.roster.kind.own_images else {}, evaluation
         )
 
 

@@ -1,13 +1,15 @@
-"""The one loop: tasks, rounds and checkpoints."""
+"""The one loop: a stage's tasks, rounds and checkpoints."""
 
 import uuid
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from flwr.serverapp import Grid
 
-from can_flower.console import track
-from can_flower.data.sources import site_folders
+from can_flower.config import Settings
+from can_flower.console import track, warn
+from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
 from can_flower.imports import users_line
@@ -25,57 +27,55 @@ from strategies.continual import ContinualStrategy
 from strategies.federation.delivery import Delivery
 from strategies.federation.roster import Roster
 from strategies.federation.round import QuorumError
+from strategies.federation.site_kinds import with_site_count
 from strategies.federation.sites import Sites
 from strategies.heads import absences
 
+QUIETLY_LEFT_OUT = 0.05
+"""The fraction of a task's images that the Gaussian head may miss without a warning."""
+
 
 class Trainer:
-    """Takes a run from its last checkpoint to the end of its last stage.
+    """Trains one stage of a run, from the run's last checkpoint. Its caller plans the stage and judges the models.
+
+        with trainer.connected(grid, split):
+            run.begin(stage)
+            for task, title in trainer.remaining_tasks("Task"):
+                trainer.learn(task, title)
+                trainer.publish(task, model)
 
     All that can fail without the sites fails when it is built, before any runtime starts.
     """
 
     sites: Sites
     journal: Journal
-    title = "Task"
 
-    def __init__(self, run: RunDirectory, started: float) -> None:
-        self.run, self.settings, self.started = run, run.manifest.settings, started
-        self.folders = list(site_folders(self.settings.data)) if self.settings.data.site_folders else []
-        if self.folders:
-            federation = self.settings.federation.model_copy(update={"sites": len(self.folders)})
-            self.settings = self.settings.model_copy(update={"federation": federation})
+    def __init__(self, run: RunDirectory, settings: Settings, stage_name: str, started: float) -> None:
+        self.run, self.stage_name, self.started = run, stage_name, started
+        self.settings = settings = with_site_count(settings)
         self.progress = run.checkpoint.model_copy(deep=True)
-        self.compute = Compute.choose(self.settings.training)
-        self.method = find_method(self.settings.method["name"])
-        torch.manual_seed(seeds.derive_seed(self.settings.seed, "backbone"))
-        self.model = self.compute.place((Classifier if self.progress.model else Classifier.initial)(self.settings))
-        self.strategy: ContinualStrategy = self.method.strategy_class(self.settings, self.model, self.compute)
+        self.compute = Compute.choose(settings.training)
+        self.method = find_method(settings.method["name"])
+        torch.manual_seed(seeds.derive_seed(settings.seed, "backbone"))
+        self.model = self.compute.place(Classifier(settings) if self.progress.model else Classifier.initial(settings))
+        self.strategy: ContinualStrategy = self.method.strategy_class(settings, self.model, self.compute)
         if self.progress.model:
             self.model.load(run.bundle(self.progress.model).tensors())
-            bundles = {name: run.bundle(digest) for name, digest in self.progress.bundles.items()}
-            self.strategy.state = Payload(self.progress.values, bundles)
+            self.strategy.state = Payload(self.progress.values, run.bundles())
         self.weights = self.model.pack()
 
-    def drive(self, grid: Grid) -> None:
+    @contextmanager
+    def connected(self, grid: Grid, split: DataSplit) -> Iterator[Roster]:
+        """Wait for the sites. When the block ends, the last checkpoint is on disk."""
         self.compute.activate()
-        manifest, delivery = (
-            self.run.manifest,
-            Delivery(grid, self._envelope(), lambda: self.run.checkpoint.site_states),
-        )
-        self.sites = self.strategy.sites = Sites(
-            Roster(delivery, self.progress.holders), self.model, self.strategy.state
-        )
-        tensorboard = self.settings.report.tensorboard
-        self.journal = Journal(
-            self.run.path, self.run.checkpoint, delivery.traffic, self.started, tensorboard=tensorboard
-        )
+        delivery = Delivery(grid, self._envelope(split), lambda: self.run.checkpoint.site_states)
+        roster = Roster(delivery, self.progress.holders)
+        self.sites = self.strategy.sites = Sites(roster, self.model, self.strategy.state)
+        self.journal = Journal(self.run.path, self.run.checkpoint, self.settings, delivery.traffic, self.started)
         try:
-            self._prepare()
-            tasks, domains = manifest.tasks, manifest.domains
-            for index in range(self.progress.task, len(tasks)):
-                self._learn(Task(tasks[: index + 1], domains[: index + 1]), f"{self.title} {index + 1}/{len(tasks)}")
-            if not self.sites.roster.simulated:
+            roster.connect()
+            yield roster
+            if not roster.simulated:
                 self.sites.close()
         except Exception as error:
             if isinstance(error, InputError | FederationError) or not (place := users_line(error)):
@@ -85,45 +85,72 @@ class Trainer:
             self.journal.close()
             self.run.flush()
 
-    def _envelope(self) -> Envelope:
-        manifest = self.run.manifest
-        names: dict[str, Any] = {"run": manifest.run, "session": uuid.uuid4().hex, "directory": str(self.run.path)}
-        names["stage"] = manifest.stages[-1].name
-        names |= {"earlier_stages": migrations.recorded_stages(manifest.stages[:-1]), "aliases": manifest.aliases}
-        if not self.settings.privacy.epsilon:  # A noisy answer that was lost has cost its images all the same.
-            names["uncounted"] = absences.uncounted(self.progress.values)
-        return Envelope(settings=self.settings, learner=self.method.learner_address, **names)
+    def remaining_tasks(self, label: str) -> Iterator[tuple[Task, str]]:
+        """Yield each unfinished task with its title, such as "Task 2/5" for the label "Task"."""
+        tasks, domains = self.run.manifest.tasks, self.run.manifest.domains
+        for number in range(self.progress.task + 1, len(tasks) + 1):
+            yield Task(tasks[:number], domains[:number]), f"{label} {number}/{len(tasks)}"
 
-    def _prepare(self) -> None:
-        """Connect to the sites, and see that the last stage has its tasks."""
-        raise NotImplementedError
-
-    def _begin(self, task: Task) -> None:
-        """The sites have said what they hold of a task that has not begun yet."""
-
-    def _finish(self, task: Task, title: str) -> None:
-        """Take the strategy's predictors, and call ``_publish``."""
-        raise NotImplementedError
-
-    def _learn(self, task: Task, title: str) -> None:
+    def learn(self, task: Task, title: str) -> None:
+        """Take the task through its preparation, its rounds and the strategy's ``after_task``."""
         self.strategy.task = task
         self.sites.begin(task)
         self.journal.charge("describe")
         if self.progress.round is None:
-            self._begin(task)
-            torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "head"))
-            self.model.head.grow(len(task.names))
-            self.strategy.before_task()
-            self.progress.round = 0
-            self.journal.charge("before_task")
-            self._checkpoint(self.model.pack())
-        for number in track(range(self.progress.round + 1, self.strategy.rounds + 1), title):
+            self._prepare(task)
+        for number in track(range((self.progress.round or 0) + 1, self.strategy.rounds + 1), title):
             self._round(task, number)
         self.run.flush()  # Several exchanges may follow, and the sites must keep this checkpoint's state through all.
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "after"))
         self.strategy.after_task()
-        self._finish(task, title)
-        self.compute.empty_cache()
+
+    def publish(self, task: Task, model: bytes) -> None:
+        """Store the task's model file, and a checkpoint in which the task is finished."""
+        self.progress.task = task.index + 1
+        self.progress.round = None
+        self.run.publish(task.index, model)
+        self._checkpoint(self.model.pack())
+        self.run.flush()
+
+    def _envelope(self, split: DataSplit) -> Envelope:
+        # A noisy answer that was lost has cost its images all the same.
+        uncounted = {} if self.settings.privacy.epsilon else absences.uncounted(self.progress.values)
+        return Envelope(
+            settings=self.settings,
+            run=self.run.manifest.run,
+            session=uuid.uuid4().hex,
+            learner=self.method.learner_address,
+            directory=str(self.run.path),
+            stage=self.stage_name,
+            earlier_stages=migrations.recorded_stages(self.run.finished_stages),
+            uncounted=uncounted,
+            aliases=self.run.manifest.aliases,
+            split=split,
+        )
+
+    def _prepare(self, task: Task) -> None:
+        if self.strategy.options.head == "gaussian" and not self.settings.privacy.epsilon:
+            self._count_left_out(task, self.strategy.options.minimum_count)
+        torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "head"))
+        self.model.head.grow(len(task.names))
+        self.strategy.before_task()
+        self.progress.round = 0
+        self.journal.charge("before_task")
+        self._checkpoint(self.model.pack())
+
+    def _count_left_out(self, task: Task, minimum_count: int) -> None:
+        """Tally the task's images, and those that the Gaussian head will not get. Warn if those are many."""
+        counts = [count for site in self.sites.images().values() for count in site if count]
+        too_few = [count for count in counts if count < minimum_count]
+        images, left_out = sum(counts), sum(too_few)
+        if left_out > QUIETLY_LEFT_OUT * images:
+            warn(
+                f"Task {task.index + 1} leaves out {left_out:,} of {images:,} images ({left_out / images:.0%}), "
+                f"since their site has fewer than {minimum_count} of their class. To use them all, "
+                f"run with method.minimum_count={min(too_few)}, which reveals more of each image."
+            )
+        for key, count in (("images", images), ("left_out", left_out)):
+            self.progress.left_out[key] = self.progress.left_out.get(key, 0) + count
 
     def _round(self, task: Task, number: int) -> None:
         transport = self.settings.federation.transport
@@ -141,17 +168,21 @@ class Trainer:
         self.journal.plot(f"loss/task-{task.index + 1}", figures["loss"], number)
         self._checkpoint(weights)
 
-    def _publish(self, task: Task, model: bytes) -> None:
-        self.progress.task, self.progress.round = task.index + 1, None
-        self.run.publish(task.index, model)
-        self._checkpoint(self.model.pack())
-        self.run.flush()
-
     def _checkpoint(self, weights: Bundle) -> None:
-        self.weights, journal, roster, manifest = weights, self.journal, self.sites.roster, self.run.manifest
-        coming = list(enumerate(Task(manifest.tasks, manifest.domains).cells))[self.progress.task :]
-        holders = {} if roster.simulated else {task: roster.holders_of(task, cells) for task, cells in coming}
-        sites = {"site_states": roster.delivery.states, "holders": holders}
-        tallies = {"seconds": journal.seconds, "traffic": journal.traffic, "log_bytes": journal.log_bytes}
-        self.run.commit(self.progress.model_copy(update=tallies | sites), weights, self.strategy.state)
-        journal.charge("checkpoints")
+        self.weights = weights
+        current = {
+            "site_states": self.sites.roster.delivery.states,
+            "holders": self._deployed_holders(),
+            "seconds": self.journal.seconds,
+            "traffic": self.journal.traffic,
+            "log_bytes": self.journal.log_bytes,
+        }
+        self.run.commit(self.progress.model_copy(update=current), weights, self.strategy.state)
+        self.journal.charge("checkpoints")
+
+    def _deployed_holders(self) -> dict[int, list[str]]:
+        """Return the deployed sites that have images of each unfinished task."""
+        roster, cells = self.sites.roster, self.run.manifest.cells
+        if roster.simulated:
+            return {}
+        return {index: roster.holders_of(index, cells[index]) for index in range(self.progress.task, len(cells))}

@@ -13,6 +13,7 @@ from can_flower.errors import FederationError, InputError
 from can_flower.messages import BAD_INPUT, Payload
 from can_flower.messages.envelope import PROTOCOL, Description
 from strategies.federation.delivery import MALFORMED, Delivery, open_reply
+from strategies.federation.site_kinds import Deployed, SiteKind, simulated_sites
 
 FIRST_RETRY_SECONDS = 20
 
@@ -42,7 +43,8 @@ class Roster:
         self.task, self._remembered = Task([]), remembered
         self.nodes: dict[str, int] = {}
         self.descriptions: dict[str, Description] = {}
-        self.shares: dict[str, int] = {}
+        self.kind: SiteKind = Deployed()
+        """It stays so unless the first node to answer is a simulated one."""
         self._unknown: dict[int, UnknownNode] = {}
         self._probes: dict[str, int] = {}
         self._source: Description | None = None
@@ -50,7 +52,11 @@ class Roster:
 
     @property
     def simulated(self) -> bool:
-        return self._source is not None
+        return self.kind.simulated
+
+    @property
+    def shares(self) -> dict[str, int]:
+        return self.kind.partitions
 
     def holders_of(self, task: int, cells: list[Cell]) -> list[str]:
         """The sites known to have images of a task, whether or not they are present."""
@@ -74,11 +80,8 @@ class Roster:
         """How many sites a round invites."""
         return max(1, math.floor(round(self.federation.participation * len(self.holders), 9) + 0.5))
 
-    def connect(self, folders: Sequence[str] = ()) -> None:
-        """Wait for the sites. While it starts, a run stops for a fault that it would later only warn of.
-
-        Simulated sites have the names of their ``folders``, or else a share of one source each.
-        """
+    def connect(self) -> None:
+        """Wait for the sites. Meanwhile a run stops for a fault that it would later only warn of."""
         federation, started = self.federation, time.monotonic()
         while True:
             self.refresh()
@@ -92,8 +95,7 @@ class Roster:
         self._connected = True
         if self._source:
             nodes = sorted(self.delivery.grid.get_node_ids())
-            self.shares = {} if folders else {f"site-{share + 1}": share for share in range(federation.sites)}
-            for place, name in enumerate(folders or self.shares):
+            for place, name in enumerate(self.kind.names):
                 self.nodes[name], self.descriptions[name] = nodes[place % len(nodes)], self._source
             for note in self._source.notes:
                 warn(note)
@@ -129,6 +131,11 @@ class Roster:
     def lose(self, name: str) -> None:
         if not self.simulated:
             self.nodes.pop(name, None)
+
+    def keep_only(self, name: str) -> None:
+        """Leave out every other simulated site, and forget what this one has said of itself."""
+        self.nodes = {name: self.nodes[name]} if name in self.nodes else {}
+        self.descriptions = {}
 
     def announce(self, name: str, description: Description, news: str) -> None:
         images, classes = sum(description.counts.values()), len(description.counts)
@@ -173,6 +180,7 @@ class Roster:
             if self.descriptions:
                 raise InputError(f"Node {node} needs name, data and state in its --node-config.")
             self._source = description
+            self.kind = simulated_sites(self.delivery.envelope.settings)
             return
         if self.federation.secure_sums and not description.public_key:
             raise InputError(f"{name} has sent no key for secure sums.")

@@ -14,7 +14,7 @@ from can_flower.errors import InputError
 from can_flower.evaluation.scoring import CellFeatures, score
 from client_app.site.check import check_folder
 from server_app.training.evaluator import scores_of
-from server_app.training.runner import Runner
+from server_app.training.trainer import Trainer
 from tests import support
 from tests.support.grids import Hosts
 
@@ -168,7 +168,7 @@ def test_one_task_of_domains_with_different_classes_resumes(config, tmp_path, mo
         support.write_folders(tmp_path / "data" / domain, names, seed=len(domain))
     overrides = [f"data.path={tmp_path}/data", "data.domains=true", "method.name=joint", "method.head=gaussian"]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Runner, "_round", lambda *_: 1 / 0)
+        patch.setattr(Trainer, "_round", lambda *_: 1 / 0)
         patch.setattr("server_app.training.trainer.users_line", lambda error: None)
         support.train(config, tmp_path / "run", *overrides)
 

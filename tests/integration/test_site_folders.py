@@ -7,7 +7,7 @@ from safetensors.torch import load
 
 from can_flower.errors import InputError
 from server_app.runs.directory import RunDirectory
-from server_app.training.alone import AloneTrainer
+from server_app.training.trainer import Trainer
 from tests import support
 from tests.support.grids import Hosts
 
@@ -119,7 +119,7 @@ def test_resume_names_a_change_to_the_images(config, sites, tmp_path, monkeypatc
 
 
 def test_a_run_that_is_stopped_while_a_site_trains_alone_resumes_there(config, sites, tmp_path, monkeypatch):
-    learnt, proceed = [], AloneTrainer._learn
+    learnt, proceed = [], Trainer.learn
 
     def learn(trainer, task, title):
         learnt.append(title)
@@ -127,10 +127,11 @@ def test_a_run_that_is_stopped_while_a_site_trains_alone_resumes_there(config, s
             raise KeyboardInterrupt
         proceed(trainer, task, title)
 
-    monkeypatch.setattr(AloneTrainer, "_learn", learn)
+    monkeypatch.setattr(Trainer, "learn", learn)
     overrides = [*sites[:2], "tasks.classes=[[red],[green,pink]]", "method.name=closed-form", "report.alone=true"]
     with pytest.raises(KeyboardInterrupt):
         support.train(config, tmp_path / "run", *overrides)
 
     assert support.resume(tmp_path / "run")["sites"]["north"]["alone"] == 100
-    assert learnt == [f"north alone, task {each}/2" for each in (1, 2, 2)] + ["são tomé alone, task 1/1"]
+    alone = [*(f"north alone, task {each}/2" for each in (1, 2, 2)), "são tomé alone, task 1/1"]
+    assert learnt == [*alone, "Task 1/2", "Task 2/2"]

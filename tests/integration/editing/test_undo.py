@@ -17,7 +17,6 @@ from server_app.runs.directory import RunDirectory, locked, opened
 from server_app.runs.state import Stage
 from server_app.runs.verification import verify
 from server_app.runtimes.in_process import InProcessGrid
-from server_app.training.actions import Extension
 from tests import support
 from tests.integration.editing.common import CLOSED, content, flip
 from tests.support.grids import Hosts, Killed
@@ -114,10 +113,7 @@ def test_no_change_is_made_while_a_server_works(run, command, change):
 
 def begin_to_extend(path):
     with opened(path) as run:
-        run.manifest.stages.append(Stage(settings=run.manifest.settings))
-        extension = Extension(path, run.manifest, run.checkpoint)
-        run.manifest.stages[-1].tasks = [["cyan"]]
-        extension.save_manifest()
+        run.begin(Stage(settings=run.manifest.settings, tasks=[["cyan"]]))
 
 
 @pytest.fixture(scope="module")

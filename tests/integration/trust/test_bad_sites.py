@@ -121,7 +121,7 @@ def test_a_deployed_site_never_misbehaves(config, tmp_path, monkeypatch):
     bad = ("bad_sites.kind=flipped", "bad_sites.names=[north]")
     with pytest.raises(InputError, match="bad_sites is for simulation"):
         support.train(config, tmp_path / "refused", *deployed, *bad, grid=Hosts(tmp_path))
-    monkeypatch.setattr("server_app.training.runner.check_bad_sites", lambda *_: None)
+    monkeypatch.setattr("strategies.federation.site_kinds.Deployed.check_settings", lambda *_: None)
 
     support.train(config, tmp_path / "honest", *deployed, grid=Hosts(tmp_path))
     results = support.train(config, tmp_path / "asked", *deployed, *bad, grid=Hosts(tmp_path))
