@@ -43,9 +43,9 @@ ClassNames = Annotated[list[Annotated[str, AfterValidator(normal_name)]], Field(
 
 
 class Section(BaseModel):
-    """A group of settings that refuses keys it does not know."""
+    """A group of settings that refuses keys it does not know. The docstring below a field describes it in the docs."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
@@ -94,35 +94,56 @@ class Half(Protocol[Declared]):
 
 class Augmentation(Section):
     padding: Annotated[int, Field(ge=0, le=256)] = 4
+    """The largest random shift, in pixels."""
     flip: bool = True
+    """Random mirroring. Switch it off where left and right differ."""
     brightness: Share = 63 / 255
+    """The largest random change of brightness, for real images only."""
 
 
 class Preprocessing(Section):
     """What turns a picture into model input. It never changes during a run's life."""
 
     image_size: Annotated[int, Field(ge=8, le=1024)] = 32
+    """The side of the square that images are resized to, from 8 to 1024."""
     mean: tuple[float, float, float] = (0.5071, 0.4867, 0.4408)
+    """Three channel means, on a scale of 0 to 1. The default is CIFAR-100's."""
     std: tuple[Positive, Positive, Positive] = (0.2675, 0.2565, 0.2761)
+    """Three channel deviations."""
     bits: Annotated[int, Field(ge=8, le=16)] | None = None
-    """How many bits of a 16-bit picture are in use."""
+    """How many bits of 16-bit or float pictures are in use, from 8 to 16."""
 
 
 class DataSettings(Preprocessing):
     source: Literal["digits", "npz", "folders", "cifar10", "cifar100"] = "digits"
+    """``digits``, ``npz``, ``folders``, ``cifar10`` or ``cifar100``."""
     path: Path | None = None
+    """The folder or ``.npz`` of images. Given without ``data.source``, it also chooses the source."""
     download: bool = False
+    """Let torchvision fetch CIFAR."""
     domains: bool = False
+    """The folder holds ``<domain>/<class>/``, and each domain is a task."""
     site_folders: bool = False
+    """In simulation, each folder in ``data.path`` is a site of that name."""
     test_share: Annotated[float, Field(ge=0, le=0.5)] = 0.2
+    """The fraction of test images in data that has no split of its own."""
     split_seed: Whole = 0
+    """The seed that chooses those test images."""
     public: Path | None = None
+    """A folder of unlabelled pictures that every site may see, for ``cfed``."""
     classes: Count | None = None
+    """Keep at most so many classes, the first in the shuffled order."""
     order_seed: LegacySeed = 2023
+    """The seed of the class order, as in TARGET and LANDER. One task with every class is not shuffled."""
     holdout: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """Score on this fraction of the training images, up to 0.5. Test images are then never opened, so use it for
+    tuning. Unset, it is 0.1 in a deployment whose server has no test images, and otherwise 0."""
     calibration: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """The fraction of training images that calibrates the model, up to 0.5, or 0 for none. Unset, it suits the method
+    and the number of images."""
     augmentation: Augmentation = Augmentation()
     resident_megabytes: Whole = 2048
+    """A site's images for a task stay on its GPU up to this size. Beyond it, and on a CPU, they are read in chunks."""
 
     @model_validator(mode="after")
     def _path_suits_source(self) -> Self:
@@ -139,8 +160,12 @@ class DataSettings(Preprocessing):
 
 class TaskSettings(Section):
     count: Count | None = None
+    """Split the shuffled classes into so many tasks; the earlier ones take the remainder. Unset, there is one."""
     classes: Annotated[list[ClassNames], Field(min_length=1)] | None = None
+    """In place of ``tasks.count``, each task's class names. A class may come again."""
     domains: ClassNames | None = None
+    """With ``data.domains``, each task's domain; unset, all of them by name. ``tasks.classes`` may then limit each
+    one's classes."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -155,28 +180,47 @@ class TaskSettings(Section):
 
 class FederationSettings(Section):
     sites: Annotated[int, Field(gt=0, le=10_000)] = 5
+    """Sites to simulate, or to wait for in a deployment."""
     dirichlet: Positive | None = 0.5
+    """Label skew between simulated sites. Smaller is more skewed, and ``null`` is IID."""
     partition_seed: LegacySeed = 2023
+    """The seed of the partition, as in TARGET and LANDER."""
     weighting: Literal["images", "uniform"] = "images"
+    """Average by count of ``images``, or ``uniform``."""
     participation: PositiveShare = 1
+    """The fraction of the sites with images of the task that each round invites."""
     staleness: Whole = 0
+    """Above 0, a round goes on once it has its quorum, and a reply this many rounds late still counts."""
     slow_sites: Whole = 0
+    """How many simulated sites are slow."""
     slowdown: Annotated[float, Field(ge=1, le=1000)] = 5
+    """How many times slower they are."""
     quorum: PositiveShare = 0.5
+    """The fraction of the invited sites that a round needs."""
     deadline: Positive = 3600
+    """Seconds to wait for replies. It must cover a site's first decoding of its folder."""
     wait: Weight = 300
+    """Seconds to wait for sites to connect, or to come back for a quorum."""
     transport: Literal["float32", "float16"] = "float32"
+    """``float16`` halves the traffic of models. The server still averages and stores in float32."""
     secure_sums: bool = False
+    """Sites mask their replies, so that the server sees only sums."""
     defence: Literal["none", "robust"] = "none"
+    """``robust`` keeps sites that look wrong out of the model. They are named either way."""
 
 
 class BadSites(Section):
     """Simulated sites that misbehave."""
 
     kind: Literal["none", "shuffled", "swapped", "flipped", "scaled", "inflated", "shifted", "absent"] = "none"
+    """How simulated sites misbehave: ``shuffled``, ``swapped``, ``flipped``, ``scaled``, ``inflated``, ``shifted`` or
+    ``absent``."""
     names: ClassNames = ["site-1"]
+    """The sites that misbehave."""
     factor: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """By how much. Unset, it is 100 for ``scaled``, 1000 for ``inflated`` and 0.5 for ``shifted``."""
     classes: Annotated[ClassNames, Field(min_length=2, max_length=2)] | None = None
+    """For ``swapped``, two classes of one task. Unset, the site's two largest in each task."""
 
     @model_validator(mode="after")
     def _suit_the_kind(self) -> Self:
@@ -192,7 +236,9 @@ class BadSites(Section):
 
 class PrivacySettings(Section):
     epsilon: Epsilon | None = None
+    """The ε of differential privacy for each image, from 0.01 to 100. It needs the extra ``privacy``."""
     delta: Delta = 1e-5
+    """The δ of that guarantee, at most 0.01."""
 
     @model_validator(mode="after")
     def _delta_has_epsilon(self) -> Self:
@@ -218,12 +264,22 @@ def is_own_backbone(name: object) -> bool:
 
 class ModelSettings(Section):
     name: str = "resnet18"
+    """The backbone: ``cnn``, ``cnn6``, ``resnet18``, ``resnet18-imagenet``, ``acgan``, ``patches``, ``patches-small``,
+    a pretrained ``hf/ORG/NAME`` or ``timm/NAME``, or your own ``FILE.py:FUNCTION``."""
     weights: Path | None = None
+    """Safetensors weights for a backbone that is not built in. Unset, the server fetches a pretrained network's from
+    huggingface.co."""
     input_size: Annotated[int, Field(ge=16, le=1024)] | None = None
+    """The size to which such a backbone's input is scaled, after augmentation. Unset, the network's own."""
     interpolation: Interpolation | None = None
+    """How it is scaled: ``bilinear`` or ``bicubic``. Unset, the network's own."""
     frozen: bool = False
+    """Train only the head. The backbone then travels once, not in every round."""
     hidden_layers: Annotated[int, Field(ge=0, le=8)] = 0
+    """Linear layers between the backbone and the head."""
     published: Published | None = None
+    """Do not set it. The run records here a pretrained network's size, normalisation, interpolation and
+    architecture."""
 
     @model_validator(mode="after")
     def _known(self) -> Self:
@@ -240,36 +296,67 @@ class ModelSettings(Section):
 
 class TrainingSettings(Section):
     rounds: Count = 100
+    """Rounds in each task."""
     epochs: Count = 2
+    """Local epochs in each round."""
     batch_size: Annotated[int, Field(ge=2)] = 128
+    """Real images in each step."""
     lr: Positive = 0.04
+    """SGD's rate at the start of each task. A pretrained network needs less. A run stops as diverged when a round's
+    loss passes 50 and a weight of the head passes 20."""
     final_lr: Weight = 0.001
+    """The rate at which the cosine schedule ends."""
     schedule: Literal["cosine", "constant", "steps"] = "cosine"
+    """``cosine``, ``constant``, or ``steps``, which divides by ten at half and at three quarters of the rounds."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """SGD's momentum. It starts from zero in each round."""
     weight_decay: Weight = 5e-4
+    """SGD's weight decay."""
     clip: Positive | None = 10
+    """The largest gradient norm, or ``null``."""
     logit_adjustment: bool = False
+    """Add the log of the site's class counts, plus one, to the logits in cross-entropy, to offset its skew."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """``cpu``, ``cuda``, ``cuda:N``, or ``auto``, which takes a GPU if torch can use one. A deployed site has its
+    own."""
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    """CPU threads for each process. Unset, the server and deployed sites take every core, and simulated sites an equal
+    part. Set, it keeps an in-process run to one process. The count changes the last bits of results."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """``float32``, ``bfloat16``, or ``auto``, which takes bfloat16 where the hardware has it. Features for the Gaussian
+    head and for scoring are in float32, except those of ``hf/`` networks and patch filters."""
     channels_last: bool = True
+    """The channels-last memory layout. The default is false for your own backbone."""
     fused: bool = True
+    """Fused optimiser steps."""
     fold_batch_norm: bool = True
+    """Fold BatchNorm into the convolutions of teachers and experts."""
     tf32: bool = True
+    """TensorFloat-32, on CUDA."""
     autotune: bool = True
+    """cuDNN's search for the fastest kernels. On a GPU it also pads short batches, so some images come twice in an
+    epoch."""
     compile: bool = False
+    """``torch.compile`` the sites' backbone, once in each process. On a CPU it needs a C++ compiler."""
     graphs: bool = False
+    """Replay the steps of training and synthesis as CUDA graphs. Only for ``can`` and ``can-plus`` on a built-in
+    network, without ``training.compile``. No GPU has run it."""
 
 
 class ReportSettings(Section):
     html: bool = True
+    """Rewrite ``report.html`` after each task."""
     tensorboard: bool = False
+    """Also write ``tensorboard/``. It needs the extra ``tensorboard``."""
     top_k: Count = 5
+    """The k of top-k accuracy."""
     alone: bool = False
+    """In simulation, also train each site alone, for comparison."""
 
 
 class Settings(Section):
     seed: Whole = 0
+    """The seed of weights, batches and synthesis. The class order and the partition have their own."""
     method: dict[str, Any] = Field(default_factory=lambda: {"name": "can"})
     """The method's name and its options, which its strategy and learner declare."""
     data: DataSettings = DataSettings()

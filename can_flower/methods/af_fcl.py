@@ -14,6 +14,7 @@ BLOCKS = 4
 
 class FlowOptions(Section):
     flow_width: Count = 512
+    """The width of the flow's conditioners."""
 
 
 class Coupling(nn.Module):

@@ -8,7 +8,9 @@ from can_flower.config import Positive, Section, Weight
 
 class ReviewOptions(Section):
     distillation_weight: Weight = 0.1
+    """The weight of distillation."""
     temperature: Positive = 2
+    """The temperature of distillation."""
 
 
 def review_loss(student: Tensor, teacher: Tensor, options: ReviewOptions) -> Tensor:

@@ -22,8 +22,11 @@ PROJECTION_LENGTH = 256
 
 class DiffusionOptions(Section):
     diffusion_model: str = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+    """Its name on huggingface.co, or a folder's absolute path, with safetensors weights."""
     diffusion_size: Annotated[int, Field(ge=8, le=1024, multiple_of=8)] = 256
+    """The side of the images that the diffusion model sees and makes."""
     projection_width: Count = 4096
+    """The hidden width of the contrastive head."""
 
 
 class Embeddings(Question, name="inversion", combined="sum", with_model=False):

@@ -24,8 +24,11 @@ BETAS = (0.5, 0.999)
 
 class GanOptions(Section):
     gan_width: Annotated[int, Field(ge=8)] = 384
+    """Channels of the generator."""
     gan_batch_size: Annotated[int, Field(ge=2)] = 32
+    """Images in each generated batch."""
     adam_lr: Positive = 2e-4
+    """Adam's peak learning rate, in place of SGD."""
 
 
 class ConditionalGenerator(nn.Module):

@@ -20,7 +20,9 @@ ELEMENT_SIZE = 9.7 / math.sqrt(512)
 
 class BoundOptions(Section):
     radius: Weight = 0.015
+    """The r of the bounding loss."""
     bound_weight: Weight = 5
+    """The weight of the bounding loss."""
 
 
 class FirstEpoch(Question, combined="sum"):

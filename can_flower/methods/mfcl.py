@@ -14,7 +14,9 @@ NOISE_LENGTH = 1000
 class MfclSchedule(GeneratorSettings):
     batch_size: Annotated[int, Field(ge=2)] = 128
     steps: Count = 100
+    """Adam steps that train the generator."""
     lr: Positive = 1e-3
+    """The generator's learning rate."""
 
 
 class GeneratorOptions(Section):

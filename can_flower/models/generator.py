@@ -16,8 +16,12 @@ CODE_LENGTH = 256
 
 class GeneratorSettings(Section):
     width: Annotated[int, Field(ge=2)] = 128
+    """Channels of the generator."""
     doublings: Annotated[int, Field(ge=1, le=6)] = 2
+    """How often the generator doubles the side: 2 in CAN's Table 4, and 4 in its Table 5."""
     batch_size: Annotated[int, Field(ge=2)] = 256
+    """Images in each batch of synthesis. A kept round adds one batch to the pool, which for CAN should be at least
+    twice the buffer."""
 
 
 def doubled_and_convolved(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -46,6 +46,8 @@ class Learner:
 
     class Options(Section):
         cross_entropy: Literal["new", "all"] = "new"
+        """Over the ``new`` classes' logits, or ``all``. A task with an old class or only one class always uses all.
+        ``fedcil`` and the methods with a cache refuse ``new``."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.settings, self.task, self.state = job, job.settings, job.task, job.state

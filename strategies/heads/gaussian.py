@@ -31,10 +31,16 @@ NOISE = "model/noise"
 
 class HeadOptions(DescriptorOptions):
     head: Literal["trained", "gaussian"] = "trained"
+    """``trained``, or the ``gaussian`` head. The personal methods take only the first, and ``closed-form`` only the
+    second."""
     minimum_count: Count = 5
+    """A site sends no feature sums of a class of which it has fewer images."""
     drift_ridge: Positive = 0.01
+    """The pull of the Gaussian head's drift map towards the identity, times trace/d."""
     shrinkage: Positive = 0.05
+    """Added to the diagonal of the Gaussian head's covariance, times trace/d. Lower it when images far outnumber d."""
     cosine: bool = False
+    """The Gaussian head scores by angle instead of distance."""
 
 
 def solve_head(

@@ -40,14 +40,19 @@ LOCAL = "local/"
 
 class SynthesisSettings(Schedule):
     code_scale: Weight = 0.2
+    """The size of a class's code against the noise."""
     code_lr: Positive = 0.1
+    """The learning rate of the generator's inputs."""
 
 
 class CanOptions(InversionOptions):
     synthesis: SynthesisSettings = SynthesisSettings()
     gap_weight: Share = 0.67
+    """λ of Eq. 5: the weight of the gap loss against the navigation loss."""
     experts: bool = True
+    """False lets the global model guide every class."""
     adaptive_budgets: bool = True
+    """False splits every buffer evenly, with no profiling."""
 
 
 class Synthesis(Inversion):

@@ -29,8 +29,11 @@ def reviewer_count(sites: int, share: float) -> int:
 class CfedStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options, ReviewOptions):
         public_size: Count = 500
+        """Public images for each site, and for the server."""
         reviewer_share: Share = 0.4
+        """The fraction of a round's sites that review."""
         server_epochs: Whole = 0
+        """Epochs of the server's distillation. The authors' code has it off, or else 5."""
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:

@@ -15,6 +15,7 @@ class ClosedFormStrategy(ContinualStrategy):
         head: Literal["gaussian"] = "gaussian"
         descriptor: Literal["features", "stages"] = "stages"
         keep_shares: bool = False
+        """The server keeps each site's sums apart, so that a site can withdraw."""
 
     FROZEN = ("keep_shares",)
     SETS_ASIDE = True

@@ -31,10 +31,15 @@ class DddrStrategy(ContinualStrategy):
     class Options(BufferOptions, DiffusionOptions):
         buffer_size: Count = 20_000
         inversion_rounds: Whole = 10
+        """Rounds that learn the embeddings, at each task's start."""
         images_per_class: Count = 200
+        """Images generated for each class. The buffer takes them all, up to its size."""
         added_per_class: Whole = 50
+        """How many generated images of a class join a site's real images."""
         sampling_steps: Count = 50
+        """DDIM steps."""
         guidance: Weight = 10
+        """The scale of classifier-free guidance."""
 
     FROZEN = ("projection_width",)
     buffers = cached_property(Buffers)

@@ -29,6 +29,7 @@ def balanced_batch(offers: Sequence[Offer], count: int, device: torch.device) ->
 class FedcilStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options, GanOptions):
         consolidation_steps: Whole = 100
+        """ACGAN steps on the server after each round."""
 
     FROZEN = ("gan_width",)
 

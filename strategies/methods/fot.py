@@ -32,9 +32,14 @@ def pieces(sizes: Mapping[str, int], factor: float, numbers: int) -> Iterator[Pi
 class FotStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options):
         threshold: Share = 0.87
+        """ε: the fraction of a layer's input energy to protect."""
         threshold_step: Weight = 0.001
+        """Added to the threshold with each task."""
         sketch_factor: Positive = 1
+        """A sketch's columns for each input dimension. At 1, a site sends 368 MB for ResNet-18; the authors take 5 for
+        a ResNet."""
         message_megabytes: Count = 64
+        """Sketches are split into messages of this size."""
 
     REFUSES = "model.frozen", "fot protects the backbone's layers, and with model.frozen there is none to train."
 

@@ -16,7 +16,9 @@ from strategies.teacher import teacher_and
 class GlfcStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options):
         rebuild_steps: Count = 250
+        """L-BFGS steps that rebuild each image."""
         rebuild_kept: Count = 20
+        """How many of the last iterates join the set on which the teacher is chosen."""
 
     REFUSES = "data.domains", "glfc acts only when new classes arrive, so it cannot learn domains. Use `cache`."
 

@@ -37,7 +37,9 @@ class LanderOptions(AdversaryOptions, BoundOptions):
     synthesis: LanderSchedule = LanderSchedule()
     buffer_size: Count = 10_000
     text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """An encoder of BERT's kind: its name on huggingface.co, or a folder's absolute path. Only the server loads it."""
     restore_best: bool = True
+    """End a task with the model that was sent out in its best round."""
 
 
 class NoisyLayer(nn.Module):

@@ -42,7 +42,9 @@ def smoothness_loss(images: Tensor) -> Tensor:
 class MfclStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options, mfcl.GeneratorOptions):
         statistics_weight: Weight = 50
+        """The weight of the divergence from the BatchNorm statistics."""
         confidence_temperature: Positive = 1000
+        """The temperature of the generator's cross-entropy."""
 
     FROZEN = ("synthesis.width", "synthesis.doublings")
 

@@ -15,7 +15,9 @@ LEAST_SCORE = 0.01
 class SrFdilStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options):
         gan_rounds: Count = 3
+        """Rounds that train the GAN, at each task's end."""
         sampling: Literal["importance", "uniform"] = "importance"
+        """Under partial participation, ``importance`` chooses sites by their mean score, and ``uniform`` at random."""
 
     def before_task(self) -> None:
         self.state.values["scores"] = {}

@@ -29,8 +29,11 @@ class TargetSchedule(Schedule):
     steps: Count = 10
     reference_steps: Whole = 400
     code_lr: Positive = 0.01
+    """The learning rate of the generator's inputs."""
     meta_lr: Positive = 0.02
+    """The rate at which the generator follows its adapted clone."""
     meta_update: Literal["gradients", "reptile"] = "gradients"
+    """How the generator follows its clone: by ``gradients``, or by ``reptile``."""
 
 
 class TargetOptions(AdversaryOptions):

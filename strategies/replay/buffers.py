@@ -22,6 +22,7 @@ from strategies.teacher import keep_teacher, teacher_and
 
 class BufferOptions(ContinualStrategy.Options):
     buffer_size: Count = 1250
+    """Synthetic replay images at each site."""
 
 
 class Pool:

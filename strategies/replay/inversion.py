@@ -21,21 +21,31 @@ from strategies.replay.buffers import BufferOptions, quantise
 
 class Schedule(GeneratorSettings):
     warmup_rounds: Whole = 10
+    """Rounds of synthesis whose images are thrown away. ``target`` keeps them, and starts its student after them."""
     rounds: Count = 40
+    """Rounds of synthesis whose images join the pool."""
     steps: Count = 40
+    """Adam steps in each round of synthesis."""
     lr: Positive = 2e-3
+    """The generator's learning rate."""
     reference_steps: Whole = 50
+    """Steps of the reference model, or student, after each round that follows the warm-up."""
 
 
 class InversionOptions(BufferOptions):
     bn_weight: Weight = 1
+    """The weight of the BatchNorm prior."""
     bn_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """The weight of earlier rounds in the prior's statistics."""
 
 
 class AdversaryOptions(InversionOptions):
     label_weight: Weight = 0.5
+    """The weight of cross-entropy in synthesis."""
     adversarial_weight: Weight = 1
+    """The weight of the disagreement with the student."""
     student_temperature: Positive = 20
+    """The student's distillation temperature."""
 
 
 class Inversion:

@@ -39,12 +39,19 @@ class AfFclLearner(Learner):
     class Options(Learner.Options, FlowOptions):
         cross_entropy: Literal["new", "all"] = "all"
         adam_lr: Positive = 1e-3
+        """Adam's peak learning rate, in place of SGD."""
         flow_lr: Positive = 5e-3
+        """The flow's learning rate."""
         old_flow_weight: Weight = 0.1
+        """The weight of the last task's flow's samples in training the flow."""
         replay_weight: Weight = 0.5
+        """The weight of the whole replay loss."""
         drift_weight: Weight = 0.1
+        """The weight of the squared error to the last task's features."""
         distillation_weight: Weight = 0.02
+        """The weight of distillation."""
         temperature: Positive = 2
+        """The temperature of distillation."""
 
     def build_companion(self) -> Flow:
         return Flow(self.model.width, self.options.flow_width, len(self.task.names))

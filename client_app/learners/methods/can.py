@@ -21,9 +21,13 @@ from client_app.learners.parts.replay import BalanceOptions, Replay
 class CanLearner(Learner):
     class Options(BalanceOptions):
         profile_steps: Count = 20
+        """τ of Eq. 6: the steps that a site trains before it measures its forgetting."""
         epsilon: PositiveShare = 0.05
+        """ε of Eq. 7: the lowest accuracy that counts."""
         class_count: Literal["task", "all"] = "all"
+        """The n of Eqs. 13 and 14: ``all`` classes so far, or this ``task``'s."""
         feature_weight: Weight = 0
+        """The weight of the squared error to the teacher's features on replay images."""
 
     replay = cached_property(Replay)
 

@@ -33,11 +33,17 @@ class DddrLearner(Learner):
         one_pass: bool = False
         replay_batch_size: Whole = 128
         contrast_weight: Weight = 1
+        """The weight of the supervised contrastive loss."""
         replay_weight: Weight = 0.5
+        """The weight of cross-entropy on replay images."""
         distillation_weight: Weight = 10
+        """The weight of distillation."""
         inversion_steps: Count = 50
+        """AdamW steps at a site in each round of inversion."""
         inversion_batch_size: Count = 12
+        """Images in each step of inversion."""
         inversion_lr: Positive = 0.02
+        """The learning rate of inversion."""
 
     replay = cached_property(Replay)
 

@@ -27,7 +27,9 @@ def merge_fisher(stored: Tensor, new: Tensor, old_share: float) -> Tensor:
 class EwcLearner(Learner):
     class Options(Learner.Options):
         penalty_weight: Weight = 1000
+        """λ, the weight of the penalty."""
         fisher_limit: Positive = 1e-4
+        """Each entry of the Fisher diagonal is clipped here."""
 
     def loss(self, batch: Batch) -> Tensor:
         loss = super().loss(batch)

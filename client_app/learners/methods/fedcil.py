@@ -22,6 +22,7 @@ class FedcilLearner(Learner):
     class Options(Learner.Options, GanOptions):
         cross_entropy: Literal["all"] = "all"
         consistency_weight: Weight = 1
+        """The weight of the three consistency terms."""
 
     def build_companion(self) -> GanParts:
         return GanParts(self.settings, self.options, self.model, len(self.task.names))

@@ -39,11 +39,17 @@ class FedweitLearner(Learner):
 
     class Options(Learner.Options):
         adam_lr: Positive = 1e-3 / 3
+        """Adam's peak learning rate, in place of SGD."""
         sparsity: Weight = 1e-3
+        """λ1, and the size below which a task's weight is zeroed."""
         mask_sparsity: Weight = 0
+        """The weight of the same penalty on the masks."""
         retention: Weight = 100
+        """λ2, which holds the old tasks' layers in place."""
         decay: Weight = 1e-4
+        """The weight of the L2 penalty."""
         withheld_share: Share = 0.3
+        """The fraction of the base's channels that a site does not send."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -41,6 +41,7 @@ class GlfcLearner(Learner):
     class Options(MemoryOptions):
         buffer_size: Count = 2000
         perturbation_steps: Whole = 50
+        """Steps that alter a prototype before its gradient is sent."""
 
     training_images = with_memory
 

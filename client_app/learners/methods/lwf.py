@@ -11,7 +11,9 @@ from client_app.learners.base import Learner
 class LwfLearner(Learner):
     class Options(Learner.Options):
         distillation_weight: Weight = 3
+        """The weight of distillation."""
         temperature: Positive = 2
+        """The temperature of distillation."""
 
     def loss(self, batch: Batch) -> Tensor:
         if not self.task.old_count:

@@ -16,9 +16,13 @@ from client_app.learners.base import Learner
 class MfclLearner(Learner):
     class Options(Learner.Options, mfcl.GeneratorOptions):
         replay_batch_size: Whole = 128
+        """Replay images in each step. At 0, as many as there are real ones."""
         buffer_size: Count | None = None
+        """If set, a site replays only so many generated images, not new ones in every step."""
         head_weight: Weight = 1
+        """The weight of a cross-entropy that trains only the head."""
         distillation_weight: Weight = 0.1
+        """The weight of distillation."""
 
     def loss(self, batch: Batch) -> Tensor:
         if not self.task.old_count:

@@ -55,7 +55,9 @@ class PfeddilLearner(Learner):
 
     class Options(Learner.Options):
         match_threshold: Share = 0.5
+        """The mean gate value from which a stored model is reused. At 1, each task has its own."""
         migration_weight: Weight = 1
+        """The weight of the pull towards the stored models."""
 
     def train(self) -> Payload:
         if not self.local and self.slot < len(self.stored):

@@ -31,7 +31,9 @@ def importance(squared_norms: list[Tensor]) -> Tensor:
 class ReFedLearner(Learner):
     class Options(MemoryOptions):
         balance: Annotated[float, Field(gt=0, lt=1)] = 0.5
+        """λ. Nearer to 1, the personal model is pulled less towards the global one."""
         passes: Count = 5
+        """Steps of the personal model over which the images are scored."""
 
     training_images = with_memory
 

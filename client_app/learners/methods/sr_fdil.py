@@ -36,8 +36,11 @@ def shrunk(images: Tensor) -> Tensor:
 class SrFdilLearner(Learner):
     class Options(MemoryOptions):
         local_share: Share = 0.5
+        """γ: the weight of the likeness to the class's prototype, against the discriminator's score."""
         prefer: Literal["atypical", "typical"] = "atypical"
+        """Which images the discriminator's score favours: ``atypical``, as the survey's sign gives, or ``typical``."""
         gan_steps: Count = 50
+        """GAN steps at a site in each of its rounds."""
 
     training_images = with_memory
 

@@ -16,8 +16,10 @@ from client_app.learners.parts.replay import Replay, ReplayOptions
 class TargetLearner(Learner):
     class Options(ReplayOptions):
         distillation_weight: Weight = 25
+        """The weight of distillation."""
         one_pass: bool = False
         short_epochs: bool = False
+        """End an epoch when the buffer has been gone through, as the authors' code does."""
 
     replay = cached_property(Replay)
 

@@ -13,6 +13,7 @@ from client_app.learners.base import Learner
 class MemoryOptions(Learner.Options):
     cross_entropy: Literal["all"] = "all"
     buffer_size: Count = 300
+    """The most real images that a site keeps."""
 
 
 def with_memory(learner: Learner) -> ImageSet:

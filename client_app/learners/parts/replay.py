@@ -18,17 +18,26 @@ from client_app.site import process_cache
 
 class ReplayOptions(Learner.Options):
     temperature: Positive = 2
+    """The temperature of distillation."""
     one_pass: bool = True
+    """Real and replay images share a forward pass."""
     replay_batch_size: Whole = 0
+    """Replay images in each step. At 0, as many as there are real ones."""
     replay_views: Whole = 8
+    """Stored augmented copies of the buffer. At 0, every step augments and runs the teacher."""
     real_distillation: Weight = 0
+    """The weight of distillation on real images."""
     head_weight: Weight = 0
+    """The weight of a cross-entropy that trains only the head."""
     head_margin: float = 0
+    """How far the term of ``head_weight`` lowers the new classes' logits."""
 
 
 class BalanceOptions(ReplayOptions):
     alpha_current: Positive = 0.2
+    """α_cur of CAN's Eq. 13, which scales cross-entropy."""
     alpha_base: Weight = 0.4
+    """α_base of CAN's Eq. 14, which scales distillation."""
 
     def balance(self, new: Tensor, previous: Tensor, old: int, count: int) -> Tensor:
         weights = loss_weights(old, count, alpha_current=self.alpha_current, alpha_base=self.alpha_base)
