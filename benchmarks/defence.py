@@ -1,4 +1,4 @@
-"""The figures of docs/robustness.md. It skips finished runs and resumes broken ones.
+"""The figures of docs/results.md. It skips finished runs and resumes broken ones.
 
 python -m benchmarks.defence CIFAR100.npz OFFICE_CALTECH_10 [--only PATTERN ...] [--out runs/defence]
 

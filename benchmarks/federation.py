@@ -1,4 +1,4 @@
-"""A real SuperLink and SuperNodes, started by the commands in README.md and docs/flower.md."""
+"""A real SuperLink and SuperNodes, started by the commands in README.md and docs/guide/deployment.md."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from typing import Any, Self
 import psutil
 
 ROOT = Path(__file__).parent.parent
-PAGES = (ROOT / "README.md").read_text() + (ROOT / "docs" / "flower.md").read_text()
+PAGES = (ROOT / "README.md").read_text() + (ROOT / "docs/guide/deployment.md").read_text()
 BLOCKS = dict(re.findall(r"<!-- block: (\S+) -->\n```sh\n(.*?)```", PAGES, re.DOTALL))
 COMMANDS = {line.split()[1]: shlex.join(shlex.split(line, comments=True)) for line in BLOCKS["deployment"].splitlines()}
 COMMANDS |= {"resume": COMMANDS["extend"].replace("extend", "resume"), "flwr": BLOCKS["flwr"].strip()}

@@ -1,4 +1,4 @@
-"""How honest the probabilities are, and how well novelty tells unknown classes. See docs/calibration.md.
+"""How honest the probabilities are, and how well novelty tells unknown classes. See docs/results.md.
 
 python -m benchmarks.judging CIFAR100.npz [--office OFFICE_CALTECH_10] [--only mini unknown] [--out DIR]
 """

@@ -1,4 +1,4 @@
-"""What CAN's experts and budgets are worth on ``cifar100-mini``, on validation images. See docs/navigation.md.
+"""What CAN's experts and budgets are worth on ``cifar100-mini``, on validation images. See docs/results.md.
 
 python -m benchmarks.navigation CIFAR100.npz [--only can neither ...] [--skews 0.1 0.05] [--seeds 0 1 2] [--out DIR]
 """

@@ -1,4 +1,4 @@
-"""What noise costs in accuracy, and masks in time. See docs/privacy.md.
+"""What noise costs in accuracy, and masks in time. See docs/results.md.
 
 python -m benchmarks.privacy CIFAR100.npz [--only noise masks] [--out DIR]
 

@@ -1,4 +1,4 @@
-"""Time the usual way, the product and the limit on the same work. See docs/performance.md.
+"""Time the usual way, the product and the limit on the same work. See docs/results.md.
 
 python -m benchmarks.speed [--device cuda] [--data CIFAR100.npz] [--only local synthesis ...]
 """

@@ -1,4 +1,4 @@
-"""Typed settings. docs/settings.md describes every key."""
+"""Typed settings. docs/reference/settings.md describes every key."""
 
 import re
 import reprlib

@@ -1,6 +1,6 @@
 """Honest probabilities and the threshold for "unknown", from sums over images that the head was not fitted on.
 
-docs/calibration.md describes both.
+docs/guide/evaluating.md describes both.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""How well a model answers: accuracy, recall, precision, confusions and calibration. docs/evaluating.md has the keys.
+"""How well a model answers: accuracy, recall, precision, confusions and calibration. See docs/guide/evaluating.md.
 
 There are two ways to the same summary. ``summary`` takes one prediction for each image, and costs no more than they do.
 ``summary_of_sums`` takes tensors of fixed shapes, which sites can add up, and of which one is classes × classes.

@@ -35,7 +35,7 @@ def evenly(length: int, most: int) -> Tensor:
 
 
 def moment_type(name: str, width: int) -> torch.dtype:
-    """Wide second moments are float32. docs/gaussian-head.md says why nothing narrower will do."""
+    """Wide second moments are float32. docs/methods/gaussian-head.md says why nothing narrower will do."""
     return torch.float32 if name in ("second", "old_second", "cross") and width > WIDEST_IN_FLOAT64 else torch.float64
 
 

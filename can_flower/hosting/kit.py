@@ -1,4 +1,4 @@
-"""A kit: the folder with all that one party needs. docs/deployment.md lists its files."""
+"""A kit: the folder with all that one party needs. docs/guide/deployment.md lists its files."""
 
 import ipaddress
 import re

@@ -1,4 +1,4 @@
-"""Layers of patch filters, which are fitted from sums and never trained. docs/patches.md describes them."""
+"""Layers of patch filters, which are fitted from sums and never trained. See docs/methods/gaussian-head.md."""
 
 import math
 from functools import partial

@@ -45,7 +45,7 @@ class BatchNormPrior:
 class ObservedBatchNorm(torch.autograd.Function):
     """A frozen BatchNorm's ``maps * scale + shift``, and each channel's mean and biased variance before it, stacked.
 
-    Both gradients reach the maps in two passes. docs/performance.md has the gain over ``var_mean``.
+    Both gradients reach the maps in two passes. docs/results.md has the gain over ``var_mean``.
     """
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""A sweep file, read into the runs that it asks for. docs/sweeps.md describes it."""
+"""A sweep file, read into the runs that it asks for. docs/reference/commands.md describes it."""
 
 import hashlib
 import math

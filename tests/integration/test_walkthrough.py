@@ -1,4 +1,4 @@
-"""The commands of docs/walkthrough.md, as they are printed."""
+"""The commands of docs/guide/quickstart.md, as they are printed."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def test_the_page_leads_to_a_judged_mended_and_exported_model(tmp_path, monkeypa
         for name in names:
             count = 30 if folder.endswith("train") else 10
             support.write_class(tmp_path / folder / name, support.pictures(COLOUR[name], count, seed))
-    blocks = re.findall(r"```sh\n(.*?)```", (support.ROOT / "docs/walkthrough.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (support.ROOT / "docs/guide/quickstart.md").read_text(), re.DOTALL)
     printed = {}
 
     for program, *arguments in map(shlex.split, "".join(blocks).replace("\\\n", "").splitlines()):

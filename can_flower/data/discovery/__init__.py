@@ -1,4 +1,4 @@
-"""Which files in a folder are which class's training or test images. docs/images.md shows the layouts."""
+"""Which files in a folder are which class's training or test images. docs/guide/data.md shows the layouts."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -178,10 +178,10 @@ def test_every_setting_is_documented():
         return {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
 
     keys = leaves(Settings).union(*(leaves(method.options, "method.") for method in METHODS.values()))
-    documented = set(re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE))
-    documented |= set(re.findall(r"^\| `(method\.[\w.]+)`", (ROOT / "docs/methods.md").read_text(), re.MULTILINE))
+    _, tables = (ROOT / "docs/reference/settings.md").read_text().split("## Keys")
+    documented = set(re.findall(r"^\| `([\w.]+)`", tables, re.MULTILINE))
 
-    assert documented - {"base", "by_method"} == keys - {"method"}
+    assert documented == keys - {"method", "method.name"}
 
 
 def test_a_path_that_is_not_text_is_refused(tmp_path):
