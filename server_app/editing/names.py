@@ -16,10 +16,11 @@ from server_app.runs.directory import RunDirectory
 from server_app.runs.state import Manifest, Stage
 
 Names = Mapping[str, str]
-"""From a name to a new one. Those that are not in it stay."""
+"""From a name to a new one. A name that is not a key stays."""
 
 
 def find_class(run: RunDirectory, typed: str) -> str:
+    """Return the model's class of this name, or refuse the name with a hint."""
     name, aliases = normal_name(typed), run.manifest.aliases
     if name in run.classes:
         return name
@@ -28,12 +29,12 @@ def find_class(run: RunDirectory, typed: str) -> str:
 
 
 def alike(name: str, others: Sequence[str]) -> str | None:
-    """The first of the others that differs from this name at most in case or edge spaces."""
+    """Return the first of the others that differs from this name at most in case or edge spaces."""
     return next((other for other in others if other.strip().casefold() == name.strip().casefold()), None)
 
 
 def retire(run: RunDirectory, names: Sequence[str], cause: str) -> dict[str, str]:
-    """The names under which these classes' labels go on."""
+    """Mark these classes as retired, and return the placeholder name that each one's label gets."""
     taken, retired = {*registry(run.manifest.tasks), *run.manifest.aliases}, {}
     for name in names:
         choices = (f"{name} ({cause}{f', {number}' if number > 1 else ''})" for number in count(1))
@@ -55,24 +56,27 @@ def name_labels(run: RunDirectory, names: Names, merged: Names | None = None) ->
             tasks = stage.settings.tasks.model_copy(update={"classes": list(map(named, listed))})
             stage.settings = stage.settings.model_copy(update={"tasks": tasks})
     if experts := run.checkpoint.values.get("records", {}).get("experts"):
-        experts[:] = [_keyed(each, names) if isinstance(each, dict) else each for each in experts]
+        experts[:] = [_with_renamed_keys(each, names) if isinstance(each, dict) else each for each in experts]
     if evaluation := run.checkpoint.evaluation:
-        evaluation["classes"] = _keyed(evaluation["classes"], names)
-        confusion = {true: _keyed(row, names) for true, row in evaluation["confusion"].items()}
-        evaluation["confusion"] = _keyed(confusion, names)
+        evaluation["classes"] = _with_renamed_keys(evaluation["classes"], names)
+        confusion = {true: _with_renamed_keys(row, names) for true, row in evaluation["confusion"].items()}
+        evaluation["confusion"] = _with_renamed_keys(confusion, names)
 
 
 def redirect_folders(manifest: Manifest, names: Names) -> None:
-    """From now on, images under these names belong to the new ones. A class's present name is never an alias."""
+    """Make images under the old names count for the new ones. A class's present name is never an alias."""
     aliases = {old: names.get(now, now) for old, now in manifest.aliases.items()} | dict(names)
     manifest.aliases = {old: now for old, now in aliases.items() if old not in names.values()}
     latest: dict[Any, dict[str, int]] = {}
     for stage in manifest.stages:
-        stage.fingerprints = _summed(stage, latest.setdefault(stage.place, {}), names)
+        stage.fingerprints = _renamed_fingerprints(stage, latest.setdefault(stage.place, {}), names)
 
 
-def _summed(stage: Stage, latest: dict[str, int], names: Names) -> dict[str, int]:
-    """A class of several folders has the sum of their checksums. ``latest`` gathers those of the stages so far."""
+def _renamed_fingerprints(stage: Stage, latest: dict[str, int], names: Names) -> dict[str, int]:
+    """Return the stage's fingerprints under the new names. A class of several folders has the sum of their checksums.
+
+    ``latest`` gathers the fingerprints of the stages so far.
+    """
     data = stage.settings.data
 
     def renamed(key: str) -> str:
@@ -87,7 +91,7 @@ def _summed(stage: Stage, latest: dict[str, int], names: Names) -> dict[str, int
     return sums
 
 
-def _keyed(table: Mapping[str, Any], names: Names) -> dict[str, Any]:
+def _with_renamed_keys(table: Mapping[str, Any], names: Names) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in table.items()}
 
 

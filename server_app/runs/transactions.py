@@ -23,21 +23,23 @@ UNDO, STAGED, CHANGE = "undo", ".staged", ".change"
 
 
 def files_of(root: Path, parts: Sequence[str] = PARTS) -> list[str]:
-    """Relative to ``root``, and without hidden files, such as those that a kill left half-written."""
+    """List the files of these parts, relative to ``root``. Hidden ones, which a kill may leave, are left out."""
     paths = (path for part in parts for path in (root / part, *sorted((root / part).rglob("*"))))
     return [path.relative_to(root).as_posix() for path in paths if path.is_file() and not path.name.startswith(".")]
 
 
 def current(path: Path) -> Path:
-    """The folder that holds the whole run just now."""
+    """Return the folder that holds the whole run just now: ``.change`` if that counts, or else the run's own."""
+    if not (path / CHANGE).is_dir():
+        return path
     new, placed = path / CHANGE / MODEL_FILE, path / MODEL_FILE
-    made = new.parent.is_dir() and (not new.exists() or (placed.exists() and placed.read_bytes() == new.read_bytes()))
-    return path / CHANGE if made else path
+    counts = not new.exists() or (placed.exists() and placed.read_bytes() == new.read_bytes())
+    return path / CHANGE if counts else path
 
 
 @contextmanager
 def changing(path: Path, *, start: Path | None = None, undoable: bool = False) -> Iterator[Path]:
-    """Give a copy of the run, or of ``start``, which takes the run's place when the block ends.
+    """Yield a copy of the run, or of ``start``, which takes the run's place when the block ends.
 
     The caller holds the lock. It may replace and delete the copy's files, and must never write into one.
     """
@@ -71,7 +73,7 @@ def settle(path: Path) -> None:
 
 
 def _clear(path: Path) -> None:
-    """``.change`` goes by one rename, since a part of it would pass for the run."""
+    """Remove what a change has left. ``.change`` goes by one rename, since a part of it would pass for the run."""
     if (path / CHANGE).exists():
         partial_of(path / MODEL_FILE).unlink(missing_ok=True)
         (path / CHANGE).rename(path / STAGED)
@@ -94,7 +96,7 @@ def _mirror(source: Path, target: Path, parts: Sequence[str] = PARTS) -> None:
 
 
 def _place(file: Path, target: Path) -> None:
-    """By a hard link, which takes no space. The log is copied, since it alone is written in place."""
+    """Put the file at ``target`` by a hard link. The log is copied, since it alone is written in place."""
     if target.exists() and target.samefile(file) and not target.is_symlink():
         return
     target.parent.mkdir(parents=True, exist_ok=True)

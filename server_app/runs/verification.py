@@ -18,22 +18,22 @@ from server_app.runs.transactions import CHECKPOINT, LOG, MANIFEST, REPORT, RESU
 
 
 def verify(path: Path) -> None:
-    """Where it may, it takes the lock, and so tidies up after a change that was cut short."""
+    """Raise ``InputError`` with every fault of the run. If it is writable, first finish a change that was cut short."""
     require_run(path)
     with held(path) if os.access(path / LOCK_FILE, os.W_OK) else nullcontext():
         root = current(path)
-        audits = [Audit(folder) for folder in (root, root / UNDO) if folder.is_dir()]
-    if unchecked := [str(file.relative_to(root)) for audit in audits for file in audit.unchecked]:
+        inspections = [Inspection(folder) for folder in (root, root / UNDO) if folder.is_dir()]
+    if unchecked := [str(file.relative_to(root)) for each in inspections for file in each.unchecked]:
         cause = "which an earlier release or an unfinished run wrote"
         say(f"Only the form could be checked of these files without a checksum, {cause}: {', '.join(unchecked)}.")
-    if audits[0].sites_keep_state:
+    if inspections[0].sites_keep_state:
         say("The state that deployed sites keep is not here, and was not checked.")
-    if faults := [fault for audit in audits for fault in audit.faults]:
+    if faults := [fault for each in inspections for fault in each.faults]:
         raise InputError("\n".join([f"The run in {path} is not whole.", *faults]))
-    say(f"No damage found in {sum(len(audit.files) for audit in audits)} files.")
+    say(f"No damage found in {sum(len(each.files) for each in inspections)} files.")
 
 
-class Audit:
+class Inspection:
     """What is wrong with one run, or with the one that ``undo`` would bring back."""
 
     def __init__(self, root: Path) -> None:
@@ -55,6 +55,7 @@ class Audit:
             self._check(name)
 
     def _needed(self, run: RunDirectory) -> Iterator[str]:
+        """Yield the files that the checkpoint says the run has."""
         checkpoint = run.checkpoint
         yield from self.recorded
         for digest in filter(None, (checkpoint.model, *checkpoint.bundles.values())):
@@ -88,14 +89,16 @@ class Audit:
             self.faults.append(f"{path} is damaged.{advice}")
 
     def _is_intact(self, name: str) -> bool | None:
-        """``None`` for a file of the right form that has no checksum."""
+        """Return whether the file fits its checksum, or ``None`` if it has the right form and no checksum."""
         path = self.root / name
         if name in self.recorded:
             return file_digest(path) == self.recorded[name]
         if path.parent.name in ("objects", "states"):
             return file_digest(path) == path.stem
         if path.name == MODEL_FILE:
-            return "checksum" in read_model(path)[0] or self._matches_its_copy(name)
+            if "checksum" in read_model(path)[0]:
+                return True
+            self._require_same_as_copy(name)
         if name in (MANIFEST, CHECKPOINT):
             read_document(path, Manifest if name == MANIFEST else Checkpoint)
             return "checksum" in json.loads(path.read_bytes()) or None
@@ -109,18 +112,17 @@ class Audit:
             json.loads(path.read_bytes())
         return None
 
-    def _matches_its_copy(self, name: str) -> bool | None:
-        """A finished run has its model twice."""
+    def _require_same_as_copy(self, name: str) -> None:
+        """Refuse a finished run's model, which has no checksum, if it differs from that of the last task."""
         if not (self.run and self.run.finished and name == MODEL_FILE):
-            return None
+            return
         model, copy = self.root / name, self.root / model_after(self.run.checkpoint.task - 1)
         if copy.exists() and file_digest(copy) != file_digest(model):
             raise InputError(f"{model} or {copy} is damaged: they should be the same.")
-        return None
 
 
 def _is_log_intact(path: Path, run: RunDirectory) -> bool | None:
-    """An unfinished run's log may have a line that no checkpoint covers."""
+    """Check the log as far as the checkpoint covers it. Only an unfinished run's may be longer."""
     size, counted = path.stat().st_size, run.checkpoint.log_bytes
     if size < counted or (run.finished and size > counted):
         return False

@@ -21,7 +21,7 @@ from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, locked, opened, require_unused
 from server_app.runs.results import show_results, write_results
 from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes, require_text
-from server_app.training import shortage
+from server_app.training.memory import lowered_batch_sizes, shortage_advice
 from server_app.training.runner import Runner
 
 Runtime = Callable[[Runner], AbstractContextManager[Grid]]
@@ -63,7 +63,7 @@ def resume(path: Path, overrides: Layer, runtime: Runtime) -> dict[str, Any]:
     with opened(path) as directory:
         stage = directory.manifest.stages[-1]
         settings = build([as_layer(stage.settings), overrides])
-        lowered = [] if directory.finished else shortage.lowered(stage.settings, settings)
+        lowered = [] if directory.finished else lowered_batch_sizes(stage.settings, settings)
         if changed := [key for key in _changes(stage.settings, settings) if key not in (*OPERATIONAL, *lowered)]:
             allowed = f"It can lower an unfinished run's batch sizes, and change: {', '.join(OPERATIONAL)}"
             raise InputError(f"resume cannot change {changed[0]}. {allowed}.")
@@ -142,9 +142,10 @@ def _train(directory: RunDirectory, settings: Settings, runtime: Runtime) -> dic
 def _with_way_out(error: BaseException, directory: RunDirectory) -> Exception | None:
     """Return the error with the commands that resume or undo the stage, if either can help."""
     way_back = f"\nTo take the extension back: {directory.command('undo')}" if directory.undoable else ""
-    advice = f"\n{shortage.advice(directory.manifest.settings, error)}" if shortage.is_shortage(error) else ""
-    if advice or isinstance(error, FederationError | OSError):
-        return ResumableError(f"{error}{advice}", directory.command("resume"), way_back)
+    if advice := shortage_advice(directory.manifest.settings, error):
+        return ResumableError(f"{error}\n{advice}", directory.command("resume"), way_back)
+    if isinstance(error, FederationError | OSError):
+        return ResumableError(str(error), directory.command("resume"), way_back)
     if isinstance(error, InputError) and way_back:
         return type(error)(f"{error}{way_back}")
     return None

@@ -24,7 +24,7 @@ MOST_NAMED = 20
 
 
 def judge_folder(predictor: Predictor, path: Path, aliases: Mapping[str, str], *, domains: bool) -> dict[str, Any]:
-    """The judgement's summary, with the classes that the model lacks and the files that were skipped."""
+    """Return the model's figures on these images, with the classes that it lacks and the files that were skipped."""
     if not path.exists():
         raise InputError(f"There is no {path}.")
     preprocessing = {"image_size": predictor.image_size, "bits": predictor.bits}
@@ -32,7 +32,7 @@ def judge_folder(predictor: Predictor, path: Path, aliases: Mapping[str, str], *
     labels = {name: label for label, name in enumerate(predictor.classes)}
     with tempfile.TemporaryDirectory(prefix="can-flower-") as cache:
         images = sources.labelled(data, Path(cache))
-        images = images.renamed(_as_the_model_has_them(images.names, predictor.classes, aliases))
+        images = images.renamed(_names_in_model(images.names, predictor.classes, aliases))
         for warning in (*images.warnings, *(f"skipped {note}" for note in images.notes)):
             warn(warning)
         unknown = {name: count for name, count in images.counts().items() if name not in labels}
@@ -46,7 +46,7 @@ def judge_folder(predictor: Predictor, path: Path, aliases: Mapping[str, str], *
 
 
 def describe_unknown(unknown: Mapping[str, int], classes: Sequence[str]) -> str:
-    """The first few, each with its images and with any class that is spelt much like it."""
+    """List the first few unknown classes, each with its image count and any known class that is spelt alike."""
     folded, parts = {name.casefold(): name for name in classes}, []
     for name, count in islice(unknown.items(), MOST_NAMED):
         near = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.75)
@@ -55,8 +55,8 @@ def describe_unknown(unknown: Mapping[str, int], classes: Sequence[str]) -> str:
     return ", ".join(parts) + (f" and {len(unknown) - MOST_NAMED:,} more" if len(unknown) > MOST_NAMED else "")
 
 
-def _as_the_model_has_them(names: Sequence[str], classes: Sequence[str], aliases: Mapping[str, str]) -> dict[str, str]:
-    """Either side may have the older name: the model of an earlier task can date from before a renaming."""
+def _names_in_model(names: Sequence[str], classes: Sequence[str], aliases: Mapping[str, str]) -> dict[str, str]:
+    """Map the folders' names to the model's. Either may be the older, since a model can date from before a renaming."""
     own = {aliases.get(name, name): name for name in classes} | {name: name for name in classes}
     return {name: own.get(name, own.get(aliases.get(name, name), name)) for name in names}
 

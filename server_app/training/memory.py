@@ -1,8 +1,9 @@
-"""What a run needs of memory: to refuse at once one that the machine cannot hold, and to share out a GPU.
+"""What a run needs of memory: to refuse one that the machine cannot hold, to share out a GPU, and to advise on a lack.
 
 A refusal rests on lower bounds, so a run that would fit is never refused, and one that passes may still not fit.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -19,17 +20,23 @@ from can_flower.messages.envelope import Description
 from can_flower.models.backbones import FROM_SCRATCH, Backbone
 from can_flower.models.classifier import Classifier
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
-from can_flower.training.compute import Compute
+from can_flower.training.compute import OUT_OF_MEMORY, Compute
 from server_app.methods import find_method
+from server_app.settings.reading import as_layer
 
 PROBED_SIDE = 32
 CONTEXT_BYTES, INFERENCE_BYTES = 2**30, 2**31
 """Allowances for what CUDA and its libraries take in each process, and for a batch of inference."""
+BATCH_SIZES = ("training.batch_size", "method.replay_batch_size", "method.synthesis.batch_size")
+"""``resume`` may lower them. They change what is learnt, but otherwise the run might have to start again."""
 
 
 def require_memory(settings: Settings, model: Classifier, *, images: int = 0, tasks: int = 1) -> None:
-    """``images`` is the most that one site on this machine trains on in a task, which caps its batches."""
-    limit, learns = memory_limit(), _learns(settings, model)
+    """Refuse a run whose head or training batch cannot fit in memory.
+
+    ``images`` is the most that one site on this machine trains on in a task, which caps its batches.
+    """
+    limit, learns = memory_limit(), _backbone_learns(settings, model)
     with torch.random.fork_rng(devices=[]):
         width = head_width(settings, model) if settings.method.get("head") == "gaussian" else 0
         batch = min(images, settings.training.batch_size)
@@ -48,14 +55,14 @@ def require_memory(settings: Settings, model: Classifier, *, images: int = 0, ta
 
 
 def most_images(sites: Iterable[Description], tasks: Sequence[Sequence[Cell]]) -> int:
-    """The most images that one of the sites has for one of the tasks."""
+    """Return the most images that one of the sites has for one of the tasks."""
     held = [site.domains or {"": site.counts} for site in sites]
     totals = (sum(site.get(domain, {}).get(name, 0) for domain, name in cells) for site in held for cells in tasks)
     return max(totals, default=0)
 
 
 def head_width(settings: Settings, model: Classifier) -> int:
-    """Without building the random projection, which may itself be too large."""
+    """Return how many features the Gaussian head has, without building a projection that may itself be too large."""
     options = DescriptorOptions.pick(settings.method)
     backbone, size = cast(Backbone, model.backbone), settings.data.image_size
     own = Descriptor(backbone, DescriptorOptions(descriptor=options.descriptor), size).width
@@ -64,8 +71,9 @@ def head_width(settings: Settings, model: Classifier) -> int:
 
 
 def head_bytes(width: int, *, drift: bool) -> int:
-    """The server holds the second moment, the scatter and its stored copy, and solves in a square of two triangles.
+    """Return the least that the server needs to solve a Gaussian head.
 
+    It holds the second moment, the scatter and its stored copy, and solves in a square of two triangles.
     To follow a backbone that learns through several tasks, it holds six squares in float64 and four triangles.
     """
     triangle = triangle_size(width) * gaussian.moment_type("second", width).itemsize
@@ -73,7 +81,7 @@ def head_bytes(width: int, *, drift: bool) -> int:
 
 
 def training_bytes(settings: Settings) -> int:
-    """What one image leaves in main memory for the backward pass of one of our networks, scaled from a small one."""
+    """Return the main memory that a built-in network keeps of one image for the backward pass, from a small probe."""
     compute = Compute.choose(settings.training)
     if settings.model.name not in FROM_SCRATCH or compute.device.type != "cpu" or settings.training.compile:
         return 0
@@ -84,13 +92,13 @@ def training_bytes(settings: Settings) -> int:
 
 
 def site_gpu_bytes(settings: Settings, model: Classifier) -> int:
-    """A generous guess at what a site's process takes of a GPU.
+    """Return a generous guess at what a site's process takes of a GPU.
 
     It has six copies of the weights (gradients, momenta, a teacher and flat buffers among them), its images, and in
     float32 the maps of three batches: a real one, a replayed one, and as much again for the backward pass.
     """
     side, mode, maps = settings.data.image_size, model.training, 0
-    if _learns(settings, model):
+    if _backbone_learns(settings, model):
         image = torch.zeros(1, 3, side, side, device=model.head.weight.device)
         maps = sum(each.nbytes for each in _kept_for_backward(model.eval().backbone, image))
         model.train(mode)
@@ -99,7 +107,23 @@ def site_gpu_bytes(settings: Settings, model: Classifier) -> int:
     return CONTEXT_BYTES + 6 * weights + settings.data.resident_megabytes * 2**20 + working
 
 
-def _learns(settings: Settings, model: Classifier) -> bool:
+def shortage_advice(settings: Settings, error: BaseException) -> str | None:
+    """Say which settings to lower, if the error is a lack of memory."""
+    if isinstance(error, InputError) or not OUT_OF_MEMORY.search(repr(error)):
+        return None
+    values = as_layer(settings)
+    keys = (*BATCH_SIZES, "data.resident_megabytes") if re.search("CUDA|CUBLAS|CUDNN", str(error)) else BATCH_SIZES
+    listed = " or ".join(f"{key} (now {values[key]})" for key in keys if values.get(key))
+    return f"There is too little memory. Give resume a lower {listed}. With --runtime in-process, sites take turns."
+
+
+def lowered_batch_sizes(before: Settings, after: Settings) -> list[str]:
+    """Return the keys of the batch sizes that are lower now. A replay batch of 0 means the real batch's size."""
+    old, new = as_layer(before), as_layer(after)
+    return [key for key in BATCH_SIZES if key in old and 0 < new.get(key, 0) < old[key]]
+
+
+def _backbone_learns(settings: Settings, model: Classifier) -> bool:
     has_rounds = find_method(settings.method["name"]).strategy_class.rounds != 0
     return has_rounds and any(each.requires_grad for each in model.backbone.parameters())
 

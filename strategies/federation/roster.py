@@ -18,8 +18,9 @@ from strategies.federation.site_kinds import Deployed, SiteKind, simulated_sites
 FIRST_RETRY_SECONDS = 20
 
 
-def quorum_size(share: float, sites: int) -> int:
-    return max(1, math.ceil(round(share * sites, 9)))
+def quorum_size(fraction: float, sites: int) -> int:
+    """Return how many of so many sites make up this fraction, rounded up and at least one."""
+    return max(1, math.ceil(round(fraction * sites, 9)))
 
 
 @dataclass
@@ -32,7 +33,7 @@ class UnknownNode:
 
 
 class Roster:
-    """Sites go by name. One that fails is absent until its node describes itself again.
+    """Keeps track of the sites, by name. One that fails is absent until its node describes itself again.
 
     Nobody waits for that description unless the quorum needs it, so a site that hangs
     costs one deadline, and not one in every round. ``remembered`` has each task's holders before a resume.
@@ -47,7 +48,8 @@ class Roster:
         """It stays so unless the first node to answer is a simulated one."""
         self._unknown: dict[int, UnknownNode] = {}
         self._probes: dict[str, int] = {}
-        self._source: Description | None = None
+        self._simulated_node: Description | None = None
+        """What a simulated node says before it plays any site."""
         self._connected = False
 
     @property
@@ -59,16 +61,18 @@ class Roster:
         return self.kind.partitions
 
     def holders_of(self, task: int, cells: list[Cell]) -> list[str]:
-        """The sites known to have images of a task, whether or not they are present."""
+        """Return the sites known to have images of a task, whether or not they are present."""
         described = {name for name, each in self.descriptions.items() if not each.cells.isdisjoint(cells)}
         return sorted(described | (set(self._remembered.get(task, ())) - self.descriptions.keys()))
 
     @property
     def holders(self) -> list[str]:
+        """The sites that have images of the current task."""
         return self.holders_of(self.task.index, self.task.cells[-1])
 
     @property
     def present(self) -> list[str]:
+        """The holders that can be reached just now."""
         return [name for name in self.holders if name in self.nodes]
 
     @property
@@ -83,21 +87,16 @@ class Roster:
     def connect(self) -> None:
         """Wait for the sites. Meanwhile a run stops for a fault that it would later only warn of."""
         federation, started = self.federation, time.monotonic()
-        while True:
-            self.refresh()
-            waited, answered = time.monotonic() - started, not self._probes
-            complete = self.simulated or len(self.nodes) >= federation.sites
-            if complete and (answered or waited > federation.wait):
-                break
-            if waited > federation.wait and (answered or waited > federation.deadline):
-                break
+        self.refresh()
+        while not self._has_waited_enough(time.monotonic() - started):
             self.delivery.pause()
+            self.refresh()
         self._connected = True
-        if self._source:
+        if self._simulated_node:
             nodes = sorted(self.delivery.grid.get_node_ids())
             for place, name in enumerate(self.kind.names):
-                self.nodes[name], self.descriptions[name] = nodes[place % len(nodes)], self._source
-            for note in self._source.notes:
+                self.nodes[name], self.descriptions[name] = nodes[place % len(nodes)], self._simulated_node
+            for note in self._simulated_node.notes:
                 warn(note)
         elif len(self.nodes) < federation.sites:
             came = f"{len(self.nodes)} of {federation.sites} sites (federation.sites) came: {sorted(self.nodes)}."
@@ -112,7 +111,7 @@ class Roster:
         for identifier, reply in self.delivery.pull(self._probes).items():
             node = self._probes.pop(identifier)
             if node in self._unknown:
-                self._hear(node, reply)
+                self._read_description(node, reply)
 
     def wait_for_quorum(self) -> None:
         """Give absent sites up to ``federation.wait`` seconds."""
@@ -129,6 +128,7 @@ class Roster:
             raise FederationError(f"The quorum is {self.quorum} sites, and these did not come back: {absent}.")
 
     def lose(self, name: str) -> None:
+        """Count a deployed site as absent. A simulated site cannot go away."""
         if not self.simulated:
             self.nodes.pop(name, None)
 
@@ -138,15 +138,23 @@ class Roster:
         self.descriptions = {}
 
     def announce(self, name: str, description: Description, news: str) -> None:
+        """Tell the user the news of a site, what it holds, and its warnings."""
         images, classes = sum(description.counts.values()), len(description.counts)
-        holding = (
-            "" if self.delivery.envelope.settings.privacy.epsilon else f" with {images:,} images of {classes} classes"
-        )
+        has_true_counts = not self.delivery.envelope.settings.privacy.epsilon
+        holding = f" with {images:,} images of {classes} classes" if has_true_counts else ""
         say(f"{name} {news}{holding}, on {description.device}.")
         for note in description.notes:
             warn(f"{name} {note}")
 
+    def _has_waited_enough(self, seconds: float) -> bool:
+        """Return whether a run may start. A node that is still describing itself gets more time."""
+        all_answered = not self._probes
+        if self.simulated or len(self.nodes) >= self.federation.sites:
+            return all_answered or seconds > self.federation.wait
+        return seconds > self.federation.wait and (all_answered or seconds > self.federation.deadline)
+
     def _probe(self, online: set[int]) -> None:
+        """Lose the sites that are offline, and ask each unknown node, ever less often, to describe itself."""
         for name in [name for name, node in self.nodes.items() if node not in online]:
             warn(f"{name} has gone offline.")
             self.lose(name)
@@ -160,7 +168,7 @@ class Roster:
         probes = self.delivery.push([self.delivery.message(node, "query.describe", Payload()) for node in due])
         self._probes |= {identifier: node for identifier, node in zip(probes, due, strict=True) if identifier}
 
-    def _hear(self, node: int, reply: Message) -> None:
+    def _read_description(self, node: int, reply: Message) -> None:
         try:
             self._admit(node, open_reply(reply)[0])
         except (InputError, FederationError) as error:
@@ -179,7 +187,7 @@ class Roster:
         if (name := description.name) is None:
             if self.descriptions:
                 raise InputError(f"Node {node} needs name, data and state in its --node-config.")
-            self._source = description
+            self._simulated_node = description
             self.kind = simulated_sites(self.delivery.envelope.settings)
             return
         if self.federation.secure_sums and not description.public_key:

@@ -14,7 +14,7 @@ from can_flower.errors import InputError
 from can_flower.storage.model_file import model_bytes, read_model
 from server_app.runs.directory import RunDirectory
 from server_app.runs.state import Checkpoint, read_document
-from server_app.runs.verification import Audit
+from server_app.runs.verification import Inspection
 from server_app.settings.reading import load_settings
 from tests import support
 from tests.integration.editing.common import content, flip
@@ -101,7 +101,7 @@ def test_a_damaged_log_is_named_and_a_run_goes_on_without_it(full, tmp_path, com
     extension = ("tasks.classes=[[pink]]", "report.html=false", "--runtime", "in-process")
     assert "rounds.jsonl is missing" in command("extend", run, *extension)
     assert [line["task"] for line in support.rounds(run)] == [3]
-    assert Audit(run).faults == []
+    assert Inspection(run).faults == []
 
 
 def test_without_its_checkpoint_a_run_is_left_alone(run, command):
