@@ -51,7 +51,7 @@ def accuracy_chart(results: Mapping[str, Any]) -> str:
 
 
 def reliability_chart(bins: Sequence[Mapping[str, Any]]) -> str:
-    """Each bin's accuracy against its confidence, as a dot whose area grows with its images."""
+    """Plot each bin's accuracy against its confidence, as a dot whose area grows with its images."""
     axes, filled = _axes("Sure (%)", "Right (%)"), [each for each in bins if each["images"]]
     sure, right, images = (np.array([each[key] for each in filled]) for key in ("confidence", "accuracy", "images"))
     axes.plot([0, 100], [0, 100], "--", color="grey", linewidth=1)
@@ -61,13 +61,13 @@ def reliability_chart(bins: Sequence[Mapping[str, Any]]) -> str:
 
 
 def style_of(index: int) -> tuple[str, str, str]:
-    """A curve's colour, its marker, and the character that looks like that marker."""
+    """Return a curve's colour, its marker, and the character that looks like that marker."""
     marker, sign = list(MARKERS.items())[index // 10 % len(MARKERS)]
     return to_hex(f"C{index % 10}"), marker, sign
 
 
 def comparison_chart(name: str, groups: Sequence[Sequence[Figures]]) -> str:
-    """For each group of runs the mean curve over the tasks, in a band of one deviation."""
+    """Plot each group of runs' mean curve over the tasks, in a band of one deviation."""
     axes = _axes("After task", name)
     for index, curves in enumerate(groups):
         points = [mean_and_std(figures) for figures in zip_longest(*curves)]
@@ -89,7 +89,7 @@ def loss_chart(rounds: list[dict[str, Any]]) -> str:
 
 
 def image_strip(pixels: np.ndarray) -> str:
-    """Images × size × size × 3, side by side."""
+    """Put images (count × size × size × 3) side by side in one PNG."""
     output = io.BytesIO()
     Image.fromarray(np.hstack(list(pixels))).save(output, "PNG")
     return _uri("png", output.getvalue())

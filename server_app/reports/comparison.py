@@ -6,7 +6,7 @@ from typing import Any
 
 from can_flower.evaluation.metrics import mean_and_std
 from can_flower.storage.files import write_atomically
-from server_app.reports import charts
+from server_app.reports import charts, templates
 from server_app.reports.report import render
 from server_app.runs.results import figures_of
 
@@ -15,29 +15,16 @@ Runs = Mapping[str, list[dict[str, Any]]]
 
 CURVES = {"overall_accuracy": "Accuracy on all so far (%)", "first_task_accuracy": "Accuracy on the first task (%)"}
 COLUMNS = ("final_accuracy", "average_accuracy", "forgetting", "seconds", "megabytes")
-TEMPLATE = """\
-{% for heading, pictures, rows in sections %}
-{% if heading %}<h2>{{ heading }}</h2>{% endif %}
-{% for name, picture in pictures.items() %}<img alt="{{ name }}" src="{{ picture }}">{% endfor %}
-<div class="wide"><table>
-  <tr><th>Run<th>Final accuracy<th>Average accuracy<th>Forgetting<th>Seconds<th>Traffic, MB<th>Runs
-  {% for label, (colour, _, sign), cells in rows %}
-  <tr><th><span style="color: {{ colour }}">{{ sign }}</span> <bdi>{{ label }}</bdi>
-    {% for cell in cells %}<td>{{ cell or "n/a" }}{% endfor %}
-  {% endfor %}
-</table></div>
-{% endfor %}
-</html>
-"""
 
 
 def write_comparison(path: Path, title: str, sections: Mapping[str, Runs]) -> None:
+    """Write a page with charts and a table for each section, under its heading."""
     shown = [(heading, *_section(runs)) for heading, runs in sections.items() if runs]
-    write_atomically(path, render(TEMPLATE, name=title, sections=shown), durable=False)
+    write_atomically(path, render(templates.COMPARISON, name=title, sections=shown), durable=False)
 
 
 def _section(runs: Runs) -> tuple[dict[str, str], list[tuple[Any, ...]]]:
-    """Its charts, and for each label a row."""
+    """Return a section's charts, and a row for each label."""
     groups = [list(map(figures_of, each)) for each in runs.values()]
     curves = {name: [[run[key] for run in each] for each in groups] for key, name in CURVES.items()}
     cells = [[*(mean_and_std([run[key] for run in each]) for key in COLUMNS), len(each)] for each in groups]

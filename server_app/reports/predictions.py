@@ -1,4 +1,4 @@
-"""Pictures to lines of CSV."""
+"""What `predict` prints: a model's answers for pictures, as CSV."""
 
 import csv
 import io
@@ -13,12 +13,12 @@ from can_flower.models.predictor import BATCH_SIZE, Predictor
 
 
 def as_text(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def csv_line(cells: Sequence[str]) -> str:
-    """The writer quotes the characters of its own line ending, so it is given both, and the row ends in one."""
+    """Return one row of CSV. The writer is given CR LF as its line ending, so that it quotes cells with either."""
     line = io.StringIO()
     csv.writer(line, lineterminator="\r\n").writerow(cells)
     return line.getvalue().removesuffix("\r\n") + "\n"
@@ -27,7 +27,7 @@ def csv_line(cells: Sequence[str]) -> str:
 def write_predictions(
     predictor: Predictor, places: Sequence[Path], output: TextIO, top: int = 1, unknown: bool = False
 ) -> None:
-    """An unreadable file in a folder is skipped and named. One that was asked for by name is an error."""
+    """Classify pictures and write CSV. An unreadable one is skipped if found in a folder, and an error if named."""
     threshold = predictor.threshold if unknown else None
     if top < 1:
         raise InputError(f"--top must be at least 1, not {top}.")
@@ -51,9 +51,9 @@ def write_predictions(
                     warn(f"skipped {error}")
         answers = predictor.examine([pixels for _, pixels in pictures], top)
         for (path, _), (ranked, novelty) in zip(pictures, answers, strict=True):
-            strangeness = [] if threshold is None else [f"{novelty:.6f}", str(novelty > threshold).lower()]
+            novelty_cells = [] if threshold is None else [f"{novelty:.6f}", str(novelty > threshold).lower()]
             for name, probability in ranked:
-                output.write(csv_line([as_text(str(path)), as_text(name), f"{probability:.4f}", *strangeness]))
+                output.write(csv_line([as_text(str(path)), as_text(name), f"{probability:.4f}", *novelty_cells]))
         written += len(pictures)
     if faults or not written:
         raise InputError("\n".join(faults) or "None of the images could be read.")

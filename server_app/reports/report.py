@@ -12,9 +12,8 @@ from can_flower.data.images import normalisation
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.storage.files import BLANK, with_checksum, write_atomically
-from server_app.reports import charts
+from server_app.reports import charts, templates
 from server_app.reports.evaluation import worst_classes, worst_confusions
-from server_app.reports.report_template import HEAD, TEMPLATE
 from server_app.runs.directory import RunDirectory
 from server_app.runs.results import percent, results_of
 
@@ -24,7 +23,7 @@ CLASSES_SHOWN = 200
 IMAGES_PER_CLASS = 4
 ROWS_SHOWN = 12
 """The other rows of a long table are folded away."""
-MOST_CONFUSIONS = 200
+MAX_CONFUSIONS = 200
 LARGEST_MATRIX = 31
 PHASES = {
     "describe": "Start-up and describing",
@@ -40,13 +39,14 @@ PHASES = {
 
 
 def render(template: str, **values: Any) -> bytes:
+    """Fill in a page, with every value escaped."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"percent": percent, "thousands": "{:,}".format}
-    return environment.from_string(HEAD + template).render(values).encode(errors="replace")
+    return environment.from_string(templates.HEAD + template).render(values).encode(errors="replace")
 
 
 def write_report(run: RunDirectory, target: Path | None = None) -> Path:
-    """Into the run, unless ``target`` names another file."""
+    """Write a run's report into the run, or to ``target``, and return its path."""
     results, finished = results_of(run, "running"), run.checkpoint.task
     if not finished:
         raise InputError(f"The run in {run.path} has not finished a task yet.")
@@ -55,7 +55,7 @@ def write_report(run: RunDirectory, target: Path | None = None) -> Path:
     rounds, weights, budgets = _rounds(run), results.get("forgetting_weights"), enumerate(results.get("budgets", []))
     scored = any(figure is not None for row in results["accuracy"] for figure in row)
     page = render(
-        TEMPLATE,
+        templates.REPORT,
         name=run.path.name,
         results=results,
         settings=run.manifest.settings,
@@ -72,7 +72,7 @@ def write_report(run: RunDirectory, target: Path | None = None) -> Path:
         experts=results.get("experts", [None])[-1],
         gallery=_gallery(run, shown),
         budgets=[(task, sites, weights[task] if weights else {}) for task, sites in budgets if task and sites],
-        **_judgement(results),
+        **_evaluation(results),
     )
     target = target or run.path / "report.html"
     write_atomically(target, with_checksum(page + CHECKSUM_LINE))
@@ -88,7 +88,7 @@ def is_intact(page: bytes) -> bool:
 
 
 def _figures(results: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """The headline figures that are known, by their id on the page."""
+    """Return the headline figures that are known, by their id on the page."""
     figures = {
         "final": (results["final_accuracy"], "final accuracy (%)"),
         "average": (results["average_accuracy"], "average accuracy (%)"),
@@ -101,7 +101,7 @@ def _figures(results: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
 
 
 def _facts(run: RunDirectory, results: Mapping[str, Any], classes: int, rounds: int) -> dict[str, tuple[str, str]]:
-    """The headlines of a run that has no figures."""
+    """Return the headlines of a run that has no figures."""
     sites, seconds = len(results.get("sites") or {}) or run.manifest.settings.federation.sites, results["seconds"]
     counts = [("class", "classes", classes), ("task", "tasks", run.checkpoint.task), ("site", "sites", sites)]
     counts += [("round", "rounds", rounds)] if rounds else []
@@ -109,8 +109,8 @@ def _facts(run: RunDirectory, results: Mapping[str, Any], classes: int, rounds: 
     return facts | {"time": (str(timedelta(seconds=round(seconds["total"]))), "time (h:mm:ss)")}
 
 
-def _judgement(results: Mapping[str, Any]) -> dict[str, Any]:
-    """What the sections on the last model need."""
+def _evaluation(results: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values for the sections on the last model's mistakes and calibration, and on the sites."""
     sites = [{"name": name, **site} for name, site in (results.get("sites") or {}).items()]
     sites.sort(key=lambda site: (site["accuracy"] is None, site["accuracy"] or 0))
     measured = any(site["accuracy"] is not None or site["alone"] is not None for site in sites)
@@ -126,7 +126,7 @@ def _judgement(results: Mapping[str, Any]) -> dict[str, Any]:
         "class_rows": rows,
         "untested": sum(not row["images"] for row in evaluation["classes"].values()),
         "confusions": confusions,
-        "most_confusions": MOST_CONFUSIONS,
+        "most_confusions": MAX_CONFUSIONS,
         "mistakes": sum(each.images for each in confusions),
         "matrix": [(true, [evaluation["confusion"].get(true, {}).get(name, 0) for name in names]) for true in names],
     }
@@ -140,7 +140,7 @@ def _rounds(run: RunDirectory) -> list[dict[str, Any]]:
 
 
 def _gallery(run: RunDirectory, shown: list[tuple[int, str]]) -> list[tuple[str, str]]:
-    """The first images of each class, if the strategy keeps a bundle named ``pool``."""
+    """Return the first images of each class, if the strategy keeps a bundle named ``pool``."""
     if "pool" not in run.checkpoint.bundles:
         return []
     pool = run.bundle(run.checkpoint.bundles["pool"]).tensors()

@@ -3,7 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -15,7 +16,6 @@ from can_flower.config import Section, Settings, Whole, yaml_text
 from can_flower.console import warn
 from can_flower.errors import InputError, UnsupportedError, suggestion
 from server_app.settings.reading import OPERATIONAL, Layer, absolute, anchor, as_layer, build, flatten, read_layers
-from server_app.sweeps import grid
 
 SWEEPS = {path.stem: path for path in sorted((Path(configs.__file__).parent / "sweeps").glob("*.yaml"))}
 MAXIMUM_RUNS = 10_000
@@ -35,11 +35,13 @@ HEADINGS = {
 }
 Figure: Any = Literal[*HEADINGS]
 Groups = dict[str, dict[str, Any]]
+Axis = dict[str, dict[str, Any]]
+"""The choices for one side of the grid, as groups of settings by label."""
 ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
 def _by_name(methods: object) -> object:
-    """A list of methods' names is short for a row each."""
+    """Expand a list of methods' names into a group of settings for each."""
     if isinstance(methods, list) and all(isinstance(name, str) for name in methods):
         return {name: {"method.name": name} for name in methods}
     return methods
@@ -61,6 +63,8 @@ class SweepFile(Section):
 
 
 class Trial(NamedTuple):
+    """One run of a sweep."""
+
     method: str
     setting: str
     settings: Settings
@@ -78,11 +82,13 @@ class Sweep(NamedTuple):
     trials: list[Trial]
     """Seed by seed, so that a sweep that is cut short has a whole table."""
     refused: dict[tuple[str, str], str]
+    """By method and setting, why the method cannot serve it."""
     as_published: bool
+    """Whether the settings are those that the published figures are for."""
 
 
 def folder_name(label: str) -> str:
-    """The label itself if every file system keeps it apart from others, and else something like it with a hash."""
+    """Return the label if every file system keeps it apart from others, and else a plain form of it with a hash."""
     if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", label):
         return label
     plain = re.sub(r"[^a-z0-9]+", "-", label.lower()).strip("-")[:50]
@@ -92,7 +98,7 @@ def folder_name(label: str) -> str:
 def read_sweep(
     name: str, overrides: Layer, preset: str | None = None, only: Sequence[str] = (), seeds: Sequence[int] | None = None
 ) -> Sweep:
-    """Every run's settings are checked here, before any starts."""
+    """Read a sweep file into its runs, and check the settings of all before any starts."""
     path = SWEEPS.get(name) or absolute(name, Path.cwd(), "The sweep file")
     if not path.exists():
         raise InputError(f"{name!r} is neither a file nor one of our sweeps.{suggestion(name, SWEEPS)}")
@@ -109,7 +115,7 @@ def read_sweep(
         asked = f"{count:,}" if count < 10**15 else "countless"
         raise InputError(f"{path} asks for {asked} runs; the limit is {MAXIMUM_RUNS:,}.")
 
-    settings, trials, refused = grid.crossed(axes), [], {}
+    settings, trials, refused = _grid_points(axes), [], {}
     for seed, setting, method in product(seeds, settings, methods):
         groups = (file.common, *settings[setting], methods[method])
         place = " in ".join(map(repr, filter(None, (method, setting))))
@@ -129,8 +135,8 @@ def read_sweep(
     return Sweep(file, list(methods), list(settings), trials, refused, as_published)
 
 
-def _grid_axes(file: SweepFile, path: Path, given: Layer) -> list[grid.Axis]:
-    """A key that something else sets too would make a grid of equal runs, or silently undo that setting."""
+def _grid_axes(file: SweepFile, path: Path, given: Layer) -> list[Axis]:
+    """Return the grid's axes. Refuse a key that is also set elsewhere, since one of the two would be ignored."""
     values = flatten(file.grid, str(path))
     if "seed" in values:
         raise InputError(f"{path}: a sweep has several seeds. In place of grid.seed, give seeds at the top.")
@@ -141,7 +147,7 @@ def _grid_axes(file: SweepFile, path: Path, given: Layer) -> list[grid.Axis]:
         if twice := values.keys() & flatten(group, str(path)).keys():
             raise InputError(f"{path}: {min(twice)} is in the grid, and {name} sets it too. Give it once.")
     try:
-        return grid.axes_of(values)
+        return _axes_of(values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -161,3 +167,34 @@ def _parse(path: Path) -> SweepFile:
     if any("seed" in group for group in (file.common, *file.settings.values(), *file.methods.values())):
         raise InputError(f"{path}: a sweep has several seeds. In place of seed, give seeds at the top.")
     return file
+
+
+def _axes_of(grid: Layer) -> list[Axis]:
+    """Return an axis for each key, with labels such as ``lr=0.01``. An ambiguous label gets the whole key."""
+    endings = Counter(["name", *(key.rpartition(".")[2] for key in grid)])
+    axes = []
+    for key, values in grid.items():
+        if not (isinstance(values, list) and values):
+            raise InputError(f"grid: {key} must have a list of values in brackets, such as [0.01, 0.04].")
+        ending, axis = key.rpartition(".")[2], {}
+        for value in values:
+            label = f"{ending if endings[ending] == 1 else key}={_spell(value)}"
+            if label in axis:
+                raise InputError(f"grid: {key} has the value {_spell(value)} twice. Decimals take a point.")
+            axis[label] = {key: value}
+        axes.append(axis)
+    return axes
+
+
+def _grid_points(axes: Sequence[Axis]) -> dict[str, list[dict[str, Any]]]:
+    """Return each point's label, and its settings from every axis. The last axis changes fastest."""
+    points = product(*(axis.items() for axis in axes))
+    return {", ".join(label for label, _ in point if label): [group for _, group in point] for point in points}
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_spell, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_spell(each)}" for key, each in value.items()) + "}"
+    return "null" if value is None else str(value)

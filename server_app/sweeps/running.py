@@ -1,4 +1,4 @@
-"""Carrying out a sweep: each run in a process of its own, several at once."""
+"""Running a sweep: each run in a process of its own, several at once."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -22,7 +22,7 @@ from server_app.sweeps.file import HARMLESS, Sweep, Trial
 
 
 def run_sweep(sweep: Sweep, out: Path, jobs: int | None) -> None:
-    """The tables are written anew whenever a run ends. A failed run stops no other, and the exit code shows it."""
+    """Do the unfinished runs, and rewrite the tables after each. A failed run stops no other, and raises last."""
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs must be at least 1, not {jobs}.")
     if out.is_file() or (out / MANIFEST).exists():
@@ -32,13 +32,14 @@ def run_sweep(sweep: Sweep, out: Path, jobs: int | None) -> None:
     with locked(out):
         begun = {trial.folder: stored_run(trial, out) for trial in sweep.trials}
         results = {folder: results_of(run, "finished") for folder, run in begun.items() if run and run.finished}
-        waiting, failed = [trial for trial in sweep.trials if trial.folder not in results], []
+        waiting = [trial for trial in sweep.trials if trial.folder not in results]
+        failed = []
         slots = _slots(waiting, jobs)
         say(f"{len(results)} of {len(sweep.trials)} runs are finished. The others go {slots.qsize()} at a time.")
-        _publish(sweep, results, out)
+        _write_tables(sweep, results, out)
         pool = ThreadPoolExecutor(slots.qsize())
         try:
-            futures = {pool.submit(_launch, trial, out, slots): trial for trial in waiting}
+            futures = {pool.submit(_run_trial, trial, out, slots): trial for trial in waiting}
             for future in as_completed(futures):
                 folder = futures[future].folder
                 if fault := future.result():
@@ -47,7 +48,7 @@ def run_sweep(sweep: Sweep, out: Path, jobs: int | None) -> None:
                     continue
                 results[folder] = results_of(RunDirectory.open(out / folder), "finished")
                 say(f"{len(results)}/{len(sweep.trials)} {folder}: {percent(results[folder]['final_accuracy'])}")
-                _publish(sweep, results, out)
+                _write_tables(sweep, results, out)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         write_comparison(out / "report.html", sweep.file.title, _sections(sweep, results))
@@ -57,7 +58,7 @@ def run_sweep(sweep: Sweep, out: Path, jobs: int | None) -> None:
 
 
 def stored_run(trial: Trial, out: Path) -> RunDirectory | None:
-    """The trial's run, if it was begun. One with other settings is neither counted nor overwritten."""
+    """Open the trial's run, if it was begun. One with other settings is neither counted nor overwritten."""
     if not (out / trial.folder / MANIFEST).exists():
         return None
     run = RunDirectory.open(out / trial.folder)
@@ -70,7 +71,7 @@ def stored_run(trial: Trial, out: Path) -> RunDirectory | None:
 
 
 def _slots(trials: list[Trial], jobs: int | None) -> SimpleQueue[dict[str, str]]:
-    """The environment of each run that goes at once. The GPUs are dealt out in turn."""
+    """Return the environment of each run that goes at once. The GPUs are dealt out in turn."""
     gpus = torch.cuda.device_count() if any(trial.settings.training.device != "cpu" for trial in trials) else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
     threads = max((trial.settings.training.threads or 1 for trial in trials), default=1)
@@ -80,8 +81,8 @@ def _slots(trials: list[Trial], jobs: int | None) -> SimpleQueue[dict[str, str]]
     return slots
 
 
-def _launch(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str | None:
-    """Run or resume a trial, and say why if that failed. It has one thread unless its settings name more."""
+def _run_trial(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str | None:
+    """Run or resume a trial, and return the cause if that failed. It has one thread unless its settings name more."""
     directory, values = out / trial.folder, trial.settings.model_dump(mode="json")
     values["training"]["threads"] = values["training"]["threads"] or 1
     config, log = directory.with_suffix(".yaml"), directory.with_suffix(".log")
@@ -107,14 +108,14 @@ def _launch(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> str 
 
 
 def _sections(sweep: Sweep, results: tables.Results) -> dict[str, Runs]:
-    """The methods together for each setting, or with a grid its points together for each method."""
+    """Group the runs for the report: the methods under each setting, or a grid's points under each method."""
     runs, methods, settings = tables.runs_by_cell(sweep, results), sweep.methods, sweep.settings
     if sweep.file.grid:
         return {method: {each: runs[method, each] for each in settings if runs[method, each]} for method in methods}
     return {setting: {each: runs[each, setting] for each in methods if runs[each, setting]} for setting in settings}
 
 
-def _publish(sweep: Sweep, results: tables.Results, out: Path) -> None:
+def _write_tables(sweep: Sweep, results: tables.Results, out: Path) -> None:
     table = tables.tabulate(sweep, results)
     for suffix, write in [("md", tables.as_markdown), ("csv", tables.as_csv), ("tex", tables.as_latex)]:
         write_atomically(out / f"table.{suffix}", write(table).encode(), durable=False)

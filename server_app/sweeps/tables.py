@@ -45,24 +45,24 @@ class Table(NamedTuple):
     note: str
     columns: list[Column]
     rows: dict[str, list[Entry]]
-    turned: bool
+    transposed: bool
     """Whether it is printed with a column for each method, since a grid has too many settings to go across."""
 
-    def grid(self, escape: Callable[[str], str]) -> list[list[str]]:
-        """The cells as text, under headings that leave out what all columns share."""
+    def cells(self, escape: Callable[[str], str]) -> list[list[str]]:
+        """Return the cells as text, under headings that leave out what all columns share."""
         several = len({column.figure for column in self.columns}) > 1
         headings = []
         for column in self.columns:
             figure = f"{HEADINGS[column.figure]} {column.task or ''}".rstrip()
             parts = [column.setting, figure if several or column.task or not column.setting else ""]
             headings.append(": ".join(filter(None, parts)))
-        lines = [["Setting" if self.turned else "Method", *headings]]
+        lines = [["Setting" if self.transposed else "Method", *headings]]
         lines += [[method, *map(str, entries)] for method, entries in self.rows.items()]
-        return [list(map(escape, line)) for line in (zip(*lines, strict=True) if self.turned else lines)]
+        return [list(map(escape, line)) for line in (zip(*lines, strict=True) if self.transposed else lines)]
 
 
 def runs_by_cell(sweep: Sweep, results: Results) -> dict[tuple[str, str], list[dict[str, Any]]]:
-    """The finished runs of each method and setting."""
+    """Return the finished runs of each method and setting."""
     runs: dict[tuple[str, str], list[dict[str, Any]]] = {cell: [] for cell in product(sweep.methods, sweep.settings)}
     for trial in sweep.trials:
         if run := results.get(trial.folder):
@@ -76,6 +76,7 @@ def figure_of(run: Mapping[str, Any], column: Column) -> float | None:
 
 
 def tabulate(sweep: Sweep, results: Results) -> Table:
+    """Make the table of a sweep's finished runs, with the published figures that apply."""
     runs = runs_by_cell(sweep, results)
     seeds = sorted({trial.settings.seed for trial in sweep.trials})
     columns = []
@@ -100,10 +101,10 @@ def tabulate(sweep: Sweep, results: Results) -> Table:
 
 def as_markdown(table: Table) -> str:
     def escape(text: str) -> str:
-        """Brackets are harmless unless a link's target follows them."""
+        """Escape Markdown's signs. Brackets are left alone unless a link's target follows them."""
         return re.sub(r"[\\`*_<>&|~#$]|(?<=\])[(\[:]", lambda found: f"\\{found[0]}", " ".join(text.split()))
 
-    headings, *lines = table.grid(escape)
+    headings, *lines = table.cells(escape)
     rows = [f"| {' | '.join(line)} |" for line in (headings, ["---"] * len(headings), *lines)]
     return "\n".join([f"# {escape(table.title)}", "", *rows, "", escape(table.note), ""])
 
@@ -112,15 +113,15 @@ def as_latex(table: Table) -> str:
     def escape(text: str) -> str:
         return text.translate(str.maketrans(LATEX))
 
-    headings, *lines = (" & ".join(line) + r" \\" for line in table.grid(escape))
+    headings, *lines = (" & ".join(line) + r" \\" for line in table.cells(escape))
     start = [r"\begin{table}", rf"\caption{{{escape(f'{table.title}. {table.note}')}}}"]
-    width = len(table.rows if table.turned else table.columns)
+    width = len(table.rows if table.transposed else table.columns)
     body = [rf"\begin{{tabular}}{{l{'r' * width}}}", r"\hline", headings, r"\hline", *lines, r"\hline"]
     return "\n".join([*start, *body, r"\end{tabular}", r"\end{table}", ""])
 
 
 def as_csv(table: Table) -> str:
-    """A line for each figure, unrounded."""
+    """Return a line of CSV for each figure, unrounded."""
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow(["method", "setting", "figure", "task", "mean", "deviation", "runs", "published"])
