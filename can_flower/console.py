@@ -32,10 +32,12 @@ def printable(text: str) -> str:
 
 
 def on_one_line(name: str) -> str:
+    """Spell out control characters and line breaks."""
     return printable(name).replace("\n", r"\n")
 
 
 def say(text: str, style: str | None = None) -> None:
+    """Print a message on standard error."""
     console.print(printable(text), style=style, soft_wrap=True)
 
 

@@ -15,7 +15,7 @@ class UnsupportedError(InputError):
 
 
 class Shareable(Exception):
-    """Its text holds no path and nothing of the images, so a deployed site may tell it to the server."""
+    """An error that a deployed site may tell the server, since its text holds no path and nothing of the images."""
 
 
 class RefusalError(InputError, Shareable):
@@ -42,6 +42,6 @@ class ResumableError(FederationError):
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """Point to the choice nearest to a mistyped word."""
+    """Return a sentence that names the choice nearest to a mistyped word, after a space."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)
     return f" The nearest is {nearest[0]!r}." if nearest else ""

@@ -3,7 +3,7 @@
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from client_app.hosting import handover
+from client_app.hosting import worker
 
 app = ClientApp()
 
@@ -15,5 +15,5 @@ app = ClientApp()
 @app.query("calibrate")
 @app.query("close")
 def handle(message: Message, context: Context) -> Message:
-    result = handover.work(message.metadata.message_type, message.content, dict(context.node_config))
-    return handover.reply_to(message, result)
+    result = worker.work(message.metadata.message_type, message.content, dict(context.node_config))
+    return worker.reply_to(message, result)

@@ -12,7 +12,7 @@ from can_flower.console import say
 from can_flower.errors import FederationError, InputError
 from can_flower.hosting.flower.grid import CheckedGrid, HttpGrid
 from server_app.hosting.control import SERVED
-from server_app.hosting.names import NamedGrid
+from server_app.hosting.named_grid import NamedGrid
 from server_app.runs.directory import note_refusal
 from server_app.settings.reading import absolute, load_settings, parse_overrides
 from server_app.training import actions
@@ -36,7 +36,7 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def act(grid: Grid, action: str, config: str, out: str, overrides: str) -> None:
-    """Paths must be absolute: this process has the SuperLink's working directory, not the user's."""
+    """Run, resume or extend. Paths must be absolute, since this process has the SuperLink's working directory."""
     try:
         pairs = shlex.split(overrides)
     except ValueError as error:

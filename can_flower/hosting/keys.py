@@ -15,7 +15,7 @@ PrivateKey = ec.EllipticCurvePrivateKey
 PublicKey = ec.EllipticCurvePublicKey
 
 CURVES = (ec.SECP256R1, ec.SECP384R1, ec.SECP521R1)
-LONGEST_FILE = 2**16
+MAX_FILE_BYTES = 2**16
 ADVICE = "`can-flower federation key FILE` makes one."
 
 
@@ -24,7 +24,7 @@ def new_key() -> PrivateKey:
 
 
 def write_new(path: Path, data: bytes, *, secret: bool = False) -> None:
-    """Never overwrites. A secret is never readable by others, even for a moment."""
+    """Write a file that must not exist yet. A secret is never readable by others, even for a moment."""
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if secret else 0o644)) as file:
         file.write(data)
 
@@ -34,6 +34,7 @@ def write_private(path: Path, key: PrivateKey, form: PrivateFormat = PrivateForm
 
 
 def public_text(key: PublicKey) -> bytes:
+    """Return the content of a key's .pub file."""
     return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
 
 
@@ -41,17 +42,17 @@ def fingerprint(key: PublicKey) -> str:
     return hashlib.sha256(public_text(key)).hexdigest()[:16]
 
 
-def read_small(path: Path) -> bytes:
-    """Without the byte order mark, blank lines and line ends that mail and editors add."""
+def read_pem(path: Path) -> bytes:
+    """Read a key or a certificate, without the byte order mark and the white space that mail and editors add."""
     try:
         with path.open("rb") as file:
-            return file.read(LONGEST_FILE).removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").strip() + b"\n"
+            return file.read(MAX_FILE_BYTES).removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").strip() + b"\n"
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def read_private(path: Path) -> PrivateKey:
-    data = read_small(path)
+    data = read_pem(path)
     load = serialization.load_ssh_private_key if b"OPENSSH" in data else serialization.load_pem_private_key
     try:
         key = load(data, None)
@@ -63,7 +64,7 @@ def read_private(path: Path) -> PrivateKey:
 
 
 def read_public(path: Path) -> PublicKey:
-    data = read_small(path)
+    data = read_pem(path)
     if b"PRIVATE KEY" in data:
         raise InputError(f"{path} is a private key, which must stay at its site. Give the .pub file.")
     try:

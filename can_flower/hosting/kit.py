@@ -30,16 +30,18 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, what: str) -> Self:
+        """Read HOST:PORT. ``what`` names the text's origin in an error."""
         found = re.fullmatch(r"(?:\[([0-9a-f:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63})\.?):(\d{1,5})", text.lower(), re.A)
-        address = cls(found[1] or found[2], int(found[3])) if found else None
-        if not (found and address and 0 < address.port < 2**16) or (
-            (found[1] or re.fullmatch(r"[\d.]+", address.host)) and not address.number
-        ):
-            raise InputError(f"{what} must be HOST:PORT, such as fl.example.org:8000 or [::1]:8000, not {text!r}.")
-        return address
+        if found:
+            address = cls(found[1] or found[2], int(found[3]))
+            is_name = not found[1] and not re.fullmatch(r"[\d.]+", address.host)
+            if 0 < address.port < 2**16 and (is_name or address.ip):
+                return address
+        raise InputError(f"{what} must be HOST:PORT, such as fl.example.org:8000 or [::1]:8000, not {text!r}.")
 
     @property
-    def number(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        """The host as an IP address, or ``None`` if it is a name."""
         try:
             return ipaddress.ip_address(self.host)
         except ValueError:
@@ -49,7 +51,9 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class Contents(Section):
+class KitFile(Section):
+    """What kit.yaml holds."""
+
     server: str
     site: Annotated[str, AfterValidator(normal_name)] | None = None
 
@@ -67,12 +71,13 @@ class Kit:
 
     @classmethod
     def open(cls, path: Path, *, server: bool) -> Self:
+        """Open the server's kit or a site's, and refuse one of the other kind."""
         file = path / SETTINGS
         if not file.exists():
             inside = sorted(str(each.parent) for each in path.glob(f"*/{SETTINGS}"))
             advice = f"It holds these: {', '.join(inside)}" if inside else "`can-flower federation init` writes them."
             raise InputError(f"{path} is not a kit. {advice}")
-        contents = Contents.parse(yaml_text.read_mapping(file), f"{file}: ")
+        contents = KitFile.parse(yaml_text.read_mapping(file), f"{file}: ")
         if server and contents.site:
             raise InputError(f"{path} is the kit of the site {contents.site}, and this needs the server's.")
         if not (server or contents.site):
@@ -80,17 +85,17 @@ class Kit:
         return cls(path, Address.parse(contents.server, f"{file}: server"), contents.site or SERVER)
 
     def trust(self) -> ssl.SSLContext:
-        """Trusts this federation's authority, and no other."""
+        """Return a TLS context that trusts this federation's authority, and no other."""
         try:
             return ssl.create_default_context(cadata=self.authority().decode("ascii"))
         except (ValueError, ssl.SSLError):
             raise InputError(f"{self.path / AUTHORITY} is not a certificate. Copy it from the server's kit.") from None
 
     def authority(self) -> bytes:
-        return keys.read_small(self.path / AUTHORITY)
+        return keys.read_pem(self.path / AUTHORITY)
 
-    def sites(self, complain: Callable[[str], object] = _refuse) -> dict[str, keys.PublicKey]:
-        """The registered sites, in the server's kit. ``complain`` hears of each file that does not count."""
+    def sites(self, on_error: Callable[[str], object] = _refuse) -> dict[str, keys.PublicKey]:
+        """Read the registered sites' keys from the server's kit. ``on_error`` is told of each unusable file."""
         sites: dict[str, keys.PublicKey] = {}
         for file in sorted((self.path / SITES).glob("[!.]*")):
             try:
@@ -101,11 +106,11 @@ class Kit:
                     raise InputError(f"{file} has the same key as the site {name}.")
                 sites[normal_name(file.stem)] = key
             except InputError as error:
-                complain(str(error))
+                on_error(str(error))
         return sites
 
-    def held(self, command: str) -> AcquireReturnProxy:
-        """The system releases the lock if the process dies."""
+    def lock(self, command: str) -> AcquireReturnProxy:
+        """Take the kit for one command alone. The system releases the lock if the process dies."""
         try:
             return FileLock(self.path / ".lock").acquire(timeout=SECONDS_FOR_LOCK)
         except Timeout:

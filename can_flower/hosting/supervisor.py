@@ -14,31 +14,34 @@ from can_flower.errors import InputError
 from can_flower.hosting.kit import LOOPBACK
 from can_flower.hosting.processes import end_with_parent
 
-Part = Callable[[int], None]
-"""Runs for ever. It is told how often it was started before."""
+Service = Callable[[int], None]
+"""A function that runs for ever. Its argument is how often it was started before."""
 
 SECONDS_TO_END = 5
 LONGEST_PAUSE = 10
 
 
 def bypass_proxies_for_this_host() -> None:
+    """Add loopback to ``no_proxy``, for this process and those that it starts."""
     listed = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
     if listed != "*":
         os.environ["no_proxy"] = f"{listed},{LOOPBACK},localhost".lstrip(",")
 
 
-def supervise(parts: Mapping[str, Part]) -> None:
-    """Run the parts until Ctrl-C. When one ends, all start again, unless its cause was an ``InputError``."""
+def supervise(services: Mapping[str, Service]) -> None:
+    """Run the services until Ctrl-C. When one ends, all start again, unless its cause was an ``InputError``."""
     bypass_proxies_for_this_host()
-    context, starts, pause = multiprocessing.get_context("fork"), 0, 0.0
+    context = multiprocessing.get_context("fork")
+    starts, pause = 0, 0.0
     causes = context.SimpleQueue()
     with suppress(KeyboardInterrupt):
         while True:
-            started, running = time.monotonic(), list[BaseProcess]()
+            started = time.monotonic()
+            running: list[BaseProcess] = []
             try:
-                for name, part in parts.items():
+                for name, service in services.items():
                     running.append(
-                        context.Process(target=_run_part, args=(part, starts, os.getpid(), causes.put), name=name)
+                        context.Process(target=_run_service, args=(service, starts, os.getpid(), causes.put), name=name)
                     )
                     running[-1].start()
                 while not (ended := [each for each in running if each.exitcode is not None]):
@@ -56,19 +59,20 @@ def supervise(parts: Mapping[str, Part]) -> None:
     say("Stopped.")
 
 
-def _run_part(part: Part, starts: int, parent: int, report: Callable[[str], None]) -> None:
-    """Each part leads a group of processes, so that those which it starts can be ended with it."""
+def _run_service(service: Service, starts: int, parent: int, report: Callable[[str], None]) -> None:
+    """Run a service as the leader of a process group, so that the processes which it starts end with it."""
     end_with_parent(parent, new_session=True)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     try:
-        part(starts)
+        service(starts)
     except InputError as error:
         report(str(error)[:4000])  # More might fill the pipe, which is read only after this process has ended.
         sys.exit(InputError.EXIT_CODE)
 
 
 def _end(processes: list[BaseProcess]) -> None:
+    """Ask each process's group to end, and then kill what is left of it."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         groups = [each.pid for each in processes if each.pid]
         for group in groups:

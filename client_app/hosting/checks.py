@@ -23,16 +23,32 @@ OUT_OF_DATE, OTHER_NAME = (9, 10), (62, 64)
 """OpenSSL's codes for a certificate that is not yet or no longer valid, or is for another host."""
 
 
-class UnreachableError(InputError):
+class ServerError(InputError):
+    """The site cannot work with its server now. Each subclass is one cause, and waiting may mend any."""
+
+
+class UnreachableError(ServerError):
     """Nothing answers at the server's address."""
 
 
-class DismissedError(InputError):
-    """Waiting will not mend this."""
+class CertificateError(ServerError):
+    """The server's certificate is out of date, for another name, or another federation's."""
+
+
+class ClockError(ServerError):
+    """The site's clock and the server's are too far apart."""
+
+
+class ReleaseError(ServerError):
+    """The server runs another release, or another program."""
+
+
+class RejectedError(InputError):
+    """The server does not take this key, or this host. Waiting will not mend that."""
 
 
 def check_images(root: Path) -> None:
-    """One readable training image is enough here. Whether there are domains is the run's choice."""
+    """Require one readable training image, with or without domains, since those are the run's choice."""
     from can_flower.data import train_test
     from can_flower.data.pictures import subfolders
 
@@ -60,30 +76,31 @@ def _require_image(root: Path, data: DataSettings) -> None:
     raise InputError(f"The folder {root} has no readable training image. {discovery.ADVICE}")
 
 
-def check_server(kit: Kit, key: keys.PrivateKey, said: Greeting) -> None:
-    welcome = _greet(kit, key, said)
+def check_server(kit: Kit, key: keys.PrivateKey, hello: Greeting) -> None:
+    """Greet the server, and require that it accepts this site's key, clock and release."""
+    welcome = _greet(kit, key, hello)
     if not signatures.is_timely(welcome.ahead):
-        limits = f"{signatures.MOST_AHEAD} s ahead or {signatures.MOST_BEHIND} s behind"
+        limits = f"{signatures.MAX_AHEAD} s ahead or {signatures.MAX_BEHIND} s behind"
         how = f"{abs(welcome.ahead):,.0f} s {'ahead of' if welcome.ahead > 0 else 'behind'}"
-        raise InputError(f"This host's clock is {how} the server's, and may be at most {limits}. Set both by NTP.")
-    if welcome.release != said.release:
-        releases = f"The server has release {welcome.release} of can-flower, and this site {said.release}."
-        raise InputError(f"{releases} Install the same one.")
+        raise ClockError(f"This host's clock is {how} the server's, and may be at most {limits}. Set both by NTP.")
+    if welcome.release != hello.release:
+        releases = f"The server has release {welcome.release} of can-flower, and this site {hello.release}."
+        raise ReleaseError(f"{releases} Install the same one.")
     if welcome.site != kit.name:
-        raise DismissedError(f"The server knows this key as {welcome.site}'s, but the kit is {kit.name}'s.")
+        raise RejectedError(f"The server knows this key as {welcome.site}'s, but the kit is {kit.name}'s.")
     if welcome.replaced:
-        raise DismissedError(f"Another host has joined as {kit.name}, with the same key, and takes this one's place.")
+        raise RejectedError(f"Another host has joined as {kit.name}, with the same key, and takes this one's place.")
 
 
-def _greet(kit: Kit, key: keys.PrivateKey, said: Greeting) -> Welcome:
+def _greet(kit: Kit, key: keys.PrivateKey, hello: Greeting) -> Welcome:
     try:
         with httpx.Client(verify=kit.trust(), timeout=SECONDS_TO_ANSWER) as client:
             url = f"https://{kit.address}{greeting.ROUTE}"
-            answer = client.post(url, json=said.model_dump(), headers=signatures.sign(key))
+            answer = client.post(url, json=hello.model_dump(), headers=signatures.sign(key))
     except httpx.TransportError as error:
         raise _explained(kit, error) from None
     if answer.status_code == httpx.codes.UNAUTHORIZED:
-        raise DismissedError(
+        raise RejectedError(
             f"The server does not accept {kit.name}'s key, {keys.fingerprint(key.public_key())}: it was removed, "
             "or never added. Ask the server's operator."
         )
@@ -91,27 +108,30 @@ def _greet(kit: Kit, key: keys.PrivateKey, said: Greeting) -> Welcome:
         return Welcome.model_validate_json(answer.content)
     except ValidationError:
         found = f"The server at {kit.address} answers with HTTP {answer.status_code}"
-        raise InputError(f"{found}, and is not `can-flower serve` of this release, {said.release}.") from None
+        raise ReleaseError(f"{found}, and is not `can-flower serve` of this release, {hello.release}.") from None
 
 
-def _explained(kit: Kit, error: BaseException) -> InputError:
+def _explained(kit: Kit, error: BaseException) -> ServerError:
+    """Turn a failed connection into an error that names its cause."""
     while not isinstance(error, OSError) and (deeper := error.__cause__ or error.__context__):
         error = deeper
     if isinstance(error, ssl.SSLCertVerificationError):
         start = f"The certificate of the server at {kit.address}"
         if error.verify_code in OUT_OF_DATE:
             now = f"this host's clock, which says {datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
-            return InputError(f"{start} is not valid by {now}. Set the clock, or have the certificate renewed.")
+            return CertificateError(f"{start} is not valid by {now}. Set the clock, or have the certificate renewed.")
         if error.verify_code in OTHER_NAME:
-            return InputError(f"{start} is for another name than {kit.address.host}.")
-        return InputError(f"{start} is not signed by {kit.path / AUTHORITY}. Is this another federation's kit?")
+            return CertificateError(f"{start} is for another name than {kit.address.host}.")
+        return CertificateError(f"{start} is not signed by {kit.path / AUTHORITY}. Is this another federation's kit?")
     if isinstance(error, socket.gaierror):
-        cause = f"the name {kit.address.host} is not known here"
+        cause = f"the name {kit.address.host} is not known here."
     elif isinstance(error, ConnectionRefusedError):
         cause = "nothing listens there. Is `can-flower serve` running?"
     elif isinstance(error, TimeoutError):
         cause = f"no answer within {SECONDS_TO_ANSWER} s. Is a firewall in the way?"
+    elif isinstance(error, ssl.SSLError):
+        cause = f"what listens there does not speak TLS: {error}."
     else:
-        cause = f"{'what listens there does not speak TLS: ' * isinstance(error, ssl.SSLError)}{error}"
+        cause = f"{error}."
     where = f"the server at {kit.address}, the address in {kit.path / SETTINGS}"
-    return UnreachableError(f"Cannot reach {where}: {cause}{'.' * (not cause.endswith('?'))}")
+    return UnreachableError(f"Cannot reach {where}: {cause}")

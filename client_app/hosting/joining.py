@@ -19,7 +19,7 @@ from can_flower.hosting.supervisor import supervise
 from can_flower.storage.files import write_atomically
 from client_app.app import app
 from client_app.guard import outbound
-from client_app.hosting.checks import DismissedError, UnreachableError, check_images, check_server
+from client_app.hosting.checks import RejectedError, UnreachableError, check_images, check_server
 from client_app.site.node import Node
 
 SECONDS_FOR_A_NEW_SERVER = 10
@@ -29,7 +29,7 @@ JOINED = "joined"
 
 
 def join(kit: Kit, key_file: Path | None, options: dict[str, Any]) -> None:
-    """``options`` are keys of the node config. The process that stays to supervise imports no torch."""
+    """Check the kit, and keep a SuperNode running from a process without torch. ``options`` go in the node config."""
     own = {"name": kit.name, "policy": str(kit.path / files.POLICY), "audit": str(kit.path / files.AUDIT)}
     config = {"state": str(kit.path / files.STATE)} | options | own
     Node.parse(config, "--")
@@ -37,16 +37,19 @@ def join(kit: Kit, key_file: Path | None, options: dict[str, Any]) -> None:
         raise InputError(f"--data: {config['data']} is not a folder.")
     if not (key_file or (kit.path / files.SITE_KEY).exists()):
         raise InputError(f"{kit.path} has no key. Put the site's own there as {files.SITE_KEY}, or name it with --key.")
-    key = keys.read_private(key_file := key_file or kit.path / files.SITE_KEY)
+    key_file = key_file or kit.path / files.SITE_KEY
+    key = keys.read_private(key_file)
     if key_file.stat().st_mode & 0o077:
         warn(f"Other users may read {key_file}. Run chmod 600 on it.")
     kit.trust()
-    with kit.held("join"):
-        supervise({"SuperNode": Resident(kit, key, config).run})
+    with kit.lock("join"):
+        supervise({"SuperNode": JoinedSite(kit, key, config).run})
 
 
 @dataclass
-class Resident:
+class JoinedSite:
+    """What one `join` keeps through the restarts of its SuperNode."""
+
     kit: Kit
     key: keys.PrivateKey
     config: dict[str, Any]
@@ -55,6 +58,7 @@ class Resident:
     release: str = field(default_factory=release)
 
     def run(self, restarts: int) -> None:
+        """Check the host on the first start, reach the server, and then answer its messages."""
         if not restarts:
             self._check_host()
         import client_app.dispatch  # noqa: F401, so that the first message does not wait for torch
@@ -77,22 +81,28 @@ class Resident:
             raise InputError(f"Cannot use the state folder {self.config['state']}: {error.strerror}.") from None
 
     def _reach_server(self, *, patient: bool) -> None:
-        """A first start stops at any fault, except that a server which was found before is waited for."""
-        record, address = Path(self.config["state"]) / JOINED, str(self.kit.address).encode()
-        known, end, told = record.is_file() and record.read_bytes() == address, time.monotonic(), set[str]()
+        """Greet the server until it accepts the site, and warn once of each kind of fault.
+
+        Unless it is ``patient``, it stops at any fault, except that a server which was found before is waited for.
+        """
+        record = Path(self.config["state"]) / JOINED
+        address = str(self.kit.address).encode()
+        known = record.is_file() and record.read_bytes() == address
+        deadline = time.monotonic() + SECONDS_FOR_A_NEW_SERVER
+        warned: set[type[InputError]] = set()
         while True:
-            said = Greeting(instance=self.instance, age=time.monotonic() - self.started, release=self.release)
+            hello = Greeting(instance=self.instance, age=time.monotonic() - self.started, release=self.release)
             try:
-                check_server(self.kit, self.key, said)
+                check_server(self.kit, self.key, hello)
                 break
-            except DismissedError:
+            except RejectedError:
                 raise
             except InputError as error:
-                hopeful = known or time.monotonic() < end + SECONDS_FOR_A_NEW_SERVER
-                if not (patient or (hopeful and isinstance(error, UnreachableError))):
+                may_come = isinstance(error, UnreachableError) and (known or time.monotonic() < deadline)
+                if not (patient or may_come):
                     raise
-                if (cause := str(error)[:25]) not in told:  # The rest may have figures that change.
-                    told.add(cause)
+                if type(error) not in warned:
+                    warned.add(type(error))
                     warn(f"{error} Trying again.")
             time.sleep(SECONDS_BETWEEN_TRIES)
         if not known:
@@ -100,7 +110,7 @@ class Resident:
 
 
 def answer(message: Message, context: Context) -> Message:
-    """A message of a kind that the ClientApp does not know must not end the site."""
+    """Call the ClientApp. A message of a kind that it does not know is refused, and does not end the site."""
     try:
         return app(message, context)
     except ValueError:

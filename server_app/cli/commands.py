@@ -329,10 +329,15 @@ def _kit(runtime: RuntimeName | None, federation: str | None) -> "Kit | None":
 
 
 def _runtime(name: RuntimeName | None, kit: "Kit | None") -> "AbstractContextManager[Runtime]":
+    """Import only the chosen runtime, and return the block in which it may be used."""
     if kit:
         from server_app.runtimes.deployed import runtime_of
 
         return runtime_of(kit)
-    from server_app.runtimes import in_process, simulation
+    if name == RuntimeName.IN_PROCESS:
+        from server_app.runtimes import in_process
 
-    return nullcontext(in_process.open_grid if name == RuntimeName.IN_PROCESS else simulation.open_grid)
+        return nullcontext(in_process.open_grid)
+    from server_app.runtimes import simulation
+
+    return nullcontext(simulation.open_grid)

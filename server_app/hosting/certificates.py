@@ -17,6 +17,7 @@ AUTHORITY_DAYS, SERVER_DAYS = 7300, 825
 
 
 def new_authority(key: keys.PrivateKey) -> bytes:
+    """Return the self-signed certificate of a new authority."""
     name = _name(f"can-flower authority {secrets.token_hex(4)}")
     usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # It signs certificates.
     builder = _builder(name, name, key.public_key(), AUTHORITY_DAYS).add_extension(usage, critical=True)
@@ -26,8 +27,8 @@ def new_authority(key: keys.PrivateKey) -> bytes:
 def new_certificate(
     address: Address, key: keys.PublicKey, authority: x509.Certificate, signer: keys.PrivateKey
 ) -> bytes:
-    """It also serves the commands on the server's own host."""
-    public = x509.IPAddress(address.number) if address.number else x509.DNSName(address.host)
+    """Return the server's certificate, for its address and for loopback, where its own host's commands reach it."""
+    public = x509.IPAddress(address.ip) if address.ip else x509.DNSName(address.host)
     names = dict.fromkeys([public, x509.IPAddress(ipaddress.ip_address(LOOPBACK))])
     builder = _builder(_name("can-flower server"), authority.subject, key, SERVER_DAYS)
     for extension in (
@@ -42,14 +43,14 @@ def new_certificate(
 
 def read_certificate(path: Path) -> x509.Certificate:
     try:
-        return x509.load_pem_x509_certificate(keys.read_small(path))
+        return x509.load_pem_x509_certificate(keys.read_pem(path))
     except ValueError:
         raise InputError(f"{path} is not a certificate.") from None
 
 
 def is_for(certificate: x509.Certificate, address: Address) -> bool:
     names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    return (address.number or address.host) in [name.value for name in names]
+    return (address.ip or address.host) in [name.value for name in names]
 
 
 def _name(text: str) -> x509.Name:
@@ -57,7 +58,7 @@ def _name(text: str) -> x509.Name:
 
 
 def _builder(subject: x509.Name, issuer: x509.Name, key: keys.PublicKey, days: int) -> x509.CertificateBuilder:
-    """Valid from two days ago, so that a site with a slow clock gets far enough to be told of that."""
+    """Begin a certificate. It is valid from two days ago, so that a site with a slow clock can be told of that."""
     now = datetime.now(UTC)
     start, end = now - timedelta(days=2), now + timedelta(days=days)
     builder = x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number(), start, end)

@@ -25,27 +25,19 @@ SERVED = "CAN_FLOWER_SERVED"
 """Set in the environment of each ServerApp that `serve` starts for `flwr run`."""
 
 
-def _file(kit: Kit) -> Path:
-    return kit.path / files.FLOWER_HOME / "config.toml"
-
-
-def publish(kit: Kit, address: Address) -> None:
+def write_address(kit: Kit, address: Address) -> None:
+    """Write the address of the control port into the kit, as a Flower configuration."""
     authority = json.dumps(str(kit.path / files.AUTHORITY), ensure_ascii=False)
     lines = ["[superlink]", 'default = "federation"', "[superlink.federation]", f'address = "{address}"']
-    write_atomically(_file(kit), "\n".join([*lines, f"root-certificates = {authority}\n"]).encode())
+    write_atomically(_config_file(kit), "\n".join([*lines, f"root-certificates = {authority}\n"]).encode())
 
 
-def address_of(kit: Kit) -> str:
-    return tomllib.loads(_file(kit).read_text("utf-8"))["superlink"]["federation"]["address"]
-
-
-def _client(kit: Kit) -> httpx.Client:
-    address = f"https://{address_of(kit)}"
-    return httpx.Client(base_url=address, verify=kit.trust(), trust_env=False, timeout=SECONDS_TO_ANSWER)
+def read_address(kit: Kit) -> str:
+    return tomllib.loads(_config_file(kit).read_text("utf-8"))["superlink"]["federation"]["address"]
 
 
 def ask_status(kit: Kit, patience: float = 0) -> dict[str, Any]:
-    """``patience`` is the seconds to wait for a `serve` that is just starting."""
+    """Ask `serve` for its sites and runs. ``patience`` is the seconds to wait for one that is just starting."""
     end, cause = time.monotonic() + patience, ""
     while True:
         with suppress(FileNotFoundError, KeyError, tomllib.TOMLDecodeError):
@@ -56,7 +48,7 @@ def ask_status(kit: Kit, patience: float = 0) -> dict[str, Any]:
                     raise FederationError(answer.text)
                 return answer.json()
             except httpx.TransportError as error:
-                cause = "" if "refused" in str(error) else f" ({error})"
+                cause = "" if _was_refused(error) else f" ({error})"
         if time.monotonic() >= end:
             raise FederationError(f"No server answers for this kit{cause}. Start one: can-flower serve {kit.path}")
         time.sleep(0.2)
@@ -90,7 +82,23 @@ def show_status(kit: Kit, *, as_json: bool) -> None:
 
 @contextmanager
 def open_run(kit: Kit, directory: Path) -> Iterator[str]:
-    """The token of a run on the SuperLink, which ends with this block."""
+    """Start a run on the SuperLink, which ends with this block, and yield its token."""
     with _client(kit) as client, client.stream("POST", RUN_ROUTE, content=json.dumps(str(directory))) as answer:
         lines = answer.raise_for_status().iter_lines()  # Kept, since dropping it closes the connection.
         yield next(lines)
+
+
+def _config_file(kit: Kit) -> Path:
+    return kit.path / files.FLOWER_HOME / "config.toml"
+
+
+def _client(kit: Kit) -> httpx.Client:
+    address = f"https://{read_address(kit)}"
+    return httpx.Client(base_url=address, verify=kit.trust(), trust_env=False, timeout=SECONDS_TO_ANSWER)
+
+
+def _was_refused(error: BaseException | None) -> bool:
+    """Whether an error comes from a port on which nothing listens."""
+    while error and not isinstance(error, ConnectionRefusedError):
+        error = error.__cause__ or error.__context__
+    return error is not None

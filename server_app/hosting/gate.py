@@ -36,7 +36,7 @@ def refusal(text: str, status: int = 401) -> Response:
 
 
 def user_of(client: tuple[str, int], server: tuple[str, int]) -> int | None:
-    """The user whose open connection this is, within this host. Linux lists a closed one as root's."""
+    """Return the id of the user on this host whose open connection this is. Linux lists a closed one as root's."""
     ends = [
         f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}" for host, port in (client, server)
     ]
@@ -45,8 +45,12 @@ def user_of(client: tuple[str, int], server: tuple[str, int]) -> int | None:
 
 
 class Gate:
+    """The ASGI app on both ports."""
+
     def __init__(self, members: Members, control_port: int) -> None:
-        self.members, self.link, self.control = members, members.link, (LOOPBACK, control_port)
+        self.members = members
+        self.link = members.link
+        self.control = (LOOPBACK, control_port)
         self.release = greeting.release()
         self._directories: dict[int, str] = {}
         self._own_connections: dict[int, object] = {}
@@ -61,11 +65,9 @@ class Gate:
                 await answer(scope, receive, send)
 
     async def _serve_site(self, request: Request, send: Send) -> Response | None:
-        """No body is read before its sender is known."""
-        route, member = (
-            request.scope["path"],
-            self.members.by_identity.get(signatures.claimed_identity(request.headers)),
-        )
+        """Pass a registered site's own request on, or return a refusal. No body is read before its sender is known."""
+        route = request.scope["path"]
+        member = self.members.by_identity.get(signatures.claimed_identity(request.headers))
         ahead = signatures.seconds_ahead(request.headers, member.key) if member else None
         if member is None or ahead is None:
             return refusal("This port serves only the sites whose keys are registered.")
@@ -74,14 +76,14 @@ class Gate:
         if timely := signatures.is_timely(ahead):
             member.seen_at(request.client.host if request.client else "")
         else:
-            member.note(f"its clock is {abs(ahead):.0f} s {'ahead' if ahead > 0 else 'behind'}")
+            member.set_problem(f"its clock is {abs(ahead):.0f} s {'ahead' if ahead > 0 else 'behind'}")
         if route == greeting.ROUTE:
             return await self._welcome(request, member, ahead)
         if not timely:
             return refusal(f"The request's time is {ahead:+.0f} s from the server's. Set the site's clock.")
         receive, node = request.receive, member.node
         if route == superlink.ACTIVATE:
-            self.members.start_anew(member)
+            self.members.reset_node(member)
         elif route in (superlink.PULL, superlink.PUSH):
             if not superlink.speaks_for(route, body := await request.body(), node):
                 return refusal("This is not the site's own request.")
@@ -92,12 +94,13 @@ class Gate:
         return None
 
     async def _welcome(self, request: Request, member: Member, ahead: float) -> Response:
+        """Answer a greeting with what the site needs in order to check itself."""
         replaced = False
         if signatures.is_timely(ahead):
             with suppress(ValidationError):  # The site learns from the answer that its release is another.
-                said = Greeting.model_validate_json(await request.body())
-                member.note(None if said.release == self.release else f"it has release {said.release!r}")
-                replaced = not member.problem and self.members.is_replaced(member, said)
+                hello = Greeting.model_validate_json(await request.body())
+                member.set_problem(None if hello.release == self.release else f"it has release {hello.release!r}")
+                replaced = not member.problem and self.members.is_replaced(member, hello)
         return JSONResponse(
             Welcome(release=self.release, site=member.name, ahead=ahead, replaced=replaced).model_dump()
         )
@@ -105,9 +108,11 @@ class Gate:
     async def _hold(self, node: int, receive: Receive) -> None:
         """Keep a pull open until there is a message. A site that hangs up meanwhile is offline."""
         self.link.set_online(node, True)
-        waiting, hung_up = asyncio.ensure_future(self._message_for(node)), asyncio.ensure_future(receive())
+        waiting = asyncio.ensure_future(self._message_for(node))
+        hung_up = asyncio.ensure_future(receive())
         done, _ = await asyncio.wait([waiting, hung_up], timeout=SECONDS_HELD, return_when=asyncio.FIRST_COMPLETED)
-        waiting.cancel(), hung_up.cancel()
+        waiting.cancel()
+        hung_up.cancel()
         if hung_up in done:
             self.link.set_online(node, False)
             raise ClientDisconnect
@@ -117,6 +122,7 @@ class Gate:
             await self._pushed.wait()
 
     async def _serve_own_user(self, request: Request, send: Send) -> Response | None:
+        """Serve a request on the control port, if it comes from root or from the user who started `serve`."""
         route, client = request.scope["path"], request.scope["client"]
         if self._own_connections.get(client[1]) is not client:  # The same object for all requests of one connection.
             if user_of(client, self.control) not in (os.geteuid(), 0):
@@ -126,7 +132,7 @@ class Gate:
             runs = [{"id": str(run), "directory": self._directories.get(run)} for run in self.link.runs()]
             return JSONResponse({"sites": self.members.status(), "runs": runs})
         if route == RUN_ROUTE:
-            await self._lend_run(request, send)
+            await self._open_run(request, send)
             return None
         await self.link.app(request.scope, request.receive, send)
         if route in superlink.SERVER_PUSHES:
@@ -134,8 +140,8 @@ class Gate:
             self._pushed = asyncio.Event()
         return None
 
-    async def _lend_run(self, request: Request, send: Send) -> None:
-        """The run lasts as long as the connection, so it ends with its command, however that ends."""
+    async def _open_run(self, request: Request, send: Send) -> None:
+        """Start a run and send its token. It lasts as long as the connection, so it ends however its command does."""
         directory = json.loads(await request.body())
         run, token = self.link.start_run()
 
@@ -143,7 +149,7 @@ class Gate:
             yield f"{token}\n"
             while True:
                 await asyncio.sleep(SECONDS_HELD)
-                self.link.keep_run(run)
+                self.link.keep_run_alive(run)
 
         self._directories[run] = directory
         say(f"A run has begun in {directory}.")
@@ -155,6 +161,7 @@ class Gate:
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Return a ``receive`` that gives a body which was read already, and then goes on with the real one."""
     unread = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:

@@ -18,34 +18,35 @@ from can_flower.hosting.kit import SERVER, Address, Kit
 from can_flower.storage.files import write_atomically
 from server_app.hosting import certificates
 
-Newcomers = Mapping[str, Path | None]
+NewSites = Mapping[str, Path | None]
 """Each site's name, and the file of its public key if it brings one."""
 
-MOST_SITES = 10_000
+MAX_SITES = 10_000
 
 
 def server_kit(path: Path) -> Kit:
-    """``path`` is the server's kit, or the folder that holds it."""
+    """Open the server's kit, from its own path or from the folder that holds it."""
     return Kit.open(path / SERVER if (path / SERVER / files.SETTINGS).exists() else path, server=True)
 
 
-def create_federation(folder: Path, address: Address, sites: Newcomers, policy: str) -> None:
-    if address.number and address.number.is_unspecified:
+def create_federation(folder: Path, address: Address, sites: NewSites, policy: str) -> None:
+    """Write the server's kit, with a new authority, and a kit for each site. ``policy`` is their policy.yaml."""
+    if address.ip and address.ip.is_unspecified:
         raise InputError(f"--server is the address at which sites reach the server, and {address.host} is none.")
     kit = Kit(folder / SERVER, address, SERVER)
-    brought = _checked(kit, {}, sites)
+    own_keys = _check_new_sites(kit, {}, sites)
     with _new_kit(kit.path, server=str(address)):
         authority_key = keys.new_key()
         keys.write_private(kit.path / files.AUTHORITY_KEY, authority_key, PrivateFormat.PKCS8)
         keys.write_new(kit.path / files.AUTHORITY, certificates.new_authority(authority_key))
         keys.write_private(kit.path / files.SERVER_KEY, keys.new_key(), PrivateFormat.PKCS8)
-        _certify(kit)
-        _write_sites(kit, brought, policy)
+        _write_certificate(kit)
+        _write_sites(kit, own_keys, policy)
     say(f"The server's kit is {kit.path}. Send each site its own kit, by a way that keeps it secret.")
 
 
-def add_sites(kit: Kit, sites: Newcomers, policy: str) -> None:
-    _write_sites(kit, _checked(kit, kit.sites(), sites), policy)
+def add_sites(kit: Kit, sites: NewSites, policy: str) -> None:
+    _write_sites(kit, _check_new_sites(kit, kit.sites(), sites), policy)
 
 
 def remove_sites(kit: Kit, names: list[str]) -> None:
@@ -58,12 +59,13 @@ def remove_sites(kit: Kit, names: list[str]) -> None:
 
 
 def renew_certificate(kit: Kit) -> None:
-    _certify(kit)
+    _write_certificate(kit)
     expires = certificates.read_certificate(kit.path / files.CERTIFICATE).not_valid_after_utc
     say(f"The certificate is for {kit.address.host}, and lasts until {expires:%Y-%m-%d}.")
 
 
 def make_key(path: Path) -> None:
+    """Write a site's own private key, and its public key beside it."""
     public, key = path.with_name(f"{path.name}.pub"), keys.new_key()
     _require_new(path)
     _require_new(public)
@@ -73,7 +75,7 @@ def make_key(path: Path) -> None:
     say(f"Keep {path}, and send {public} to the server. Its fingerprint is {keys.fingerprint(key.public_key())}.")
 
 
-def _certify(kit: Kit) -> None:
+def _write_certificate(kit: Kit) -> None:
     authority = certificates.read_certificate(kit.path / files.AUTHORITY)
     signer, key = (keys.read_private(kit.path / name) for name in (files.AUTHORITY_KEY, files.SERVER_KEY))
     if signer.public_key() != authority.public_key():
@@ -82,12 +84,16 @@ def _certify(kit: Kit) -> None:
     write_atomically(kit.path / files.CERTIFICATE, certificate)
 
 
-def _checked(kit: Kit, present: dict[str, keys.PublicKey], sites: Newcomers) -> dict[str, keys.PublicKey | None]:
-    """Kits are copied to systems on which names differ by more than case."""
-    if len(present) + len(sites) > MOST_SITES:
-        raise InputError(f"A federation has at most {MOST_SITES:,} sites.")
-    taken, owners = {name.casefold() for name in present}, {keys.public_text(key): n for n, key in present.items()}
-    brought: dict[str, keys.PublicKey | None] = {}
+def _check_new_sites(kit: Kit, present: dict[str, keys.PublicKey], sites: NewSites) -> dict[str, keys.PublicKey | None]:
+    """Check the new sites' names and keys, and return the key that each brings, if any.
+
+    Names must differ by more than case, since kits are copied to file systems that ignore it.
+    """
+    if len(present) + len(sites) > MAX_SITES:
+        raise InputError(f"A federation has at most {MAX_SITES:,} sites.")
+    taken = {name.casefold() for name in present}
+    owners = {keys.public_text(key): name for name, key in present.items()}
+    own_keys: dict[str, keys.PublicKey | None] = {}
     for name, file in sites.items():
         if not re.fullmatch(r"\w([\w .-]{0,58}\w)?", name) or name.casefold() == SERVER:
             rule = "up to 60 letters and digits, with _ - . or spaces between them"
@@ -96,17 +102,17 @@ def _checked(kit: Kit, present: dict[str, keys.PublicKey], sites: Newcomers) -> 
             raise InputError(f"There is a site named {name!r} already.")
         taken.add(name.casefold())
         _require_new(kit.path.parent / name)
-        brought[name] = key = keys.read_public(file) if file else None
+        own_keys[name] = key = keys.read_public(file) if file else None
         if key and (owner := owners.setdefault(keys.public_text(key), name)) != name:
             raise InputError(f"{file} is the key of the site {owner} already.")
-    return brought
+    return own_keys
 
 
-def _write_sites(kit: Kit, brought: Mapping[str, keys.PublicKey | None], policy: str) -> None:
-    """All or none of the kits are written, and only then are their keys registered."""
+def _write_sites(kit: Kit, own_keys: Mapping[str, keys.PublicKey | None], policy: str) -> None:
+    """Write all of the sites' kits or none, and only then register their keys."""
     public: dict[str, keys.PublicKey] = {}
     with ExitStack() as written:
-        for name, key in brought.items():
+        for name, key in own_keys.items():
             path = written.enter_context(_new_kit(kit.path.parent / name, server=str(kit.address), site=name))
             keys.write_new(path / files.AUTHORITY, kit.authority())
             keys.write_new(path / files.POLICY, policy.encode())
@@ -116,7 +122,7 @@ def _write_sites(kit: Kit, brought: Mapping[str, keys.PublicKey | None], policy:
             public[name] = key
     for name, key in public.items():
         write_atomically(kit.path / files.SITES / f"{name}.pub", keys.public_text(key))
-        own = f" It has no key: {name} puts its own there, as {files.SITE_KEY}." if brought[name] else ""
+        own = f" It has no key: {name} puts its own there, as {files.SITE_KEY}." if own_keys[name] else ""
         say(f"Wrote {kit.path.parent / name}, for the key {keys.fingerprint(key)}.{own}")
 
 
@@ -127,6 +133,7 @@ def _require_new(path: Path) -> None:
 
 @contextmanager
 def _new_kit(path: Path, **contents: str) -> Iterator[Path]:
+    """Make a kit's folder with its kit.yaml, and remove it again if the block fails."""
     _require_new(path)
     try:
         path.mkdir(mode=0o700, parents=True)

@@ -8,7 +8,7 @@ from typing import Any
 from can_flower.console import say, warn
 from can_flower.hosting import keys
 from can_flower.hosting.flower import signatures
-from can_flower.hosting.flower.superlink import Link
+from can_flower.hosting.flower.superlink import SuperLink
 from can_flower.hosting.greeting import Greeting
 from can_flower.hosting.kit import Kit
 
@@ -28,23 +28,25 @@ class Member:
     """When the `join` of that instance began, on this process's monotonic clock."""
 
     def seen_at(self, address: str) -> None:
-        self.address, self.last_seen = address.removeprefix("::ffff:"), datetime.now(UTC).isoformat("T", "seconds")
+        self.address = address.removeprefix("::ffff:")
+        self.last_seen = datetime.now(UTC).isoformat("T", "seconds")
 
-    def note(self, problem: str | None) -> None:
+    def set_problem(self, problem: str | None) -> None:
+        """Record why the site cannot join, and warn if it could before."""
         if problem and not self.problem:
             warn(f"{self.name} cannot join: {problem}.")
         self.problem = problem
 
 
 class Members:
-    def __init__(self, kit: Kit, link: Link) -> None:
+    def __init__(self, kit: Kit, link: SuperLink) -> None:
         self.kit, self.link = kit, link
         self.by_identity: dict[str, Member] = {}
         self._complaints: set[str] = set()
         self.refresh()
 
     def refresh(self) -> None:
-        """Follow the kit, and say who has come or gone."""
+        """Register and unregister sites as the kit lists them now, and say who has come or gone."""
         complaints: set[str] = set()
         listed = {signatures.identity(key): (name, key) for name, key in self.kit.sites(complaints.add).items()}
         for complaint in sorted(complaints - self._complaints):
@@ -52,7 +54,7 @@ class Members:
         self._complaints = complaints
         for identity, member in list(self.by_identity.items()):
             if listed.get(identity) != (member.name, member.key):
-                self.link.forget(self.by_identity.pop(identity).node)
+                self.link.unregister(self.by_identity.pop(identity).node)
                 say(f"{member.name} was removed.")
             elif member.online != self.link.is_online(member.node):
                 member.online = not member.online
@@ -61,13 +63,14 @@ class Members:
             if identity not in self.by_identity:
                 self.by_identity[identity] = Member(name, key, self.link.register(name, key))
 
-    def start_anew(self, member: Member) -> None:
-        """A site that starts is a new node, so that neither it nor a round waits for its old self to time out."""
-        self.link.forget(member.node)
-        member.node, member.problem = self.link.register(member.name, member.key), None
+    def reset_node(self, member: Member) -> None:
+        """Register a site that starts as a new node, so that nothing waits for its old node to time out."""
+        self.link.unregister(member.node)
+        member.node = self.link.register(member.name, member.key)
+        member.problem = None
 
     def is_replaced(self, member: Member, greeting: Greeting) -> bool:
-        """Of two hosts with one kit, the one that started later stays."""
+        """Whether a host that started later is online with the same kit. If not, record this one as the site's."""
         started = time.monotonic() - greeting.age
         if greeting.instance != member.instance and started < member.started and self.link.is_online(member.node):
             return True

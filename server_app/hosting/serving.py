@@ -14,14 +14,14 @@ from can_flower.console import say, warn
 from can_flower.errors import InputError
 from can_flower.hosting import keys
 from can_flower.hosting import kit as files
-from can_flower.hosting.flower.superlink import Link, run_server_apps
+from can_flower.hosting.flower.superlink import SuperLink, run_server_apps
 from can_flower.hosting.kit import LOOPBACK, Address, Kit
 from can_flower.hosting.supervisor import supervise
 from server_app.hosting import certificates, control
 from server_app.hosting.gate import Gate
 from server_app.hosting.members import Members
 
-NOTICE = timedelta(days=30)
+EXPIRY_NOTICE = timedelta(days=30)
 SECONDS_BETWEEN_LOOKS = 0.5
 SECONDS_KEPT_OPEN = 60
 """Longer than clients keep an idle connection, so that none is closed just as it is used again."""
@@ -30,17 +30,17 @@ RENEW = "Run: can-flower federation renew"
 
 class Server(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """The SuperLink has nothing to save, so a signal need not wait for the requests that are held open."""
+        """Leave signals alone. The SuperLink has nothing to save, so it need not wait for requests that are open."""
         return nullcontext()
 
 
 def serve(kit: Kit, listen: Address | None) -> None:
-    """The ports belong to this process, so they stay the same when the SuperLink starts again."""
+    """Run the server until Ctrl-C. This process owns the ports, so they stay the same when the SuperLink restarts."""
     sites = kit.sites()
     _check_certificate(kit)
-    with kit.held("serve"), _public_socket(kit.address, listen) as public, socket.create_server((LOOPBACK, 0)) as own:
+    with kit.lock("serve"), _public_socket(kit.address, listen) as public, socket.create_server((LOOPBACK, 0)) as own:
         address = Address(*own.getsockname())
-        control.publish(kit, address)
+        control.write_address(kit, address)
         os.environ.update({"FLWR_HOME": str(kit.path / files.FLOWER_HOME), control.SERVED: "1"})
         os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
         say(f"Serving {kit.address} on {Address(*public.getsockname()[:2])}, for {', '.join(sites) or 'no site yet'}.")
@@ -61,7 +61,7 @@ def _check_certificate(kit: Kit) -> None:
     expires = certificate.not_valid_after_utc
     if expires < datetime.now(UTC):
         raise InputError(f"{path} expired on {expires:%Y-%m-%d}. {RENEW} {kit.path}")
-    if expires < datetime.now(UTC) + NOTICE:
+    if expires < datetime.now(UTC) + EXPIRY_NOTICE:
         warn(f"{path} expires on {expires:%Y-%m-%d}. {RENEW} {kit.path}")
     _load_certificate(kit, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
 
@@ -74,8 +74,8 @@ def _load_certificate(kit: Kit, context: ssl.SSLContext) -> None:
 
 
 def _public_socket(address: Address, listen: Address | None) -> socket.socket:
-    """On every interface, unless the federation's address is this host's loopback."""
-    if not listen and (address.number.is_loopback if address.number else address.host == "localhost"):
+    """Listen on every interface, unless the federation's address is this host's loopback."""
+    if not listen and (address.ip.is_loopback if address.ip else address.host == "localhost"):
         listen = address
     both = not listen and socket.has_dualstack_ipv6()
     listen = listen or Address("::" if both else "0.0.0.0", address.port)
@@ -88,9 +88,9 @@ def _public_socket(address: Address, listen: Address | None) -> socket.socket:
 
 
 def _run_link(kit: Kit, public: socket.socket, own: socket.socket) -> None:
-    """The gate is the only app that is given to a socket, so the SuperLink cannot start without it."""
+    """Run the SuperLink behind its gate, which is the only app that is given a socket."""
     authority, certificate, key = (kit.path / name for name in (files.AUTHORITY, files.CERTIFICATE, files.SERVER_KEY))
-    members = Members(kit, Link(authority, certificate, key))
+    members = Members(kit, SuperLink(authority, certificate, key))
     config = uvicorn.Config(
         Gate(members, own.getsockname()[1]),
         ssl_certfile=certificate,
@@ -108,13 +108,14 @@ def _run_link(kit: Kit, public: socket.socket, own: socket.socket) -> None:
 
 
 async def _serve_and_follow(server: Server, sockets: list[socket.socket], members: Members) -> None:
-    """Sites that are added or removed, and a renewed certificate, count without a restart."""
-    serving, path = asyncio.create_task(server.serve(sockets)), members.kit.path / files.CERTIFICATE
+    """Serve, and follow the kit's sites and certificate without a restart."""
+    serving = asyncio.create_task(server.serve(sockets))
+    path = members.kit.path / files.CERTIFICATE
     loaded = path.read_bytes()
     while not serving.done():
         await asyncio.sleep(SECONDS_BETWEEN_LOOKS)
         members.refresh()
-        if server.config.ssl and loaded != (present := keys.read_small(path)):
+        if server.config.ssl and loaded != (present := keys.read_pem(path)):
             _load_certificate(members.kit, server.config.ssl)
             loaded = present
     await serving

@@ -1,4 +1,4 @@
-"""`--federation KIT`: the runner works in the command's own process, on a Grid onto the kit's SuperLink."""
+"""The deployed runtime, `--federation KIT`: a Grid from the command's own process onto the kit's SuperLink."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from can_flower.hosting.flower.grid import connect
 from can_flower.hosting.kit import Kit
 from can_flower.hosting.supervisor import bypass_proxies_for_this_host
 from server_app.hosting import control
-from server_app.hosting.names import NamedGrid
+from server_app.hosting.named_grid import NamedGrid
 from server_app.settings.reading import PRESETS, Layer, build, parse_overrides, read_layers
 from server_app.training.actions import Runtime
 
@@ -22,13 +22,14 @@ SECONDS_FOR_SERVE = 10
 
 
 def site_count(kit: Kit) -> Layer:
+    """Return the setting that counts the kit's sites."""
     if not (sites := kit.sites()):
         raise InputError(f"{kit.path} has no sites. `can-flower federation add` adds them.")
     return {"federation.sites": len(sites)}
 
 
 def settings_for(kit: Kit, config: str, overrides: Sequence[str], directory: Path) -> Settings:
-    """The kit's sites and their folders take the place of a preset's, but not of what the user wrote."""
+    """Load settings in which the kit's sites and their folders replace a preset's, but not what the user wrote."""
     layers = read_layers(config, directory)
     presets = [read_layers(name, directory)[-1] for name in PRESETS]
     below = next((place for place, layer in enumerate(layers) if layer not in presets), len(layers))
@@ -42,7 +43,7 @@ def open_grid(kit: Kit, directory: Path) -> Iterator[NamedGrid]:
     try:
         with (
             control.open_run(kit, directory) as token,
-            closing(connect(control.address_of(kit), kit.authority(), token)) as grid,
+            closing(connect(control.read_address(kit), kit.authority(), token)) as grid,
         ):
             yield NamedGrid(grid)
     except httpx.HTTPError as error:

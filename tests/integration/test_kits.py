@@ -10,13 +10,15 @@ from flwr.app import Error, Message, RecordDict
 
 from can_flower.errors import InputError
 from can_flower.hosting import keys
+from can_flower.hosting.flower import Patch
 from can_flower.hosting.kit import Address, Kit
 from can_flower.messages import BAD_INPUT, Payload, encode
 from client_app.guard.policy import Policy, read_policy
-from client_app.hosting.checks import check_images
-from client_app.hosting.joining import Resident
+from client_app.hosting import joining
+from client_app.hosting.checks import ClockError, UnreachableError, check_images
+from client_app.hosting.joining import JoinedSite
 from server_app.cli.main import execute
-from server_app.hosting import certificates, kits, names
+from server_app.hosting import certificates, kits, named_grid
 from server_app.runtimes import deployed
 from tests import support
 
@@ -145,7 +147,7 @@ def test_a_run_waits_for_the_kits_sites_unless_the_user_says_otherwise(command, 
 
 def test_a_site_cannot_describe_itself_by_another_name():
     def heard(content):
-        return names.bound_to("north", Message(content, reply_to=Message(RecordDict(), 2, "query.describe")))
+        return named_grid.require_name("north", Message(content, reply_to=Message(RecordDict(), 2, "query.describe")))
 
     def description(name):
         return encode(Payload({"name": name}), {"site": name})
@@ -177,4 +179,26 @@ def test_join_checks_the_policy_and_the_device_before_it_connects(command, tmp_p
     config = {"policy": str(kit.path / "policy.yaml"), "data": str(data), "device": device}
 
     with pytest.raises(InputError, match=cause):
-        Resident(kit, keys.new_key(), config).run(0)
+        JoinedSite(kit, keys.new_key(), config).run(0)
+
+
+def test_a_site_that_waits_for_its_server_warns_once_of_each_kind_of_fault(command, tmp_path, monkeypatch, capsys):
+    faults = [UnreachableError("Refused."), UnreachableError("Timed out."), ClockError("7 s."), ClockError("8 s.")]
+
+    def check_server(*_):
+        if faults:
+            raise faults.pop(0)
+
+    monkeypatch.setattr(joining, "check_server", check_server)
+    monkeypatch.setattr(joining, "SECONDS_BETWEEN_TRIES", 0)
+    site = JoinedSite(Kit.open(tmp_path / "kits/north", server=False), keys.new_key(), {"state": str(tmp_path)})
+    capsys.readouterr()
+
+    site._reach_server(patient=True)
+
+    assert capsys.readouterr().err == "Warning: Refused. Trying again.\nWarning: 7 s. Trying again.\n"
+
+
+def test_a_patch_of_something_that_flower_has_renamed_fails_as_it_is_declared():
+    with pytest.raises(ImportError, match="has no reply_later"):
+        Patch(Message, "reply_later")

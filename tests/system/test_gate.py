@@ -57,7 +57,7 @@ def test_a_stranger_is_refused_on_every_route_and_a_site_on_all_but_its_own(fede
     for key in (None, keys.new_key()):
         assert set(knock(federation.address, authority, key, asked).values()) == {401}
     assert set(knock(federation.address, authority, site_of(federation.kit("north"))[1], others).values()) == {403}
-    assert knock(control.address_of(server), authority, asked=[("GET", "/docs")]) == {"GET /docs": 200}
+    assert knock(control.read_address(server), authority, asked=[("GET", "/docs")]) == {"GET /docs": 200}
 
 
 def test_a_sites_public_key_alone_opens_nothing(federation, monkeypatch):
@@ -136,7 +136,7 @@ def test_another_user_of_the_servers_host_is_refused(server):
 import http.client, os, ssl, encodings.idna
 trust = ssl.create_default_context(cafile={str(server.path / "ca.crt")!r})
 os.setuid(54321)
-connection = http.client.HTTPSConnection({control.address_of(server)!r}, context=trust)
+connection = http.client.HTTPSConnection({control.read_address(server)!r}, context=trust)
 connection.request("GET", {control.STATUS_ROUTE!r})
 print(connection.getresponse().status)
 """

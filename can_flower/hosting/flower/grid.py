@@ -20,15 +20,16 @@ from flwr.superlink.grid import HttpGrid
 
 from can_flower.messages import BAD_INPUT
 
-__all__ = ["CheckedGrid", "HttpGrid", "connect", "failure"]
+__all__ = ["CheckedGrid", "HttpGrid", "connect", "error_reply"]
 
 
-def failure(metadata: Metadata, code: int, reason: str) -> Message:
+def error_reply(metadata: Metadata, code: int, reason: str) -> Message:
+    """Return an error reply with another reply's metadata."""
     return make_message(metadata, error=Error(code, reason))
 
 
 def connect(address: str, authority: bytes, token: str) -> HttpGrid:
-    """A Grid that raises ``httpx.HTTPError`` when the SuperLink is gone, where Flower's would try again for ever."""
+    """Return a Grid that raises ``httpx.HTTPError`` when the SuperLink is gone. Flower's would try for ever."""
     logging.getLogger("flwr").setLevel(logging.CRITICAL)
     grid = HttpGrid(address, False, authority, token=token)
     interceptors = [RuntimeTokenHttpInterceptor(token)]
@@ -41,7 +42,7 @@ def connect(address: str, authority: bytes, token: str) -> HttpGrid:
 
 
 class CheckedGrid(HttpGrid):
-    """Uses the connection of another Grid. A reply that cannot be read is its site's failure, and not the run's."""
+    """A Grid on another's connection, for which an unreadable reply is its site's failure and not the run's."""
 
     def __init__(self, grid: HttpGrid) -> None:
         vars(self).update(vars(grid), _client=grid._runtime_client)
@@ -52,7 +53,7 @@ class CheckedGrid(HttpGrid):
         return [self._reply(metadata_from_proto(each.metadata), tree) for each, tree in pairs]
 
     def _reply(self, checked: Metadata, tree: ObjectTree) -> Message:
-        """It has the sender and the question that the SuperLink checked, whatever its own bytes claim."""
+        """Download a reply, and give it the metadata that the SuperLink checked, whatever its own bytes claim."""
         client, node, run = self._runtime_client, self.node, checked.run_id
 
         def confirm(whole: str) -> None:
@@ -64,7 +65,7 @@ class CheckedGrid(HttpGrid):
         except httpx.HTTPError:
             raise
         except ObjectPullError:
-            return failure(checked, ErrorCode.MESSAGE_UNAVAILABLE, "The reply did not arrive whole.")
+            return error_reply(checked, ErrorCode.MESSAGE_UNAVAILABLE, "The reply did not arrive whole.")
         except Exception:  # Flower's decoders raise whatever the site's bytes lead them to.
-            return failure(checked, BAD_INPUT, "The reply is not a message that Flower can read.")
+            return error_reply(checked, BAD_INPUT, "The reply is not a message that Flower can read.")
         return make_message(checked, error=reply.error) if reply.has_error() else make_message(checked, reply.content)

@@ -10,11 +10,12 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_messa
 
 from can_flower.hosting.keys import PrivateKey, PublicKey
 
-MOST_AHEAD, MOST_BEHIND = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
+MAX_AHEAD, MAX_BEHIND = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 """The seconds by which a site's clock may differ from the server's."""
 
 
 def sign(key: PrivateKey) -> dict[str, str]:
+    """Return the headers that sign a request made now."""
     time = datetime.now(UTC).isoformat()
     signature = b64encode(sign_message(key, time.encode())).decode()
     return {
@@ -25,6 +26,7 @@ def sign(key: PrivateKey) -> dict[str, str]:
 
 
 def identity(key: PublicKey) -> str:
+    """Return a public key as a request's header spells it."""
     return b64encode(public_key_to_bytes(key)).decode()
 
 
@@ -33,7 +35,7 @@ def claimed_identity(headers: Mapping[str, str]) -> str:
 
 
 def seconds_ahead(headers: Mapping[str, str], key: PublicKey) -> float | None:
-    """How far the signer's clock is ahead of ours, or ``None`` if the request is not signed with this key."""
+    """Return how far the signer's clock is ahead of ours, or ``None`` if this key did not sign the request."""
     try:
         time = headers[TIMESTAMP_HEADER]
         if verify_signature(key, time.encode(), b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER])):
@@ -44,4 +46,4 @@ def seconds_ahead(headers: Mapping[str, str], key: PublicKey) -> float | None:
 
 
 def is_timely(ahead: float) -> bool:
-    return -MOST_BEHIND < ahead < MOST_AHEAD
+    return -MAX_BEHIND < ahead < MAX_AHEAD

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
 from flwr.cli.build import build_fab_from_files
 from flwr.common.constant import (
@@ -28,11 +28,13 @@ from flwr.superlink.main import create_app
 from flwr.superlink.routers.fleet.router import router as fleet_router
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
+from can_flower.hosting.flower import Patch
 from can_flower.hosting.keys import PublicKey
 
 ACTIVATE, PULL, PUSH = "/v1/fleet/activate-node", "/v1/fleet/pull-messages", "/v1/fleet/push-messages"
 SITE_ROUTES = frozenset(getattr(route, "path", "") for route in fleet_router.routes)
 SERVER_PUSHES = ("/v1/runtime/push-messages", "/v1/runtime/push-object")
+GET_REPLIES = Patch(InMemoryLinkState, "get_message_res")
 
 TASK_TYPE = "can-flower"
 """No SuperExec takes a task of this type."""
@@ -49,27 +51,26 @@ clientapp = "client_app.app:app"
 """A run must have a bundle. This one has no code, and names what is installed."""
 
 
-class Link:
-    """Whoever can call ``app`` can do anything, so it must stand behind a gate."""
+class SuperLink:
+    """A SuperLink's app and state. Whoever can call ``app`` can do anything, so it must stand behind a gate."""
 
     def __init__(self, authority: Path, certificate: Path, key: Path) -> None:
         logging.getLogger("flwr").setLevel(logging.CRITICAL)
         for switch in (FLWR_INTERNAL_GRPC_CONTROL_API, FLWR_INTERNAL_GRPC_FLEET_API):  # Each opens another port.
             os.environ.pop(switch, None)
         files = [f"--ssl-ca-certfile={authority}", f"--ssl-certfile={certificate}", f"--ssl-keyfile={key}"]
-        with patch.object(sys, "argv", ["flower-superlink", "--enable-supernode-auth", "--isolation=process", *files]):
-            self.app = create_app(_parse_superlink_lifespan_config(), SuperLinkLifespan)
+        self.app = _create_app(["--enable-supernode-auth", "--isolation=process", *files])
         self.state: InMemoryLinkState = self.app.state.linkstate_factory.state()
         self._bundle = self.state.store_fab(Fab("", build_fab_from_files({"pyproject.toml": PROJECT})[0], {}))
         self._hide_half_uploaded_replies()
 
     def register(self, name: str, key: PublicKey) -> int:
-        """Returns the new node's id."""
+        """Register a site's key as a new node, and return the node's id."""
         public, interval = public_key_to_bytes(key), HEARTBEAT_DEFAULT_INTERVAL
         return self.state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public, interval, name=name)
 
-    def forget(self, node: int) -> None:
-        """Flower's own way would bar the key for ever. Messages to the node fail at once."""
+    def unregister(self, node: int) -> None:
+        """Delete a node, so that messages to it fail at once. Flower's own way would bar its key for ever."""
         with self.state.lock:
             del self.state.node_public_key_to_node_id[self.state.nodes.pop(node).public_key]
 
@@ -90,12 +91,12 @@ class Link:
         return bool(waiting) and self._is_whole(waiting[0])
 
     def start_run(self) -> tuple[int, str]:
-        """A run whose ServerApp the caller plays. Returns the run's id, and the token for its Grid."""
+        """Start a run whose ServerApp the caller plays. Return the run's id, and the token for its Grid."""
         identity = ("can-flower/can-flower-installed", "1.0.0", self._bundle)
         run = self.state.create_run(*identity, {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, TASK_TYPE)
         return run, self.state.claim_task(self._task(run)) or ""
 
-    def keep_run(self, run: int) -> None:
+    def keep_run_alive(self, run: int) -> None:
         self.state.acknowledge_task_heartbeat(self._task(run))
 
     def stop_run(self, run: int) -> None:
@@ -115,8 +116,11 @@ class Link:
             return True  # Nothing more will come, and Flower deals with that.
 
     def _hide_half_uploaded_replies(self) -> None:
-        """Flower's Grid would wait for the rest: a second at least, and up to three minutes past any deadline."""
-        state, get_replies = self.state, self.state.get_message_res
+        """Show a reply only once all its parts are in.
+
+        Flower's Grid would wait for the rest: a second at least, and up to three minutes past any deadline.
+        """
+        state = self.state
 
         def is_uploading(asked: str) -> bool:
             reply = state.message_res_store.get(state.message_ins_id_to_message_res_id.get(asked, ""))
@@ -126,9 +130,19 @@ class Link:
 
         def get_whole_replies(message_ids: set[str], run_id: int) -> object:
             with state.lock:
-                return get_replies({asked for asked in message_ids if not is_uploading(asked)}, run_id)
+                return GET_REPLIES.original(state, {asked for asked in message_ids if not is_uploading(asked)}, run_id)
 
-        vars(state)["get_message_res"] = get_whole_replies
+        GET_REPLIES.apply(get_whole_replies, instance=state)
+
+
+def _create_app(arguments: list[str]) -> Any:
+    """Build the app of ``flower-superlink`` with these arguments, which Flower reads only from ``sys.argv``."""
+    before = sys.argv
+    sys.argv = ["flower-superlink", *arguments]
+    try:
+        return create_app(_parse_superlink_lifespan_config(), SuperLinkLifespan)
+    finally:
+        sys.argv = before
 
 
 def speaks_for(route: str, body: bytes, node: int) -> bool:
@@ -142,6 +156,6 @@ def speaks_for(route: str, body: bytes, node: int) -> bool:
 
 
 def run_server_apps(address: str, authority: Path) -> None:
-    """Flower's SuperExec, which starts the ServerApp of each ``flwr run``."""
+    """Run Flower's SuperExec, which starts the ServerApp of each ``flwr run``."""
     logging.getLogger("flwr").setLevel(logging.ERROR)
     run_superexec(address, False, str(authority), runtime_dependency_install=False)

@@ -16,26 +16,28 @@ from flwr.supercore.object_store import ObjectStore, ObjectStoreFactory
 from flwr.supernode import start_client_internal as loop
 from flwr.supernode.nodestate import NodeState, NodeStateFactory
 
-from can_flower.hosting.flower import set_identifier
+from can_flower.hosting.flower import Patch, set_identifier
 from can_flower.hosting.keys import PrivateKey
 
 SECONDS_OF_RETRIES = 60
 """By then the SuperLink counts the node as offline."""
 
+PULL = Patch(loop, "_pull_and_store_message")
+PUSH = Patch(loop, "_push_messages")
+
 Answer = Callable[[Message, Context], Message]
 
 
 def run_supernode(address: str, authority: bytes, key: PrivateKey, config: dict[str, Any], answer: Answer) -> None:
-    """Returns or exits when the connection is lost for good.
+    """Run a SuperNode until its connection is lost for good, which may also exit the process.
 
     The SuperNode's runtime port is not opened and its SuperExec is not started, so nothing could run the
     server's bundle. Where Flower's loop would wait for another process to answer, ``answer`` is called.
     """
-    pull, push = loop._pull_and_store_message, loop._push_messages
 
     def pull_until_one_comes(**arguments: Any) -> int:
-        """The server holds each pull open, so Flower's three seconds between pulls would only delay."""
-        while (run := pull(**arguments)) is None:
+        """Pull again at once. The server holds each pull open, so Flower's pause of three seconds only delays."""
+        while (run := PULL.original(**arguments)) is None:
             time.sleep(0.05)
         return run
 
@@ -44,15 +46,16 @@ def run_supernode(address: str, authority: bytes, key: PrivateKey, config: dict[
             identifier = stored.metadata.message_id
             state.record_message_processing_start(identifier)
             context = Context(stored.metadata.run_id, state.get_node_id(), config, RecordDict(), {})
-            loop._insert_message(answer(_take(object_store, identifier), context), state, object_store)
+            loop._insert_message(answer(_pop_message(object_store, identifier), context), state, object_store)
             state.record_message_processing_end(identifier)
         for task in state.get_tasks(statuses=[Status.PENDING]):
             state.finish_task(task.task_id, SubStatus.STOPPED, "")
-        push(state, object_store, **arguments)
+        PUSH.original(state, object_store, **arguments)
 
     update_console_handler(logging.WARNING, colored=False)
-    threading.excepthook = _unless_refused
-    vars(loop).update(_pull_and_store_message=pull_until_one_comes, _push_messages=answer_and_push)
+    threading.excepthook = _report_unless_refused
+    PULL.apply(pull_until_one_comes)
+    PUSH.apply(answer_and_push)
     loop.start_client_internal(
         state_factory=NodeStateFactory(objectstore_factory=ObjectStoreFactory()),
         server_address=address,
@@ -65,13 +68,14 @@ def run_supernode(address: str, authority: bytes, key: PrivateKey, config: dict[
     )
 
 
-def _unless_refused(failure: threading.ExceptHookArgs) -> None:
-    """A heartbeat that is refused, as after the SuperLink's restart, ends the SuperNode and needs no traceback."""
+def _report_unless_refused(failure: threading.ExceptHookArgs) -> None:
+    """Print a thread's traceback, except for a refused heartbeat, which is usual after the SuperLink's restart."""
     if not isinstance(failure.exc_value, httpx.HTTPStatusError):
         threading.__excepthook__(failure)
 
 
-def _take(store: ObjectStore, identifier: str) -> Message:
+def _pop_message(store: ObjectStore, identifier: str) -> Message:
+    """Put a message together from its parts in the store, and delete them there."""
     parts = (tree.object_id for tree in iterate_object_tree(store.get_object_tree(identifier)))
     contents = {part: store.get(part) or b"" for part in parts}
     store.delete(identifier)

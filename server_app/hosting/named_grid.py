@@ -1,29 +1,29 @@
-"""Under `serve`, a site's name belongs to its key."""
+"""The Grid under `serve`, where a site's name belongs to its key."""
 
 from collections.abc import Iterable
 from contextlib import suppress
 
 from flwr.app import Message
 
-from can_flower.hosting.flower.grid import CheckedGrid, HttpGrid, failure
+from can_flower.hosting.flower.grid import CheckedGrid, HttpGrid, error_reply
 from can_flower.messages import BAD_INPUT, decode
 from strategies.federation.delivery import MALFORMED
 
 
-def bound_to(name: str, reply: Message) -> Message:
-    """A node's description of itself counts only under the name that its key is registered for."""
+def require_name(name: str, reply: Message) -> Message:
+    """Return a node's description of itself if it has the registered name, and otherwise an error reply."""
     if reply.has_error():
         reason = (reply.error.reason or "").removeprefix(f"{name}: ")
-        return failure(reply.metadata, reply.error.code, f"{name}: {reason}")
+        return error_reply(reply.metadata, reply.error.code, f"{name}: {reason}")
     with suppress(*MALFORMED, AttributeError):
         description, receipt = decode(reply.content)
         if receipt["site"] == description.values["name"] == name:
             return reply
-    return failure(reply.metadata, BAD_INPUT, f"The site with {name}'s key does not describe itself by that name.")
+    return error_reply(reply.metadata, BAD_INPUT, f"The site with {name}'s key does not describe itself by that name.")
 
 
 class NamedGrid(CheckedGrid):
-    """Every later reply is checked against the name in its node's description, by the round."""
+    """Checks each node's description against its key's name. The server checks later replies against that."""
 
     def __init__(self, grid: HttpGrid) -> None:
         super().__init__(grid)
@@ -46,4 +46,4 @@ class NamedGrid(CheckedGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         replies = super().pull_messages(message_ids)
         named = [(self._described.pop(reply.metadata.reply_to_message_id, None), reply) for reply in replies]
-        return [bound_to(name, reply) if name else reply for name, reply in named]
+        return [require_name(name, reply) if name else reply for name, reply in named]
