@@ -4,7 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load
 
 from can_flower import load_model
@@ -66,14 +65,10 @@ def test_it_learns_to_tell_each_tasks_classes_apart_even_in_bfloat16(method, con
     plain = "data.augmentation={padding: 0, brightness: 0}", "federation.dirichlet=null", "method.minimum_count=1"
     data = f"data.path={tmp_path}/data", "tasks.classes=[[red,green,blue],[cyan,pink,yellow]]"
 
-    results = support.train(config, tmp_path / "run", method, training, f"federation.sites={sites}", *plain, *data)
+    support.train(config, tmp_path / "run", method, training, f"federation.sites={sites}", *plain, *data)
 
     assert is_finite(tmp_path / "run")
-    for number, names in enumerate(results["tasks"], start=1):
-        predictor = load_model(tmp_path / f"run/tasks/{number}")
-        unseen = torch.from_numpy(np.concatenate([support.pictures(name, 1, seed=9) for name in names]))
-        scores = predictor(unseen)[:, [predictor.classes.index(name) for name in names]]
-        assert scores.argmax(1).tolist() == list(range(len(names)))
+    assert support.hits_within_tasks(tmp_path / "run", 1) == dict.fromkeys(support.COLOURS, 1)
 
 
 def test_it_gives_a_model_that_predicts_as_it_was_scored(whole):
@@ -184,9 +179,19 @@ def test_it_works_on_a_pretend_gpu_and_waits_at_most_five_times_in_a_round(metho
     assert not [waits for waits in grid.waits["round"] if not 0 < len(waits) <= 5]
 
 
-@pytest.mark.parametrize("device", [support.CUDA])
+@pytest.mark.parametrize("device", [support.CUDA, pytest.param("cpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("precision", support.PRECISIONS)
-def test_it_learns_three_tasks_on_a_gpu(method, config, tmp_path, device, precision):
-    results = support.train(config, tmp_path, method, f"training.device={device}", f"training.precision={precision}")
+def test_it_learns_three_tasks_on_a_gpu_as_on_the_cpu(method, config, tmp_path, device, precision):
+    """Each class must be told from the other of its task in 8 of 10 new pictures. Forgetting does not count.
 
-    assert results["final_accuracy"] is not None and is_finite(tmp_path)
+    The pictures of a class are alike, so a model that learnt nothing may give all ten one answer. That is one guess
+    for each of six classes, and all are right once in 2⁶ = 64 times. Ten free guesses reach 8 in only 56 of 1,024.
+    """
+    training = f"training={{device: {device}, precision: {precision}, epochs: 8, momentum: 0.5}}"
+    plain = "data.augmentation={padding: 0, brightness: 0}", "federation={sites: 2, dirichlet: null}"
+
+    support.train(config, tmp_path, method, training, *plain)
+
+    hits = support.hits_within_tasks(tmp_path, 10)
+    assert hits.keys() == support.COLOURS.keys() and min(hits.values()) >= 8, hits
+    assert is_finite(tmp_path)

@@ -133,8 +133,12 @@ def test_a_lost_state_is_reported(deploy, hosts, tmp_path, capsys):
     (tmp_path / "counting.py").write_text(COUNTING)
     hosts.event = lambda *moment: moment == ("west", 1, 2) and shutil.rmtree(tmp_path / "west/state")
 
-    assert deploy(f"method.name={tmp_path}/counting.py:METHOD")["status"] == "finished"
+    deploy(f"method.name={tmp_path}/counting.py:METHOD")
+
     assert "west: its stored state is lost" in capsys.readouterr().err
+    # West stays in all 8 rounds. It loses its count after the second, and counts the other 6 afresh.
+    assert attendance(tmp_path) == ["nsw"] * 8
+    assert max(load(path.read_bytes())["rounds"].item() for path in tmp_path.glob("west/state/*/states/*")) == 6
 
 
 def test_without_a_quorum_the_run_stops_and_names_who_is_missing(deploy, hosts, tmp_path):

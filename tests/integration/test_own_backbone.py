@@ -168,9 +168,17 @@ def test_weights_that_do_not_fill_it_are_refused(config, tmp_path, names, messag
 
 @pytest.mark.parametrize("method", ["lwf", "ewc", "fedweit"])
 def test_methods_may_copy_it_differentiate_it_and_load_a_part_of_it(config, tmp_path, method):
-    overrides = [f"method.name={method}", *QUICK[1:], "training.precision=bfloat16", "tasks.count=2"]
+    """Guessing tells the three classes of both tasks apart once in 3⁶ = 729 times."""
+    training = "training={precision: bfloat16, rounds: 1, epochs: 8, momentum: 0.5}"
+    overrides = ["model.name=net.py:build", "federation.sites=1", "tasks.count=2", training]
 
-    assert support.train(config, tmp_path / "run", "model.name=net.py:build", *overrides)["status"] == "finished"
+    support.train(config, tmp_path / "run", f"method.name={method}", *overrides)
+    support.train(config, tmp_path / "plain", "method.name=finetune", *overrides)
+
+    assert support.hits_within_tasks(tmp_path / "run", 1, "net.py:build") == dict.fromkeys(support.COLOURS, 1)
+    own, plain = (load(support.weights(tmp_path / name)) for name in ("run", "plain"))
+    layers = [weights for name, weights in own.items() if name.endswith("network.layer.weight")]
+    assert layers and not any(weights.equal(plain["backbone.network.layer.weight"]) for weights in layers)
 
 
 def test_it_may_show_stages(config, tmp_path):

@@ -89,7 +89,10 @@ def test_resume_changes_nothing_that_shapes_the_model(reference, tmp_path):
 
     with pytest.raises(InputError, match=r"cannot change training\.rounds"):
         support.resume(tmp_path / "run", "training.rounds=9")
-    assert support.resume(tmp_path / "run", "federation.deadline=9")["status"] == "finished"
+    results = support.resume(tmp_path / "run", "federation.deadline=9")
+
+    assert results["accuracy"] == support.results(reference)["accuracy"]
+    assert support.weights(tmp_path / "run") == support.weights(reference)
 
 
 @pytest.mark.parametrize(

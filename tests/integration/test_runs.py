@@ -112,8 +112,11 @@ def test_awkward_settings_end_with_finite_weights(config, tmp_path, overrides):
 
 
 def test_a_buffer_smaller_than_the_old_classes_works_with_a_warning(config, tmp_path, capsys):
-    assert support.train(config, tmp_path, "method.buffer_size=3")["status"] == "finished"
+    support.train(config, tmp_path, "method.buffer_size=3")
+
     assert "3 images cannot show all 4 old classes" in capsys.readouterr().err
+    assert [len(line["sites"]) for line in support.rounds(tmp_path)] == [3] * 6  # Two rounds in each of three tasks.
+    assert len(load_model(tmp_path).classes) == 6
 
 
 def test_a_holdout_never_opens_the_test_images(config, tmp_path):

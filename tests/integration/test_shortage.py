@@ -46,7 +46,10 @@ def test_a_simulated_site_stops_the_run_and_a_lower_batch_size_finishes_it(confi
 
 
 def test_so_does_the_servers_synthesis(config, tmp_path, monkeypatch, capsys):
+    sizes = []
+
     def run(self, proceed=Synthesis.run):
+        sizes.append(self.schedule.batch_size)
         if self.schedule.batch_size > 8:
             raise ON_A_GPU
         return proceed(self)
@@ -56,7 +59,9 @@ def test_so_does_the_servers_synthesis(config, tmp_path, monkeypatch, capsys):
     with pytest.raises(FederationError, match=r"method.synthesis.batch_size \(now 18\)"):
         support.train(config, tmp_path, *BRIEF)
 
-    assert support.resume(tmp_path, "method.synthesis.batch_size=8")["status"] == "finished"
+    support.resume(tmp_path, "method.synthesis.batch_size=8")
+
+    assert sizes[0] == 18 and set(sizes[1:]) == {8}
     assert "method.synthesis.batch_size is lower from here on" in capsys.readouterr().err
 
 

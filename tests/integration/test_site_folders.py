@@ -115,7 +115,10 @@ def test_resume_names_a_change_to_the_images(config, sites, tmp_path, monkeypatc
 
     shutil.rmtree(folder / "train")
     kept.rename(folder / "train")
-    assert support.resume(run)["status"] == "finished"
+    support.resume(run)
+
+    assert support.results(run)["tasks"] == [["green"], ["blue"]]
+    assert [(line["task"], line["round"]) for line in support.rounds(run)] == [(1, 1), (1, 2), (2, 1), (2, 2)]
 
 
 def test_a_run_that_is_stopped_while_a_site_trains_alone_resumes_there(config, sites, tmp_path, monkeypatch):

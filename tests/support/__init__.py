@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+from can_flower import load_model
 from can_flower.config import Preprocessing, TrainingSettings
 from can_flower.data.images import ImageSet, normalisation
 from can_flower.training.compute import Compute
@@ -132,6 +133,18 @@ def weights(out):
 
 def results(out):
     return json.loads((out / "results.json").read_text())
+
+
+def hits_within_tasks(out, count, backbone=None):
+    """For each class, how many of ``count`` new pictures the model after its task picks out of that task's classes."""
+    hits = {}
+    for number, names in enumerate(results(out)["tasks"], start=1):
+        predictor = load_model(out / f"tasks/{number}", backbone=backbone)
+        labels = [predictor.classes.index(name) for name in names]
+        for index, name in enumerate(names):
+            scores = predictor(torch.from_numpy(pictures(name, count, seed=9)))[:, labels]
+            hits[name] = int((scores.argmax(1) == index).sum())
+    return hits
 
 
 def rounds(out):
