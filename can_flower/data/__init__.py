@@ -1,1 +1,1 @@
-"""Image sources, tasks, partitions and batched augmentation. Internal."""
+"""Reading images from their sources, and dividing them into splits, tasks, partitions and batches."""

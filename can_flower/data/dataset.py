@@ -20,6 +20,8 @@ CHUNK_PIXELS = 2**22
 
 @dataclass(frozen=True)
 class Dataset:
+    """The decoded images of one split, with their labels and class names."""
+
     pixels: np.ndarray
     """8-bit, images × size × size × 3; perhaps memory-mapped."""
     labels: np.ndarray
@@ -36,7 +38,7 @@ class Dataset:
     def of(
         cls, images: np.ndarray, rows: np.ndarray, labels: np.ndarray, names: list[str], size: int, white: int = 255
     ) -> "Dataset":
-        """Some rows of grey or RGB images, any × height × width × channels, converted a few at a time."""
+        """Convert some rows of grey or RGB images, any × height × width × channels, a few at a time."""
         pixels = np.empty((len(rows), size, size, 3), np.uint8)
         step = max(1, CHUNK_PIXELS // max(size**2, images.shape[1] * images.shape[2]))
         for start in range(0, len(rows), step):
@@ -46,6 +48,7 @@ class Dataset:
         return cls(pixels, labels[rows].astype(np.int64), names)
 
     def counts(self) -> dict[str, int]:
+        """Count the images of each class that has any."""
         counts = np.bincount(self.labels, minlength=len(self.names)).tolist()
         return {name: count for name, count in zip(self.names, counts, strict=True) if count}
 
@@ -61,34 +64,35 @@ class Dataset:
         return cells
 
     def renamed(self, aliases: Mapping[str, str]) -> "Dataset":
-        """Under the names that a run's classes have now. Several old names may be one class."""
+        """Return the dataset under the names that a run's classes have now. Several old names may become one."""
         now = [aliases.get(name, name) for name in self.names]
         labels = {name: label for label, name in enumerate(dict.fromkeys(now))}
         relabelled = np.array([labels[name] for name in now], dtype=np.int64)[self.labels]
         return replace(self, labels=relabelled, names=list(labels))
 
     def rows_of(self, cells: Iterable[Cell]) -> np.ndarray:
-        """In ascending order."""
+        """Return the rows of these cells, in ascending order."""
         parts = [self.cells[cell] for cell in cells if cell in self.cells]
         return np.unique(np.concatenate(parts)) if parts else np.empty(0, dtype=np.int64)
 
     def relabel(self, labels: Mapping[str, int]) -> np.ndarray:
-        """Each image's label in a run's registry, or -1 if its class is not in ``labels``."""
+        """Return each image's label in a run's registry, or -1 if its class is not in ``labels``."""
         return np.array([labels.get(name, -1) for name in self.names], dtype=np.int64)[self.labels]
 
-    def held_out(self, share: float) -> np.ndarray:
-        """Which images are kept for scoring. No class is held out whole.
+    def held_out(self, fraction: float) -> np.ndarray:
+        """Mark about this fraction of the images as held out of training. No class is held out whole.
 
         An image's own pixels decide, so it stays on its side when files come and go.
         """
-        if not share:
+        if not fraction:
             return np.zeros(len(self.labels), dtype=bool)
-        held = np.array([zlib.crc32(image.tobytes()) for image in self.pixels]) < share * 2**32
+        held = np.array([zlib.crc32(image.tobytes()) for image in self.pixels]) < fraction * 2**32
         return held & np.isin(self.labels, self.labels[~held])
 
     def select(self, rows: np.ndarray, labels: np.ndarray, data: DataSettings, compute: Compute) -> ImageSet:
-        """Some rows: copied to a GPU if they fit in ``data.resident_megabytes``, and else left where they are."""
-        pixels, (scale, offset) = torch.from_numpy(self.pixels), normalisation(data)
+        """Return some rows as an image set, copied to a GPU if they fit in ``data.resident_megabytes``."""
+        pixels = torch.from_numpy(self.pixels)
+        scale, offset = normalisation(data)
         indices, targets = torch.from_numpy(rows), torch.from_numpy(labels[rows])
         if compute.device.type != "cpu" and len(rows) * 3 * data.image_size**2 <= data.resident_megabytes * 2**20:
             return ImageSet.of(pixels[indices], targets, scale, offset, compute)

@@ -15,19 +15,21 @@ Group = list[tuple[str, Path]]
 
 
 def under_two_classes(files: Files, *, every: bool = False) -> list[str]:
+    """Warn of files that are in two classes: in one sentence, or with ``every`` in a line for each."""
     groups = _copies([(name, path) for (_, name), paths in files.items() for path in paths])
     pairs = [" = ".join(f"{path} ({name})" for name, path in _one_of_each(group).items()) for group in groups]
-    return _told(f"Files that are under two classes, {len(pairs):,} in all", pairs, every)
+    return _warnings(f"Files that are under two classes, {len(pairs):,} in all", pairs, every)
 
 
 def in_both_splits(files: Files, training: Sequence[Path], *, every: bool = False) -> list[str]:
+    """Warn of test files that are training files too: in one sentence, or with ``every`` in a line for each."""
     tests = [("test", path) for paths in files.values() for path in paths]
     groups = _copies([*tests, *(("train", path) for path in training)])
     pairs = [f"{path} = {group[-1][1]}" for group in groups for side, path in group if side == "test"]
-    return _told(f"Test images that are training images too, {len(pairs):,} of {len(tests):,}", pairs, every)
+    return _warnings(f"Test images that are training images too, {len(pairs):,} of {len(tests):,}", pairs, every)
 
 
-def _told(title: str, pairs: list[str], every: bool) -> list[str]:
+def _warnings(title: str, pairs: list[str], every: bool) -> list[str]:
     """One sentence, or with ``every`` a line for each pair."""
     if not pairs:
         return []
@@ -39,18 +41,18 @@ def _one_of_each(group: Group) -> dict[str, Path]:
 
 
 def _copies(files: Group) -> list[Group]:
-    """The sets of equal files that are in more than one place."""
+    """Find the sets of equal files that are in more than one place."""
     groups = [files] if len({place for place, _ in files}) > 1 else []
-    for mark in (_size, _sample, _digest):
-        groups = [part for group in groups for part in _alike(group, mark)]
+    for fingerprint in (_size, _sample, _digest):
+        groups = [part for group in groups for part in _alike(group, fingerprint)]
     return sorted(groups)
 
 
-def _alike(group: Group, mark: Callable[[Path], Hashable]) -> Iterator[Group]:
+def _alike(group: Group, fingerprint: Callable[[Path], Hashable]) -> Iterator[Group]:
     parts: dict[Hashable, Group] = {}
     for place, path in group:
         with suppress(OSError):  # Decoding names such a file.
-            parts.setdefault(mark(path), []).append((place, path))
+            parts.setdefault(fingerprint(path), []).append((place, path))
     return (part for key, part in parts.items() if key and len({place for place, _ in part}) > 1)
 
 
@@ -59,7 +61,7 @@ def _size(path: Path) -> int:
 
 
 def _sample(path: Path) -> bytes:
-    """From the middle, since a camera's headers and a picture's edges are much alike."""
+    """Hash some bytes from the middle of a file, since headers and a picture's edges are much alike."""
     with path.open("rb", buffering=0) as file:
         file.seek(file.seek(0, 2) // 2)
         return hashlib.sha256(file.read(SAMPLE_BYTES)).digest()

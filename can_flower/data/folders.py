@@ -20,7 +20,7 @@ CACHE_FORMAT = 2
 
 
 def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> Dataset:
-    """Decode a split, unless ``cache`` already has these very files. It holds one split at a time."""
+    """Decode a split's files into ``cache``, unless it has these very files already. It holds one split at a time."""
     stamps = [(cell, str(path), _stamp(path)) for cell, paths in listing.files.items() for path in paths]
     key = hashlib.sha256(json.dumps([CACHE_FORMAT, size, bits, stamps]).encode()).hexdigest()
     pixels_path, index_path = cache / f"{key}.pixels", cache / f"{key}.json"
@@ -53,6 +53,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 def _decode(listing: Listing, size: int, bits: int | None, target: Path) -> dict[str, list[int] | list[str]]:
+    """Write the pixels to ``target``, and return each image's cell, the skipped files and the warnings."""
     cells, skipped, peaks = [], [], []
     with target.open("wb") as output:
         files = [(cell, path) for cell, paths in enumerate(listing.files.values()) for path in paths]

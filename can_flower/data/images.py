@@ -1,4 +1,4 @@
-"""Labelled images held as 8-bit tensors, and the batches drawn from them."""
+"""Labelled images held as 8-bit tensors, the batches drawn from them, and their augmentation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,20 +20,22 @@ INFERENCE_PIXELS = {"cpu": 2**23, "cuda": 2**21}
 
 
 class Batch(NamedTuple):
+    """Images and their labels, on the device."""
+
     images: Tensor
     """Model input: images × 3 × height × width."""
     labels: Tensor
 
 
 def normalisation(preprocessing: Preprocessing) -> tuple[Tensor, Tensor]:
-    """The scale and offset by channel that turn 0..255 into model input."""
+    """Return the scale and offset by channel that turn 0..255 into model input."""
     mean, deviation = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
     return 1 / (255 * deviation), -mean / deviation
 
 
 @dataclass(frozen=True)
 class ImageSet:
-    """The images ``pixels[rows]``, whose model input is ``pixels * scale + offset``.
+    """A set of labelled images to draw batches from: ``pixels[rows]``, with model input ``pixels * scale + offset``.
 
     ``pixels`` (any × size × size × 3) is on the device, or else in main memory or a
     memory-mapped file, from which a chunk is read at a time. The other tensors are on the device.
@@ -48,15 +50,17 @@ class ImageSet:
 
     @classmethod
     def of(cls, pixels: Tensor, labels: Tensor, scale: Tensor, offset: Tensor, compute: Compute) -> Self:
+        """Make a set of all these images, on the device."""
         pixels, labels, scale, offset = (move(each, compute.device) for each in (pixels, labels, scale, offset))
         return cls(pixels, torch.arange(len(labels), device=compute.device), labels, scale, offset, compute)
 
     @classmethod
     def unpack(cls, bundle: Bundle, compute: Compute) -> Self:
+        """Make a set from a bundle that ``pack`` made."""
         return cls.of(**bundle.tensors(), compute=compute)
 
     def pack(self) -> Bundle:
-        """For synthetic images only. Real ones never leave a site."""
+        """Return the images as a bundle. It is for synthetic images, since real ones never leave a site."""
         pixels = self.read(slice(None))
         return Bundle.of({"pixels": pixels, "labels": self.labels, "scale": self.scale, "offset": self.offset})
 
@@ -64,15 +68,16 @@ class ImageSet:
         return len(self.labels)
 
     def class_counts(self, classes: int) -> Tensor:
-        """Without ``bincount``, which waits for a GPU."""
+        """Count the images of each class, without ``bincount``, which waits for a GPU."""
         return self.labels.new_zeros(classes).index_add_(0, self.labels, torch.ones_like(self.labels))
 
     def subset(self, indices: Tensor | list[int]) -> Self:
+        """Return the images at these positions, without copying their pixels."""
         chosen = move(torch.as_tensor(indices, dtype=torch.long), self.compute.device)
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
     def joined(self, other: "ImageSet") -> Self:
-        """These images and then the other's, copied, on this set's scale."""
+        """Return a copy of these images followed by the other's, on this set's scale."""
         theirs = other.read(slice(None))
         if not torch.cat([other.scale, other.offset]).equal(torch.cat([self.scale, self.offset])):
             theirs = ((theirs * other.scale + other.offset - self.offset) / self.scale).round().clamp(0, 255).byte()
@@ -80,41 +85,47 @@ class ImageSet:
         return self.of(pixels, labels, self.scale, self.offset, self.compute)
 
     def draw(self, count: int, augmentation: Augmentation, generator: torch.Generator) -> Batch:
-        """A batch at random, with replacement."""
+        """Draw an augmented batch at random, with replacement."""
         indices = torch.randint(len(self), (count,), generator=generator, device=self.compute.device)
         return self.augmented(indices, augmentation, generator)
 
     def read(self, indices: Tensor | slice) -> Tensor:
+        """Return the 8-bit pixels of the images at these positions, on the device."""
         rows = self.rows[indices].to(self.pixels.device)
         return move(self.pixels.index_select(0, rows), self.compute.device)
 
     def as_input(self, pixels: Tensor) -> Tensor:
+        """Normalise pixels, and lay them out as model input."""
         # Whole rows of pixels vectorise; three channels at a time do not.
         width = pixels.shape[2]
         inputs = torch.addcmul(self.offset.repeat(width), pixels.flatten(2).float(), self.scale.repeat(width))
         return inputs.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self.compute.layout)
 
     def inference_size(self, side: int = 0) -> int:
-        """For a network that scales images to this side. On a GPU, lowering ``training.batch_size`` lowers it too."""
+        """Return the batch size for inference by a network that scales images to this side.
+
+        On a GPU, lowering ``training.batch_size`` lowers it too.
+        """
         kind = self.compute.device.type
         most = min(1024, 8 * self.compute.training.batch_size) if kind == "cuda" else 1024
         return max(1, min(most, self._chunk_size() // 4, INFERENCE_PIXELS[kind] // max(1, side) ** 2))
 
     def in_order(self, side: int = 0) -> Iterator[Batch]:
-        """Every image once, not augmented, in batches of ``inference_size``."""
+        """Yield every image once, not augmented, in batches of ``inference_size``."""
         size = self.inference_size(side)
         for start in range(0, len(self), size):
             chunk = slice(start, start + size)
             yield Batch(self.as_input(self.read(chunk)), self.labels[chunk])
 
     def augmented(self, indices: Tensor, augmentation: Augmentation, generator: torch.Generator) -> Batch:
+        """Return the images at these positions as one augmented batch."""
         pixels = crop_and_flip(self.read(indices), augmentation, generator)
         if augmentation.brightness:
             pixels = jitter_brightness(pixels, augmentation.brightness, generator)
         return Batch(self.as_input(pixels), self.labels[indices])
 
     def epoch(self, batch_size: int, augmentation: Augmentation, generator: torch.Generator) -> Iterator[Batch]:
-        """Every image once, shuffled and augmented. A lone last image is doubled, for BatchNorm's sake.
+        """Yield every image once, shuffled and augmented. A lone last image is doubled, for BatchNorm's sake.
 
         Where batches have fixed lengths, the first images come again to fill the last one.
         """
@@ -129,6 +140,7 @@ class ImageSet:
             yield from map(Batch, images.split(batch_size), labels.split(batch_size))
 
     def epochs(self, count: int, settings: Settings, generator: torch.Generator) -> Iterator[Batch]:
+        """Yield so many epochs, with the run's batch size and augmentation."""
         for _ in range(count):
             yield from self.epoch(settings.training.batch_size, settings.data.augmentation, generator)
 
@@ -137,9 +149,10 @@ class ImageSet:
 
 
 def crop_and_flip(images: Tensor, augmentation: Augmentation, generator: torch.Generator) -> Tensor:
-    """Give each image its own shift, padded with zeros, and its own flip, in one differentiable gather."""
+    """Shift and flip each channels-last image at random, padded with zeros, in one differentiable gather."""
     count, size, _, channels = images.shape
-    padding, device = augmentation.padding, images.device
+    padding = augmentation.padding
+    device = images.device
     side = size + 2 * padding
     top, left = torch.randint(2 * padding + 1, (2, count, 1), generator=generator, device=device)
     rows = columns = torch.arange(size, device=device)

@@ -27,6 +27,7 @@ FAULTS = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.
 
 
 def load(path: Path, split: SplitRequest, data: DataSettings) -> Dataset | None:
+    """Read one split, or return ``None`` if the file has no such split."""
     try:
         with zipfile.ZipFile(path) as archive:
             return _load(Archive(archive), path, split, data)
@@ -35,16 +36,19 @@ def load(path: Path, split: SplitRequest, data: DataSettings) -> Dataset | None:
 
 
 class Archive:
+    """The arrays of an ``.npz``, by key."""
+
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self.archive = archive
         self.members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
 
     def measure(self, key: str) -> tuple[int, int]:
-        """An array's length and its bytes, from its header."""
+        """Return an array's length and its bytes, from its header. Refuse one that would inflate too much."""
         with self.archive.open(self.members[key]) as file:
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             shape, _, dtype = read_header(file)
-        size, packed = math.prod(shape) * dtype.itemsize, self.members[key].compress_size
+        size = math.prod(shape) * dtype.itemsize
+        packed = self.members[key].compress_size
         if size > max(SMALL_BYTES, MAXIMUM_INFLATION * packed):
             growth = f"{key} would inflate from {packed:,} to {size:,} bytes"
             raise ValueError(f"{growth}; the limit is {MAXIMUM_INFLATION} times. If that is right, use numpy.savez.")
@@ -56,7 +60,7 @@ class Archive:
 
 
 def _pairs(keys: list[str]) -> dict[str, tuple[str, str]]:
-    """The keys of the images and the labels of each kind of split, however they are spelt."""
+    """Find the keys of the images and the labels of each kind of split, however they are spelt."""
     if sorted(keys) == ["arr_0", "arr_1"]:
         return {"": ("arr_0", "arr_1")}
     found: dict[tuple[str, str], str] = {}
@@ -74,10 +78,11 @@ def _pairs(keys: list[str]) -> dict[str, tuple[str, str]]:
 def _load(archive: Archive, path: Path, split: SplitRequest, data: DataSettings) -> Dataset | None:
     keys = list(archive.members)
     pairs = _pairs(keys)
-    train, test = pairs.get("train") or pairs.get(""), pairs.get("test") or pairs.get("val")
+    train = pairs.get("train") or pairs.get("")
+    test = pairs.get("test") or pairs.get("val")
     if not train and (split == "train" or not test):
         raise ValueError(f"it needs x_train and y_train, or images and labels, and has {some_of(keys) or 'nothing'}")
-    seeded = not test and "train" not in pairs and split != "judged"
+    seeded = not test and "train" not in pairs and split != "evaluation"
     chosen = test if test and split != "train" else train
     if not chosen or (split == "test" and not (test or seeded)):
         return None
@@ -86,13 +91,13 @@ def _load(archive: Archive, path: Path, split: SplitRequest, data: DataSettings)
     if unused and (split != "test" or not train):
         advice = " Names of classes go in class_names." if re.search("class|name", " ".join(unused).lower()) else ""
         warnings.append(f"Not used in {path}: {some_of(unused)}.{advice}")
-    if split == "judged" and chosen == pairs.get("train"):
+    if split == "evaluation" and chosen == pairs.get("train"):
         warnings.append(f"{path} has no test images, so its training images are scored.")
     return replace(_read(archive, path, *chosen, split if seeded else None, data), warnings=tuple(warnings))
 
 
 def _read(archive: Archive, path: Path, x: str, y: str, side: SplitRequest | None, data: DataSettings) -> Dataset:
-    """``side`` is that of the seeded split, or ``None`` for all images."""
+    """Read the images ``x`` and the labels ``y``: one side of their seeded split, or all if ``side`` is ``None``."""
     sizes = {key: archive.measure(key) for key in (x, y, "class_names") if key in archive.members}
     count = sizes[x][0]
     resources.check_memory(path, count, data.image_size, sum(size for _, size in sizes.values()))
@@ -128,6 +133,7 @@ def _as_text(names: np.ndarray) -> np.ndarray:
 
 
 def _as_labels(labels: np.ndarray, names: list[str] | None, count: int, key: str) -> tuple[np.ndarray, list[str]]:
+    """Turn labels that are numbers, names or one-hot rows into indices, and return them with the class names."""
     if labels.dtype.kind in "US" and labels.size == count:
         texts = [normal_name(text.strip()) for text in _as_text(labels).ravel().tolist()]
         names = [normal_name(name) for name in names or sorted(set(texts) - {""})]
@@ -136,7 +142,8 @@ def _as_labels(labels: np.ndarray, names: list[str] | None, count: int, key: str
             raise ValueError(f"{key} has the label {min(absent)!r}, which is empty or not in class_names")
         labels = np.array([numbers[text] for text in texts])
     if labels.ndim == 2 and len(labels) == count < labels.size and labels.dtype.kind in "uifb":
-        if len(faulty := np.flatnonzero(((labels == 1).sum(1) != 1) | ((labels != 0).sum(1) != 1))):
+        faulty = np.flatnonzero(((labels == 1).sum(1) != 1) | ((labels != 0).sum(1) != 1))
+        if len(faulty):
             raise ValueError(f"row {faulty[0]} of {key} is not one-hot. An image has one class")
         labels = labels.argmax(1)
     if labels.size != count or labels.dtype.kind not in "uifb" or (labels % 1).any() or labels.min() < 0:

@@ -1,4 +1,4 @@
-"""Finding image files, and reading each as the picture that a viewer shows."""
+"""Finding image files, and reading each as the 8-bit picture that a viewer shows."""
 
 import os
 import re
@@ -56,23 +56,21 @@ TURNS = {
 OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 
 DARK_BITS = 14
+"""A 16-bit picture whose values all lie below 2 to this power is nearly black."""
 
 
 class UnreadableError(InputError):
     """A file is damaged or is no picture."""
 
 
-def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in CLUTTER
-
-
-def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+class BeyondBitsError(ValueError):
+    """``data.bits`` is too low for these values."""
 
 
 def find_pictures(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The image files at any depth, in order of name. Links are followed, but not in circles."""
-    if (real := folder.resolve()) in above:
+    """Yield the image files at any depth, in order of name. Links are followed, but not in circles."""
+    real = folder.resolve()
+    if real in above:
         return
     for entry in entries(folder):
         path = Path(entry.path)
@@ -82,12 +80,33 @@ def find_pictures(folder: Path, above: frozenset[Path] = frozenset()) -> Iterato
             yield path
 
 
+def subfolders(folder: Path) -> list[Path]:
+    """List the folders in a folder, in order of name and without clutter."""
+    return [Path(entry.path) for entry in entries(folder) if entry.is_dir()]
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """List what a folder holds, in order of name and without clutter."""
+    return sorted((entry for entry in os.scandir(folder) if not is_clutter(entry.name)), key=lambda entry: entry.name)
+
+
+def is_clutter(name: str) -> bool:
+    """Return whether a name is hidden, or one that operating systems leave behind."""
+    return name.startswith(".") or name in CLUTTER
+
+
+def is_picture(path: Path) -> bool:
+    """Return whether a file has the suffix of a picture, whether or not we can read that format."""
+    return path.suffix.lower() in SUFFIXES
+
+
 def read_picture(path: Path, size: int, bits: int | None = None) -> np.ndarray:
+    """Read an image file as 8-bit RGB at size × size."""
     return decode(path, size, bits)[0]
 
 
 def decode(path: Path, size: int, bits: int | None = None) -> tuple[np.ndarray, int | None]:
-    """The pixels, and for a 16-bit picture its brightest value."""
+    """Return a file's pixels as ``read_picture`` does, and for a 16-bit picture its brightest value."""
     too_large = InputError(f"{path} has more than {MAXIMUM_PIXELS:,} pixels, the limit. Shrink or remove it.")
     try:
         with Image.open(path, formats=list(FORMATS)) as image:
@@ -116,7 +135,7 @@ def decode(path: Path, size: int, bits: int | None = None) -> tuple[np.ndarray, 
 
 
 def to_pixels(image: Image.Image, size: int, bits: int | None = None) -> np.ndarray:
-    """Upright 8-bit RGB at size × size. What is transparent becomes white."""
+    """Convert a picture to upright 8-bit RGB at size × size. What is transparent becomes white."""
     image = _upright(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these.
         levels = np.asarray(image)
@@ -129,44 +148,16 @@ def to_pixels(image: Image.Image, size: int, bits: int | None = None) -> np.ndar
     return resize(torch.from_numpy(np.array(image.convert("RGB")))[None], size)[0].numpy()
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's own ``exif_transpose`` writes the other tags anew, and fails on any of an unusual type."""
-    image.load()
-    turn = None
-    with suppress(SyntaxError, struct.error):  # A viewer shows a picture whose EXIF is damaged.
-        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
-
-
-def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
-    """Of 16 bits for each colour, Pillow keeps the high eight."""
-    return image.mode in ("RGB", "RGBA") and bool(re.search(r"'RGB[AX]?;16[BLN]'", str(image.tile[:1])))
-
-
-def _low_bytes(path: Path) -> np.ndarray:
-    """Told that the bytes are in the other order, it keeps the low eight."""
-    with Image.open(path, formats=list(FORMATS)) as image:
-        for index, tile in enumerate(image.tile):
-            mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
-            swapped = str(mode)[:-3] + OTHER_BYTE[str(mode)[-3:]]
-            image.tile[index] = tile._replace(args=(swapped, *rest))
-        return np.asarray(image)
-
-
 def resize(pixels: Tensor, size: int) -> Tensor:
-    """Stretch or shrink to a square, bilinear with antialiasing. Nothing is cropped."""
+    """Stretch or shrink channels-last images to a square, bilinear with antialiasing. Nothing is cropped."""
     if pixels.shape[1:3] == (size, size):
         return pixels
     resized = functional.interpolate(pixels.permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True)
     return resized.permute(0, 2, 3, 1).contiguous()
 
 
-class BeyondBitsError(ValueError):
-    """``data.bits`` is too low for these values."""
-
-
 def white_of(levels: np.ndarray, bits: int | None, usual: int) -> int:
-    """The value that is white. ``usual`` is that of whole numbers if ``bits`` is not given."""
+    """Return the level that stands for white: 1 for fractions, or the top of ``bits``, or ``usual`` for integers."""
     low, high = levels.min(), levels.max()
     if levels.dtype.kind in "fb" and low >= 0 and high < 255.5 / 255:
         return 1
@@ -183,16 +174,17 @@ def white_of(levels: np.ndarray, bits: int | None, usual: int) -> int:
 
 
 def to_bytes(levels: np.ndarray, white: int) -> np.ndarray:
+    """Scale levels to 8 bits, so that ``white`` becomes 255."""
     return (levels * (255 / white)).round().astype(np.uint8)
 
 
 def bits_for(peak: float) -> int:
-    """Sensors have an even number."""
+    """Return the smallest even bit depth, from 8, that holds this value."""
     return max(8, (round(peak).bit_length() + 1) // 2 * 2)
 
 
 def unused_bits(peaks: Sequence[int | None]) -> list[str]:
-    """A warning if nine in ten 16-bit pictures are dark, given the brightest value of each that has 16 bits."""
+    """Warn if nine in ten 16-bit pictures are dark. ``peaks`` has each one's brightest value, or else ``None``."""
     deep = [peak for peak in peaks if peak is not None]
     dark = [peak for peak in deep if peak < 2**DARK_BITS]
     if not dark or len(dark) < 0.9 * len(deep):
@@ -202,9 +194,25 @@ def unused_bits(peaks: Sequence[int | None]) -> list[str]:
     return [f"{found}. Start the run with data.bits={bits}, or with data.bits=16 if they are meant to be dark."]
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in entries(folder) if entry.is_dir()]
+def _upright(image: Image.Image) -> Image.Image:
+    """Turn a picture as its EXIF says. Pillow's ``exif_transpose`` rewrites the other tags, and fails on odd ones."""
+    image.load()
+    turn = None
+    with suppress(SyntaxError, struct.error):  # A viewer shows a picture whose EXIF is damaged.
+        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
-def entries(folder: Path) -> list[os.DirEntry[str]]:
-    return sorted((entry for entry in os.scandir(folder) if not is_clutter(entry.name)), key=lambda entry: entry.name)
+def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
+    """Return whether the file has 16 bits for each colour, of which Pillow keeps only the high eight."""
+    return image.mode in ("RGB", "RGBA") and bool(re.search(r"'RGB[AX]?;16[BLN]'", str(image.tile[:1])))
+
+
+def _low_bytes(path: Path) -> np.ndarray:
+    """Read the low eight bits of 16-bit colours, by telling Pillow that the bytes are in the other order."""
+    with Image.open(path, formats=list(FORMATS)) as image:
+        for index, tile in enumerate(image.tile):
+            mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
+            swapped = str(mode)[:-3] + OTHER_BYTE[str(mode)[-3:]]
+            image.tile[index] = tile._replace(args=(swapped, *rest))
+        return np.asarray(image)

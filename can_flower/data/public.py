@@ -11,7 +11,7 @@ from can_flower.errors import InputError
 
 
 def public_images(folder: Path | None, count: int, size: int, seed: int) -> np.ndarray:
-    """At most ``count`` of a folder's pictures in random order, or without a folder patches of two photographs."""
+    """Read up to ``count`` of a folder's pictures at random, or without a folder cut patches from two photographs."""
     random = np.random.default_rng(seed)
     if folder is None:
         from sklearn.datasets import load_sample_images
@@ -20,7 +20,8 @@ def public_images(folder: Path | None, count: int, size: int, seed: int) -> np.n
         return np.stack([_patch(photographs[index % len(photographs)], size, random) for index in range(count)])
     if not folder.is_dir():
         raise InputError(f"data.public: {folder} is not a folder.")
-    paths, images = list(find_pictures(folder)), []
+    paths = list(find_pictures(folder))
+    images = []
     for index in random.permutation(len(paths))[:count]:
         try:
             images.append(read_picture(paths[index], size))
@@ -32,7 +33,7 @@ def public_images(folder: Path | None, count: int, size: int, seed: int) -> np.n
 
 
 def _patch(photograph: Image.Image, size: int, random: np.random.Generator) -> np.ndarray:
-    """A random square, turned by a random quarter, with its channels in random order."""
+    """Cut a random square, turn it by a random quarter, and put its channels in random order."""
     side = int(min(photograph.size) * random.uniform(0.1, 1))
     left, top = (int(random.integers(length - side + 1)) for length in photograph.size)
     pixels = to_pixels(photograph.crop((left, top, left + side, top + side)), size)

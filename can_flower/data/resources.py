@@ -1,4 +1,4 @@
-"""How much room the machine has, and refusing images that cannot fit before any is read."""
+"""The machine's memory and disk, and checks that images fit before any is read."""
 
 import shutil
 from contextlib import suppress
@@ -10,8 +10,9 @@ from can_flower.errors import InputError
 
 
 def check_memory(source: object, count: int, size: int, stored: int) -> None:
-    """``stored`` is what the arrays take as they are saved."""
-    needed, free = stored + 3 * count * size**2, min(psutil.virtual_memory().available, memory_limit())
+    """Raise ``InputError`` unless so many images fit in memory, beside the ``stored`` bytes that they come from."""
+    needed = stored + 3 * count * size**2
+    free = min(psutil.virtual_memory().available, memory_limit())
     if needed > free:
         advice = "Lower data.image_size, or save them as files in folders, which need not fit in memory."
         raise InputError(
@@ -20,14 +21,16 @@ def check_memory(source: object, count: int, size: int, stored: int) -> None:
 
 
 def check_disk(folder: Path, count: int, size: int) -> None:
-    needed, free = 3 * count * size**2, shutil.disk_usage(folder).free
+    """Raise ``InputError`` unless so many decoded images fit on the folder's disk."""
+    needed = 3 * count * size**2
+    free = shutil.disk_usage(folder).free
     if needed > free:
         advice = "Lower data.image_size, or use a larger disk."
         raise InputError(f"{_need(count, size, needed)} in {folder}, and {format_bytes(free)} is free. {advice}")
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """The memory, or less if this process's control group or one above it says so, and the swap that it may use."""
+    """Return the bytes of memory and swap that this process may use, within the limits of its control groups."""
     memory, swap = psutil.virtual_memory().total, psutil.swap_memory().total
     together = memory + swap
     with suppress(FileNotFoundError):  # Only Linux has control groups.
@@ -52,4 +55,5 @@ def _need(count: int, size: int, needed: int) -> str:
 
 
 def format_bytes(count: int) -> str:
+    """Spell a number of bytes in MB or GB."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -16,11 +16,11 @@ from can_flower.errors import InputError
 
 Arrays = tuple[np.ndarray, np.ndarray, list[str]]
 
-LONGEST_NAME = 100
+LONGEST_SITE_NAME = 100
 
 
 def load(data: DataSettings, split: Split, cache: Path) -> Dataset | None:
-    """One split at ``data.image_size``, or ``None`` if the source has no such split."""
+    """Load one split at ``data.image_size``, or return ``None`` if the source has no such split."""
     try:
         return _load(data, split, cache)
     except InputError as error:  # A site sends this on, and a file's name need not be valid text.
@@ -28,12 +28,29 @@ def load(data: DataSettings, split: Split, cache: Path) -> Dataset | None:
 
 
 def labelled(data: DataSettings, cache: Path) -> Dataset:
-    """The images to judge a model on: the test split if the source has one of its own, and else all of them."""
-    dataset = _load(data, "judged", cache)
+    """Load the images to evaluate a model on: the test split if the source has one, and else all of them."""
+    dataset = _load(data, "evaluation", cache)
     if not (dataset and len(dataset.labels)):
         cause = f"Skipped {dataset.notes[0]}" if dataset and dataset.notes else discovery.ADVICE
         raise InputError(f"{data.path} has no labelled images. {cause}")
     return dataset
+
+
+def site_folders(data: DataSettings) -> dict[str, DataSettings]:
+    """Return the data settings of each simulated site that has a folder under ``data.path``, in order of name."""
+    if not (data.path and data.path.is_dir()):
+        raise InputError(f"data.site_folders needs data.path to be a folder of sites, and {data.path} is not one.")
+    sites = {}
+    for path in (each for each in data.path.iterdir() if each.is_dir() and not is_clutter(each.name)):
+        name = normal_name(path.name)
+        if name.lower() in ("train", "test"):
+            raise InputError(f"{data.path} has {name}/ at its top, but data.site_folders wants <site>/train/<class>/.")
+        if name in sites or len(name) > LONGEST_SITE_NAME or not name.isprintable():
+            raise InputError(f"A site needs a name of its own, of up to {LONGEST_SITE_NAME} characters. Rename {path}.")
+        sites[name] = data.model_copy(update={"path": path, "site_folders": False})
+    if not sites:
+        raise InputError(f"{data.path} has no folders. data.site_folders wants <site>/train/<class>/.")
+    return dict(sorted(sites.items()))
 
 
 def _load(data: DataSettings, split: SplitRequest, cache: Path) -> Dataset | None:
@@ -71,20 +88,3 @@ def _cifar(data: DataSettings, split: Split) -> Arrays:
         advice = f"The download failed: {error}" if data.download else "To fetch it, add data.download=true."
         raise InputError(f"{data.path} does not hold {data.source} as torchvision stores it. {advice}") from None
     return dataset.data, np.array(dataset.targets), dataset.classes
-
-
-def site_folders(data: DataSettings) -> dict[str, DataSettings]:
-    """How each site reads its folder, in order of name."""
-    if not (data.path and data.path.is_dir()):
-        raise InputError(f"data.site_folders needs data.path to be a folder of sites, and {data.path} is not one.")
-    sites = {}
-    for path in (each for each in data.path.iterdir() if each.is_dir() and not is_clutter(each.name)):
-        name = normal_name(path.name)
-        if name.lower() in ("train", "test"):
-            raise InputError(f"{data.path} has {name}/ at its top, but data.site_folders wants <site>/train/<class>/.")
-        if name in sites or len(name) > LONGEST_NAME or not name.isprintable():
-            raise InputError(f"A site needs a name of its own, of up to {LONGEST_NAME} characters. Rename {path}.")
-        sites[name] = data.model_copy(update={"path": path, "site_folders": False})
-    if not sites:
-        raise InputError(f"{data.path} has no folders. data.site_folders wants <site>/train/<class>/.")
-    return dict(sorted(sites.items()))

@@ -16,11 +16,12 @@ Cell = tuple[str, str]
 
 
 def path_of(cell: Cell) -> str:
+    """Spell a cell as ``domain/class``, or as the class alone."""
     return "/".join(filter(None, cell))
 
 
 def registry(tasks: Sequence[Sequence[str]]) -> list[str]:
-    """Class names in order of first appearance. A name's position is its label for ever."""
+    """List the class names in order of first appearance. A name's position is its label for ever."""
     return list(dict.fromkeys(chain.from_iterable(tasks)))
 
 
@@ -78,12 +79,12 @@ def class_order(names: Sequence[str], seed: int) -> list[str]:
 
 
 def split_evenly(names: Sequence[str], count: int) -> list[list[str]]:
-    """Consecutive blocks; the earlier ones take the remainder."""
+    """Split names into so many consecutive blocks. The earlier ones take the remainder."""
     return [[names[index] for index in block] for block in np.array_split(range(len(names)), count)]
 
 
 def merge_names(offers: Mapping[str, Sequence[str]], known: Sequence[str] = ()) -> list[str]:
-    """The classes that the sites hold between them. Names that differ only in case or edge spaces are refused."""
+    """List the classes that the sites hold between them. Refuse names that differ only in case or edge spaces."""
     spellings: dict[str, tuple[str, str]] = {}
     for holder, names in [("the run so far", known), *sorted(offers.items())]:
         for name in names:
@@ -97,13 +98,14 @@ def merge_names(offers: Mapping[str, Sequence[str]], known: Sequence[str] = ()) 
 
 
 def plan_tasks(offered: Sequence[str], settings: Settings, learnt: Sequence[str] = ()) -> list[list[str]]:
-    """Each task's class names, from those on offer. Classes in ``learnt`` join no task unless listed."""
+    """Divide the classes on offer into tasks. Those in ``learnt`` join none unless the settings list them."""
     if listed := settings.tasks.classes:
         if absent := sorted(set(registry(listed)) - set(offered)):
             hint = suggestion(absent[0], offered) if difflib.get_close_matches(absent[0], offered) else ""
             raise InputError(f"tasks.classes names {absent[0]!r}, and no site has images of it.{hint}")
         return listed
-    count, limit = settings.tasks.count or 1, settings.data.classes
+    count = settings.tasks.count or 1
+    limit = settings.data.classes
     order = class_order(offered, settings.data.order_seed) if count > 1 or limit else offered
     excluded = set(learnt)
     names = [name for name in order if name not in excluded][:limit]
@@ -119,7 +121,7 @@ def plan_tasks(offered: Sequence[str], settings: Settings, learnt: Sequence[str]
 def plan_domains(
     offered: Mapping[str, Sequence[str]], settings: Settings, learnt: Sequence[str] = ()
 ) -> tuple[list[list[str]], list[list[str]]]:
-    """Each task's class names and its domain, from each domain's classes. Domains in ``learnt`` come only if listed."""
+    """Return each task's classes and its domain. Domains in ``learnt`` come only if the settings list them."""
     domains = settings.tasks.domains or [domain for domain in sorted(offered) if domain not in learnt]
     if not domains:
         raise InputError("The data holds no domain that is left to learn. Give data.path=NEW, or tasks.domains.")

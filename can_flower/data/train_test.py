@@ -1,4 +1,4 @@
-"""The names that people give their splits, and the seeded split of images that have none."""
+"""Telling training images from test images: by the names that people give their splits, or else by a seeded split."""
 
 import hashlib
 import re
@@ -10,8 +10,8 @@ from typing import Literal
 from can_flower.config import DataSettings, normal_name
 
 Split = Literal["train", "test"]
-SplitRequest = Split | Literal["judged"]
-"""A model is judged on the test split if there is one, and else on all images."""
+SplitRequest = Split | Literal["evaluation"]
+"""``evaluation`` asks for the test split if there is one, and else for all images."""
 
 KINDS = {
     "train": "train|training",
@@ -25,30 +25,31 @@ PREFERRED = ("train", r"train\.x\d*", "test", r"test\.x\d*", "val", r"val\.x\d*"
 
 @dataclass
 class SplitFiles:
-    """One split's files, and what was passed over."""
+    """One split's files by class, and notes on what was passed over."""
 
     files: dict[str, list[Path]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
 def words_of(name: str) -> list[str]:
+    """Split a name into lower-case words, at anything but a letter and inside camel case."""
     return re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def kind_of(name: str) -> str:
-    """``train``, ``test`` or ``val`` for a name such as ``seg_train`` or ``TestSet``, and else nothing."""
+    """Return ``train``, ``test`` or ``val`` for a name such as ``seg_train`` or ``TestSet``, and else ``""``."""
     words = words_of(name)
     kinds = [kind for kind, each in KINDS.items() if any(re.fullmatch(f"({each}){FILLER}?", word) for word in words)]
     return kinds[0] if len(kinds) == 1 else ""
 
 
 def is_plain(name: str) -> bool:
-    """Whether a name says split and little else. ``test_tube`` and ``valid`` may well be classes."""
+    """Return whether a name can only mean a split. ``test_tube`` and ``valid`` may well be classes."""
     return bool(re.fullmatch(f"(train|training|test|testing|val|validation){FILLER}*", "".join(words_of(name))))
 
 
 def rank(name: str) -> int:
-    """Of several splits that could serve, the lowest does."""
+    """Rank a split by its name. Of several that could serve, the one with the lowest rank does."""
     for index, pattern in enumerate(PREFERRED):
         if re.fullmatch(pattern, name.lower()):
             return index
@@ -56,7 +57,7 @@ def rank(name: str) -> int:
 
 
 def seeded_tests(names: Sequence[str], data: DataSettings) -> list[bool]:
-    """Which images of one class are test images. It is never all of them.
+    """Mark which images of one class are test images. It is never all of them.
 
     An image's own name decides, so it stays on its side when others come and go.
     """

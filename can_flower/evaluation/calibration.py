@@ -1,4 +1,4 @@
-"""Honest probabilities and the threshold for "unknown", from sums over images that the head was not fitted on.
+"""Calibrated probabilities and the threshold for "unknown", from sums over images that the head was not fitted on.
 
 docs/guide/evaluating.md describes both.
 """
@@ -20,15 +20,16 @@ TAILS = (0, 0.1, 0.2, 0.3, 0.45)
 CANDIDATES = list(product(TEMPERATURES, TAILS))
 NOVELTY_EDGES = torch.logspace(-5, math.log10(2), 513, dtype=torch.float64)
 KNOWN_FLAGGED = 0.05
+"""The fraction of pictures of known classes that the threshold calls unknown."""
 FEWEST_IMAGES = 20
-"""With fewer, not even one lies beyond the threshold."""
+"""The fewest images to calibrate on. With fewer, not even one lies beyond the threshold."""
 SMALLEST_PROBABILITY = 1e-4
 """Bounds what one image adds to a loss."""
 LENGTHS = {"loss": len(CANDIDATES), "loss_if_wrong": len(CANDIDATES), "novelty": len(NOVELTY_EDGES) - 1}
 
 
 def softened(logits: Tensor, temperature: float, tail: float) -> Tensor:
-    """Probabilities in proportion to (1 + tail·gap/temperature)^(−1/tail), where a gap is below the top logit.
+    """Return probabilities in proportion to (1 + tail·gap/temperature)^(−1/tail), a gap being below the top logit.
 
     A tail of 0 is the limit, a softmax with that temperature. A larger one doubts wide gaps more.
     """
@@ -37,9 +38,10 @@ def softened(logits: Tensor, temperature: float, tail: float) -> Tensor:
 
 
 def sums(logits: Tensor, labels: Tensor, novelty: Tensor) -> Tensors:
-    """For each candidate, the log loss of the top probability as a forecast of being right. Also a histogram.
+    """Return the sums that a calibration is fitted from.
 
-    ``loss`` has what happened, and ``loss_if_wrong`` what the loss would be if every answer were wrong.
+    ``loss`` is each candidate's log loss of the top probability as a forecast of being right, and ``loss_if_wrong``
+    what it would be if every answer were wrong. ``novelty`` is a histogram.
     """
     right = logits.argmax(1) == labels
     confidence = torch.stack([softened(logits, *candidate).amax(1) for candidate in CANDIDATES]).double()
@@ -53,7 +55,7 @@ def sums(logits: Tensor, labels: Tensor, novelty: Tensor) -> Tensors:
 
 
 def threshold_of(histogram: Tensor) -> float:
-    """The novelty that one more known image exceeds with a chance of ``KNOWN_FLAGGED``: rank 0.95·(n + 1) of n."""
+    """Return the novelty that a new known image exceeds with chance ``KNOWN_FLAGGED``: rank 0.95·(n + 1) of n."""
     below = histogram.cumsum(0)
     rank = min((1 - KNOWN_FLAGGED) * (below[-1].item() + 1), below[-1].item())
     index = int(torch.searchsorted(below, rank))
@@ -61,6 +63,8 @@ def threshold_of(histogram: Tensor) -> float:
 
 
 class Calibration(BaseModel):
+    """A model's fitted temperature, tail and threshold of novelty, and the number of images behind them."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     temperature: Positive
@@ -70,7 +74,10 @@ class Calibration(BaseModel):
 
     @classmethod
     def fit(cls, totals: Mapping[str, Tensor]) -> Self | None:
-        """One imagined mistake joins the real ones, so that a model that made none does not become certain."""
+        """Choose the candidate with the lowest loss, or return ``None`` for too few images.
+
+        One imagined mistake joins the real ones, so that a model that made none does not become certain.
+        """
         images = int(totals["novelty"].sum())
         if images < FEWEST_IMAGES:
             return None
@@ -79,6 +86,6 @@ class Calibration(BaseModel):
 
 
 def set_aside_count(images: int, share: float, minimum_count: int) -> int:
-    """How many of a site's images of a class go into a second sum. Both sums must reach the minimum count."""
+    """Return how many of a site's images of a class calibrate the head. Both parts must reach the minimum count."""
     aside = max(minimum_count, math.floor(share * images))
     return aside if share and images - aside >= minimum_count else 0

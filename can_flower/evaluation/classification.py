@@ -24,18 +24,19 @@ class Predictions(NamedTuple):
 
 
 def top_predictions(labels: Tensor, probabilities: Tensor) -> Predictions:
-    """On the CPU. A model that answers NaN counts as not sure at all."""
+    """Return each image's likeliest class, on the CPU. A model that answers NaN has a confidence of 0."""
     confidence, predicted = probabilities.detach().nan_to_num(0).max(1)
     return Predictions(labels.cpu().long(), predicted.cpu(), confidence.cpu().double())
 
 
 def joined(batches: Iterable[Predictions]) -> Predictions:
+    """Concatenate the predictions of several batches, or of none."""
     nothing = top_predictions(torch.empty(0), torch.empty(0, 1))
     return Predictions(*map(torch.cat, zip(nothing, *batches, strict=True)))
 
 
 def sums(predictions: Predictions, classes: int) -> Tensors:
-    """``confusion``, true × predicted, and each bin's ``counts``, ``hits`` and sum of ``confidence``.
+    """Return ``confusion``, true × predicted, and each bin's ``counts``, ``hits`` and sum of ``confidence``.
 
     The last is float64, and the others are int64.
     """
@@ -44,18 +45,20 @@ def sums(predictions: Predictions, classes: int) -> Tensors:
 
 
 def summary(predictions: Predictions, names: Sequence[str]) -> dict[str, Any]:
+    """Return accuracy, recall, precision, confusions and calibration error, from each image's prediction."""
     pairs, counts = (predictions.labels * len(names) + predictions.predicted).unique(return_counts=True)
     return _summary(pairs, counts, _bin_sums(predictions), names)
 
 
 def summary_of_sums(totals: Tensors, names: Sequence[str]) -> dict[str, Any]:
+    """Return the same summary from the totals of ``sums``."""
     confusion = totals["confusion"].flatten()
     pairs = confusion.nonzero()[:, 0]
     return _summary(pairs, confusion[pairs].long(), totals, names)
 
 
 def _bin_sums(predictions: Predictions) -> Tensors:
-    """Bin b has the confidences above b/15 and up to (b + 1)/15."""
+    """Sum the predictions by bin of confidence. Bin b runs from above b/15 up to (b + 1)/15."""
     confidence = predictions.confidence.double()
     bins = ((confidence * BINS).ceil().long() - 1).clamp(0, BINS - 1)
     return {
@@ -66,9 +69,10 @@ def _bin_sums(predictions: Predictions) -> Tensors:
 
 
 def _summary(pairs: Tensor, counts: Tensor, bins: Tensors, names: Sequence[str]) -> dict[str, Any]:
-    """A pair is true class × classes + predicted class. A figure with no images behind it is ``None``."""
+    """Summarise counts of pairs, each true class × classes + predicted class. A figure of no images is ``None``."""
     confusion: dict[str, dict[str, int]] = {}
-    images, chosen = dict.fromkeys(names, 0), dict.fromkeys(names, 0)
+    images = dict.fromkeys(names, 0)
+    chosen = dict.fromkeys(names, 0)
     for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
         true, predicted = (names[label] for label in divmod(pair, len(names)))
         confusion.setdefault(true, {})[predicted] = count
@@ -80,11 +84,11 @@ def _summary(pairs: Tensor, counts: Tensor, bins: Tensors, names: Sequence[str])
     return {
         "images": total,
         "accuracy": _percent(sum(right.values()), total),
-        "confidence": _percent(sum(sure for _, _, sure in rows), total),
-        "calibration_error": _percent(sum(abs(hits - sure) for _, hits, sure in rows), total),
+        "confidence": _percent(sum(confidence for _, _, confidence in rows), total),
+        "calibration_error": _percent(sum(abs(hits - confidence) for _, hits, confidence in rows), total),
         "bins": [
-            {"images": int(count), "accuracy": _percent(hits, count), "confidence": _percent(sure, count)}
-            for count, hits, sure in rows
+            {"images": int(count), "accuracy": _percent(hits, count), "confidence": _percent(confidence, count)}
+            for count, hits, confidence in rows
         ],
         "classes": {
             name: {"images": count, "recall": _percent(hits, count), "precision": _percent(hits, chosen[name])}

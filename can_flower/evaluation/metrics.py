@@ -40,6 +40,8 @@ def forgetting(rows: Sequence[Figures], tested: Sequence[Sequence[object]] = ())
 
 
 class MeanAndStd(NamedTuple):
+    """A figure over several runs. It prints as mean ± standard deviation."""
+
     mean: float
     deviation: float | None
     """The sample deviation, which one figure does not have."""
@@ -50,6 +52,6 @@ class MeanAndStd(NamedTuple):
 
 
 def mean_and_std(figures: Figures) -> MeanAndStd | None:
-    """Over the figures that are present."""
+    """Return the mean and the sample standard deviation of the figures that are present."""
     present = [figure for figure in figures if figure is not None]
     return MeanAndStd(fmean(present), stdev(present) if len(present) > 1 else None, len(present)) if present else None

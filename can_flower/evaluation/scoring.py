@@ -18,7 +18,7 @@ LOGITS_AT_ONCE = 2**22
 
 
 class CellFeatures(NamedTuple):
-    """The images of one cell."""
+    """The features of the images of one class in one domain."""
 
     features: Tensor
     checksum: int
@@ -26,6 +26,8 @@ class CellFeatures(NamedTuple):
 
 
 class Scores(NamedTuple):
+    """A model's hits by task, each task's checksum of its images, and the prediction for each image."""
+
     tally: Tensor
     """A column for each task so far, and a last one for all.
 
@@ -37,6 +39,7 @@ class Scores(NamedTuple):
 
 
 def extract_features(model: Classifier, images: ImageSet) -> CellFeatures:
+    """Run the model's backbone on one cell's images, and take their checksum."""
     pixels = images.pixels.cpu().numpy()
     checksum = sum(zlib.crc32(pixels[row].data) >> 16 for row in images.rows.tolist())
     return CellFeatures(outputs(model.backbone, images), checksum)
@@ -49,15 +52,17 @@ def score(
     task: Task,
     top_k: int,
 ) -> Scores:
-    """It holds few logits at a time, and takes time in proportion to images × classes."""
-    tally, checksums = torch.zeros(4, len(task.cells) + 1, dtype=torch.long), []
-    predictions, counted = [], set()
+    """Score a head on the features of every task so far. It holds few logits at a time."""
+    tally = torch.zeros(4, len(task.cells) + 1, dtype=torch.long)
+    checksums, predictions = [], []
+    counted: set[Cell] = set()
     for index, (named, names) in enumerate(zip(task.cells, task.history, strict=True)):
         present = [cell for cell in named if cell in cells]
         checksums.append(sum(cells[cell].checksum for cell in present))
         classes = torch.tensor([task.labels[name] for name in names])
         for repeated in (False, True):
-            for features, labels in _batches(cells, [cell for cell in present if (cell in counted) == repeated], task):
+            chosen = [cell for cell in present if (cell in counted) == repeated]
+            for features, labels in _batches(cells, chosen, task):
                 logits = head(features).cpu()
                 best = logits.topk(min(top_k, logits.shape[1])).indices
                 hits = (

@@ -1,1 +1,1 @@
-"""Backbones, the growing classifier and the image generator. Internal."""
+"""Backbones, the growing classifier, the predictor that users load, and the image generators."""

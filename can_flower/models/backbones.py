@@ -14,12 +14,12 @@ def convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> 
 
 
 def global_average_pool(maps: Tensor) -> Tensor:
-    """Each channel's mean. Averaging this view keeps the gradient channels-last, as the layer below wants it."""
+    """Return each channel's mean. Averaging this view keeps the gradient channels-last, for the layer below."""
     return maps.permute(0, 2, 3, 1).mean((1, 2))
 
 
 class Backbone(nn.Module):
-    """Its forward pass gives ``width`` features for each image."""
+    """A network that gives ``width`` features for each image."""
 
     width: int
     size = 0
@@ -30,6 +30,7 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
     def stage_widths(self) -> list[int]:
+        """The number of channels at the end of each stage."""
         raise NotImplementedError
 
 
@@ -39,11 +40,13 @@ def input_side(network: nn.Module) -> int:
 
 
 class Staged(Backbone):
-    """Stages of convolutions, with these numbers of channels, and the mean of the last one's maps."""
+    """Stages of convolutions with these numbers of channels, and global average pooling."""
 
     def __init__(self, stages: list[nn.Module], widths: list[int]) -> None:
         super().__init__()
-        self.stages, self.widths, self.width = nn.Sequential(*stages), widths, widths[-1]
+        self.stages = nn.Sequential(*stages)
+        self.widths = widths
+        self.width = widths[-1]
 
     def forward(self, images: Tensor) -> Tensor:
         return global_average_pool(self.stages(images))
@@ -56,6 +59,8 @@ class Staged(Backbone):
 
 
 class BasicBlock(nn.Module):
+    """ResNet's residual block of two convolutions."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.first = convolution(inputs, outputs, stride)
@@ -67,13 +72,14 @@ class BasicBlock(nn.Module):
 
 
 def small_cnn() -> Staged:
+    """Four convolutions, for tests and the demo."""
     shapes = [(3, 16, 1), (16, 32, 2), (32, 64, 2), (64, 128, 1)]
     stages: list[nn.Module] = [convolution(*shape).append(nn.ReLU(inplace=True)) for shape in shapes]
     return Staged(stages, [16, 32, 64, 128])
 
 
 def six_layer_cnn() -> Staged:
-    """For 32×32 on a CPU. Its first layer halves the side, since large maps cost more than wide ones there."""
+    """Six convolutions, for 32×32 on a CPU. The first halves the side, since large maps cost most there."""
     shapes = [[(3, 32, 2), (32, 32, 1)], [(32, 64, 2), (64, 64, 1)], [(64, 128, 2)], [(128, 256, 1)]]
     stages: list[nn.Module] = [
         nn.Sequential(*(convolution(*shape).append(nn.ReLU(inplace=True)) for shape in stage)) for stage in shapes
@@ -113,11 +119,12 @@ class AcganBody(Staged):
 
 
 class Deepened(Backbone):
-    """Another backbone, ``lower``, under linear layers of its own width, ``upper``."""
+    """A backbone, ``lower``, followed by hidden linear layers of its own width, ``upper``."""
 
     def __init__(self, lower: Backbone, layers: int) -> None:
         super().__init__()
-        self.lower, self.width = lower, lower.width
+        self.lower = lower
+        self.width = lower.width
         self.upper = nn.Sequential()
         for _ in range(layers):
             self.upper.append(nn.Linear(self.width, self.width)).append(nn.LeakyReLU())
@@ -139,4 +146,4 @@ FROM_SCRATCH: dict[str, Callable[[int], Backbone]] = {
     "resnet18-imagenet": lambda _: resnet18(large_stem=True),
     "acgan": AcganBody,
 }
-"""Each is built from the side of its images."""
+"""The backbones that start untrained, by ``model.name``. Each is built from the side of its images."""

@@ -28,29 +28,7 @@ LIBRARIES: dict[str, type[TimmBackbone | TransformersBackbone]] = {
     TIMM: TimmBackbone,
     HUGGING_FACE: TransformersBackbone,
 }
-"""By how ``model.name`` starts."""
-
-
-def build_backbone(settings: Settings) -> Backbone:
-    model = settings.model
-    if is_own_backbone(model.name):
-        return OwnBackbone(model, settings.data)
-    if library := _library(model.name):
-        return library(model, settings.data)
-    return (FROM_SCRATCH | FROM_PATCHES)[model.name](settings.data.image_size)
-
-
-def with_published(settings: Settings) -> Settings:
-    """A new run's settings, with all that is needed to build a pretrained network again."""
-    library = _library(settings.model.name)
-    published = library.look_up(settings.model) if library else None
-    if settings.model.published not in (None, published):
-        raise InputError("model.published is the run's own record of a pretrained network. Leave it out.")
-    return settings.model_copy(update={"model": settings.model.model_copy(update={"published": published})})
-
-
-def _library(name: str) -> type[TimmBackbone | TransformersBackbone] | None:
-    return LIBRARIES.get(f"{name.partition('/')[0]}/")
+"""The libraries of pretrained backbones, by the prefix of ``model.name``."""
 
 
 class LinearHead(nn.Module):
@@ -68,23 +46,24 @@ class LinearHead(nn.Module):
         return functional.linear(features, self.weight, self.bias)
 
     def novelty(self, features: Tensor) -> Tensor:
-        """One less the cosine to the nearest class: to its centre, or without centres to its weights."""
+        """Return one less the cosine to the nearest class: to its centre, or without centres to its weights."""
         directions = functional.normalize(self.weight if self.centres is None else self.centres)
         return 1 - (functional.normalize(features) @ directions.T).amax(1)
 
     def assign(self, weight: Tensor, bias: Tensor) -> None:
+        """Replace the weights and biases by copies of these, with however many classes they have."""
         self.weight = nn.Parameter(weight.detach().to(self.weight, copy=True).contiguous())
         self.bias = nn.Parameter(bias.detach().to(self.bias, copy=True))
 
     def grow(self, classes: int) -> None:
-        """Keep the old rows. New weights are uniform within ±√(3/width), and new biases are 0."""
+        """Add rows up to this many classes. New weights are uniform within ±√(3/width), and new biases are 0."""
         old, width = self.weight.shape
         rows = torch.empty(classes - old, width).uniform_(-math.sqrt(3 / width), math.sqrt(3 / width))
         self.assign(torch.cat([self.weight, rows.to(self.weight)]), functional.pad(self.bias, (0, classes - old)))
 
 
 class Classifier(nn.Module):
-    """``model(images)`` is ``model.head(model.backbone(images))``: one logit per class so far."""
+    """A backbone and a linear head, which gives one logit for each class so far."""
 
     calibration: Calibration | None = None
 
@@ -95,14 +74,15 @@ class Classifier(nn.Module):
             backbone = Deepened(backbone, settings.model.hidden_layers)
         self.backbone = Descriptor(backbone, descriptor, settings.data.image_size) if descriptor else backbone
         self.width: int = self.backbone.width
-        self.descriptor, self.frozen = descriptor, settings.model.frozen
+        self.descriptor = descriptor
+        self.frozen = settings.model.frozen
         if self.frozen:
             self.backbone.requires_grad_(False)
         self.head = LinearHead(self.width)
 
     @classmethod
     def initial(cls, settings: Settings) -> Self:
-        """The model that a run starts from."""
+        """Build the model that a run starts from, with pretrained weights if the backbone has any."""
         model = cls(settings)
         for part in [module for module in model.modules() if isinstance(module, ExternalBackbone)]:
             part.load_initial_weights()
@@ -123,7 +103,7 @@ class Classifier(nn.Module):
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """A frozen backbone keeps its BatchNorm statistics too."""
+        """Set the training mode. A frozen backbone stays in evaluation mode, and so keeps its BatchNorm statistics."""
         super().train(mode)
         self.backbone.train(mode and not self.frozen)
         return self
@@ -132,12 +112,13 @@ class Classifier(nn.Module):
         return self.head(self.backbone(images))
 
     def probabilities(self, logits: Tensor) -> Tensor:
+        """Turn logits into probabilities, calibrated if the model has a calibration."""
         if self.calibration is None:
             return logits.softmax(1)
         return softened(logits, self.calibration.temperature, self.calibration.tail)
 
     def load(self, weights: Mapping[str, Tensor]) -> Self:
-        """Take these weights, with however many classes they have."""
+        """Load these weights, with however many classes they have."""
         for name, part in self.named_modules():
             if isinstance(part, ExternalBackbone):
                 part.require_fit(under(f"{name}.", weights))
@@ -149,23 +130,34 @@ class Classifier(nn.Module):
         return self
 
     def pack(self, transport: str = "float32") -> Bundle:
-        """The weights as a bundle. Half precision spares vectors, since a running variance can overflow it."""
+        """Return the weights as a bundle. Vectors stay in float32, since a running variance can overflow float16."""
         weights = self.state_dict()
         if transport == "float16":
             weights = {name: each.half() if each.ndim > 1 else each for name, each in weights.items()}
         return Bundle.of(weights)
 
 
-def take_over(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Load the weights of an earlier network that had fewer classes. The rows of new classes stay as they are."""
-    own = network.state_dict()
-    weights = move_all(weights, next((each.device for each in own.values()), HOST))
-    for name, tensor in own.items():
-        tensor[tuple(map(slice, weights[name].shape))] = weights[name]
+def build_backbone(settings: Settings) -> Backbone:
+    """Build the backbone that ``model.name`` names, without loading any weights."""
+    model = settings.model
+    if is_own_backbone(model.name):
+        return OwnBackbone(model, settings.data)
+    if library := _library(model.name):
+        return library(model, settings.data)
+    return (FROM_SCRATCH | FROM_PATCHES)[model.name](settings.data.image_size)
+
+
+def with_published(settings: Settings) -> Settings:
+    """Return a new run's settings with ``model.published``: all that is needed to rebuild a pretrained network."""
+    library = _library(settings.model.name)
+    published = library.look_up(settings.model) if library else None
+    if settings.model.published not in (None, published):
+        raise InputError("model.published is the run's own record of a pretrained network. Leave it out.")
+    return settings.model_copy(update={"model": settings.model.model_copy(update={"published": published})})
 
 
 def freeze(model: Classifier, compute: Compute, *, fold: bool = True) -> Classifier:
-    """A copy for inference alone, with each BatchNorm folded into the convolution before it."""
+    """Return a copy for inference, with each BatchNorm folded into the convolution before it if ``fold``."""
     frozen = copy.deepcopy(model).eval()
     if fold and compute.training.fold_batch_norm:
         for block in [module for module in frozen.modules() if type(module) is nn.Sequential]:
@@ -177,3 +169,15 @@ def freeze(model: Classifier, compute: Compute, *, fold: bool = True) -> Classif
     for network in [module for module in frozen.modules() if isinstance(module, Patches)]:
         network.work_on(compute)
     return compute.place(frozen).requires_grad_(False)
+
+
+def take_over(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Load the weights of an earlier network that had fewer classes. The rows of new classes stay as they are."""
+    own = network.state_dict()
+    weights = move_all(weights, next((each.device for each in own.values()), HOST))
+    for name, tensor in own.items():
+        tensor[tuple(map(slice, weights[name].shape))] = weights[name]
+
+
+def _library(name: str) -> type[TimmBackbone | TransformersBackbone] | None:
+    return LIBRARIES.get(f"{name.partition('/')[0]}/")

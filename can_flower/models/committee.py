@@ -18,27 +18,33 @@ UNKNOWN = -1e4
 
 
 def log_gate_weights(gate_logits: Tensor) -> Tensor:
-    """The log of a_j / Σ a_i for each row, where a is the sigmoid (survey, Eq. 26)."""
+    """Return the log of a_j / Σ a_i for each row, where a is the sigmoid of a gate (survey, Eq. 26)."""
     return functional.logsigmoid(gate_logits).log_softmax(1)
 
 
 class SideBySide(nn.ModuleList):
+    """Several backbones whose features are concatenated."""
+
     def forward(self, images: Tensor) -> Tensor:
         return torch.cat([member(images) for member in self], dim=1)
 
 
 class Mixture(LinearHead):
-    """The log of the members' probabilities, mixed by their gates. A member's rows are its classes, then its gate."""
+    """A head that mixes the members' probabilities by their gates, and gives the log of the mixture.
+
+    A member's rows are its classes, then its gate.
+    """
 
     def forward(self, features: Tensor) -> Tensor:
         width = self.weight.shape[1]
         members = features.shape[1] // width
-        features, weight = features.unflatten(1, (members, width)), self.weight.unflatten(0, (members, -1))
+        features = features.unflatten(1, (members, width))
+        weight = self.weight.unflatten(0, (members, -1))
         by_member = torch.einsum("imw,mcw->imc", features, weight) + self.bias.unflatten(0, (members, -1))
         return (log_gate_weights(by_member[..., -1])[..., None] + by_member[..., :-1].log_softmax(2)).logsumexp(1)
 
     def novelty(self, features: Tensor) -> Tensor:
-        """No one direction stands for a class here, so it is one less the top probability."""
+        """Return one less the top probability, since no one direction stands for a class here."""
         return 1 - self(features).amax(1).exp()
 
 
@@ -59,7 +65,7 @@ class Committee(Classifier):
 
 
 def assemble(settings: Settings, blueprint: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Classifier:
-    """The model that had this blueprint and these weights. It draws nothing from the global generator."""
+    """Build a model from its blueprint and weights, without drawing from the global random generator."""
     with torch.random.fork_rng(devices=[]):
         if committee := blueprint.get("committee"):
             model: Classifier = Committee(settings, **committee)
@@ -72,7 +78,7 @@ def assemble(settings: Settings, blueprint: Mapping[str, Any], weights: Mapping[
 
 
 def committee_weights(models: Sequence[Tensors], weight: Tensor, bias: Tensor) -> Tensors:
-    """The backbones of these models, side by side under this head."""
+    """Return the weights of a committee of these models' backbones, under this head."""
     tensors = {"head.weight": weight, "head.bias": bias}
     for index, model in enumerate(models):
         tensors |= prefixed(f"backbone.{index}.", under("backbone.", model))

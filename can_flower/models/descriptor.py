@@ -1,4 +1,4 @@
-"""What the Gaussian head sees of an image."""
+"""The feature extractor of the Gaussian head."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,8 @@ from can_flower.models.patches import Patches
 
 
 class DescriptorOptions(Section):
+    """Which features the Gaussian head sees."""
+
     descriptor: Literal["features", "stages"] = "features"
     """What the Gaussian head sees: the pooled ``features``, or the means of all ``stages``. On ``hf/`` networks and
     your own, the default is always ``features``."""
@@ -29,9 +31,10 @@ class DescriptorOptions(Section):
 
 
 def regions(maps: Tensor) -> list[Tensor]:
-    """The means of the upper half, the lower half and the centre. A mirror swaps none of them."""
+    """Return the means of the maps' upper half, lower half and centre. A mirror swaps none of them."""
     side = maps.shape[2]
-    half, centre = (side + 1) // 2, slice(side // 4, side - side // 4)
+    half = (side + 1) // 2
+    centre = slice(side // 4, side - side // 4)
     return [
         global_average_pool(maps[:, :, :half]),
         global_average_pool(maps[:, :, -half:]),
@@ -40,7 +43,7 @@ def regions(maps: Tensor) -> list[Tensor]:
 
 
 class Descriptor(nn.Module):
-    """A backbone's features, made richer in ways that need no training."""
+    """Extracts a backbone's features, and enriches them in the ways that the options name. None needs training."""
 
     projection: Tensor | None
 
@@ -65,8 +68,8 @@ class Descriptor(nn.Module):
             features = torch.cat([features, self._mirrored(self.patches, images)], dim=1)
         return nn.functional.normalize(features) if self.options.unit_length else features
 
-    def _mirrored(self, describe: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-        return (describe(images) + describe(images.flip(3))) / 2 if self.options.mirror else describe(images)
+    def _mirrored(self, extract: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        return (extract(images) + extract(images.flip(3))) / 2 if self.options.mirror else extract(images)
 
     def _features(self, images: Tensor) -> Tensor:
         if self.options.descriptor == "features":

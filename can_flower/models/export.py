@@ -14,24 +14,12 @@ from can_flower.models.predictor import Predictor
 from can_flower.storage.files import write_atomically
 
 
-class Exported(nn.Module):
-    """The predictor, with a resize that ONNX can express."""
-
-    def __init__(self, predictor: Predictor, threshold: float | None) -> None:
-        super().__init__()
-        self.predictor, self.threshold = predictor, threshold
-
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        probabilities, novelty = self.predictor.answers(resize_by_products(images, self.predictor.image_size))
-        return (probabilities,) if self.threshold is None else (probabilities, novelty, novelty > self.threshold)
-
-
 def export_onnx(predictor: Predictor, path: Path, *, unknown: bool = False) -> None:
-    """Input ``images``: uint8, images × height × width × 3, of any size. Output ``probabilities``.
+    """Write the predictor as ONNX. Its input ``images`` is uint8, images × height × width × 3, of any size.
 
-    With ``unknown`` it has the outputs ``novelty`` and ``unknown`` too.
+    Its output is ``probabilities``, and with ``unknown`` also ``novelty`` and ``unknown``.
     """
-    exported = Exported(predictor, predictor.threshold if unknown else None).eval()
+    exported = ExportedPredictor(predictor, predictor.threshold if unknown else None).eval()
     require_extra("onnxscript", "onnx")
     example = torch.zeros(2, predictor.image_size + 3, predictor.image_size + 5, 3, dtype=torch.uint8)
     for logger in ("torch.onnx", "onnxscript"):
@@ -60,10 +48,22 @@ def export_onnx(predictor: Predictor, path: Path, *, unknown: bool = False) -> N
     write_atomically(path, model.SerializeToString())
 
 
-def resize_by_products(pixels: Tensor, size: int) -> Tensor:
-    """The levels that ``resize`` gives 8-bit images, as floats. ONNX's own resize is often off by one.
+class ExportedPredictor(nn.Module):
+    """The predictor, with a resize that ONNX can express."""
 
-    It is exact unless a side shrinks more than fourfold. Then a few pixels in 10,000 are off by one.
+    def __init__(self, predictor: Predictor, threshold: float | None) -> None:
+        super().__init__()
+        self.predictor, self.threshold = predictor, threshold
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        probabilities, novelty = self.predictor.answers(resize_by_products(images, self.predictor.image_size))
+        return (probabilities,) if self.threshold is None else (probabilities, novelty, novelty > self.threshold)
+
+
+def resize_by_products(pixels: Tensor, size: int) -> Tensor:
+    """Resize 8-bit images as ``pictures.resize`` does, by matrix products. ONNX's own resize is often off by one.
+
+    This is exact unless a side shrinks more than fourfold. Then a few pixels in 10,000 are off by one.
     """
     levels = pixels.permute(0, 3, 1, 2).float()
     levels = (levels @ _resize_weights(levels.shape[3], size) + 0.5).floor()

@@ -1,4 +1,4 @@
-"""What the backbones that others wrote have in common. Only a run's first server reads their weights."""
+"""The base of backbones that others wrote, and a user's own. Only a run's first server reads their weights."""
 
 import inspect
 from collections import Counter
@@ -23,7 +23,7 @@ STAGES = 4
 
 
 class ExternalBackbone(Backbone):
-    """Takes the run's model input, and converts it to the size and normalisation that ``network`` wants."""
+    """Wraps ``network``, and converts the run's model input to the size and normalisation that it wants."""
 
     network: Any
     scale: Tensor
@@ -33,22 +33,27 @@ class ExternalBackbone(Backbone):
 
     def __init__(self, model: ModelSettings, preprocessing: Preprocessing, published: Published) -> None:
         super().__init__()
-        self.settings, self.size = model, model.input_size or published.size
-        self.interpolation, self.antialias = model.interpolation or published.interpolation, True
+        self.settings = model
+        self.size = model.input_size or published.size
+        self.interpolation = model.interpolation or published.interpolation
+        self.antialias = True
         mean, deviation, theirs = map(torch.tensor, (preprocessing.mean, preprocessing.std, published.std))
         self.register_buffer("scale", deviation / theirs)
         self.register_buffer("offset", (mean - torch.tensor(published.mean)) / theirs)
 
     def download_weights(self) -> Path | None:
+        """Return the file of the published weights, if there are any."""
         return None
 
     def adopt(self, weights: Tensors) -> None:
-        """Take weights as the authors named them. Raise unless they fill the network."""
+        """Load weights under the authors' names. Raise ``ValueError`` unless they fill the network."""
         if lacking := self.network.load_state_dict(weights, strict=False).missing_keys:
             raise ValueError(f"it lacks {lacking[0]}.")
 
     def load_initial_weights(self) -> None:
-        if not (path := given_file(self.settings) or self.download_weights()):
+        """Load ``model.weights``, or else the published weights, and say which tensors were left out."""
+        path = given_file(self.settings) or self.download_weights()
+        if not path:
             return
         fault = f"{path} does not hold weights for {self.settings.name}"
         try:
@@ -75,43 +80,25 @@ class ExternalBackbone(Backbone):
         return [maps.shape[1] for maps in stages]
 
     def convert(self, images: Tensor) -> Tensor:
+        """Normalise and resize model input for the network."""
         images = images * self.scale.view(3, 1, 1) + self.offset.view(3, 1, 1)
         if images.shape[-1] == self.size:
             return images
         return functional.interpolate(images, (self.size, self.size), mode=self.interpolation, antialias=self.antialias)
 
     def require_fit(self, weights: Tensors) -> None:
-        """The code that builds the network is not ours, and may have changed since the weights were stored."""
+        """Raise ``InputError`` unless stored weights fit the network, whose code may have changed since."""
         built, stored = ({(name, each[name].shape) for name in each} for each in (self.state_dict(), weights))
         if misfits := built ^ stored:
             name = min(misfits)[0].removeprefix("network.")
             raise InputError(f"{self.settings.name} does not fit the run's weights, first at {name}. {self.remedy}")
 
 
-def find_prefix(weights: Tensors, network: Tensors) -> str:
-    """Where a file has most of the network's tensors: at the top, or under a name such as ``module.backbone.``."""
-    fitting = Counter({"": 0})
-    for key, tensor in weights.items():
-        for name in {key.split(".", depth)[-1] for depth in range(key.count(".") + 1)} & network.keys():
-            fitting[key.removesuffix(name)] += tensor.shape == network[name].shape
-    most = max(fitting.values())
-    first, *others = sorted(prefix for prefix, count in fitting.items() if count == most)
-    if first and others:
-        raise ValueError(f"it has the network twice, under {first!r} and {others[0]!r}.")
-    return first
-
-
-def unused(weights: Tensors, network: Tensors, prefix: str) -> list[str]:
-    """The file's tensors that the loaded network has neither by name nor, where its library renames them, by value."""
-    return [
-        key
-        for key in sorted(weights.keys() - {prefix + name for name in network})
-        if not any(each.shape == weights[key].shape and each.equal(weights[key].to(each)) for each in network.values())
-    ]
-
-
 class OwnBackbone(ExternalBackbone):
-    """Building this runs the file that the settings name, so stored settings must not get here unasked."""
+    """A user's own backbone: ``model.name=FILE.py:FUNCTION``.
+
+    Building it runs the file that the settings name, so stored settings must not get here unasked.
+    """
 
     remedy = "Name the function that the run was trained with."
 
@@ -124,12 +111,13 @@ class OwnBackbone(ExternalBackbone):
             self.network = build(image_size=self.size) if asks_for_size else build()
             self.width = self._try_out()
         except Exception as error:
-            cause, line = " ".join(str(error).split())[:300], users_line(error)
+            cause = " ".join(str(error).split())[:300]
+            line = users_line(error)
             cause = f"{type(error).__name__} at {line}: {cause}" if line else cause
             raise InputError(f"model.name: {model.name}: {cause}") from None
 
     def convert(self, images: Tensor) -> Tensor:
-        """A predictor's images are channels-last, on which a ``view`` in the network would fail."""
+        """Also make the images contiguous, since a ``view`` in the network would fail on channels-last ones."""
         return super().convert(images).contiguous()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -141,7 +129,7 @@ class OwnBackbone(ExternalBackbone):
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)  # A site may build its teacher in the middle of a step.
     def _try_out(self) -> int:
-        """The number of features."""
+        """Check the network on two blank images, and return its number of features."""
         if not isinstance(self.network, nn.Module):
             raise TypeError(f"it must return a torch.nn.Module, not {type(self.network).__name__}.")
         features = self.network.eval()(torch.zeros(2, 3, self.size, self.size))
@@ -152,3 +140,25 @@ class OwnBackbone(ExternalBackbone):
             raise TypeError(f"its features must be torch.float32, not {features.dtype}.")
         Bundle.of(self.network.train().state_dict())  # This refuses weights that go by two names.
         return shape[1]
+
+
+def find_prefix(weights: Tensors, network: Tensors) -> str:
+    """Return the prefix under which a file has most of the network's tensors, such as ``module.backbone.``."""
+    fitting = Counter({"": 0})
+    for key, tensor in weights.items():
+        for name in {key.split(".", depth)[-1] for depth in range(key.count(".") + 1)} & network.keys():
+            fitting[key.removesuffix(name)] += tensor.shape == network[name].shape
+    most = max(fitting.values())
+    first, *others = sorted(prefix for prefix, count in fitting.items() if count == most)
+    if first and others:
+        raise ValueError(f"it has the network twice, under {first!r} and {others[0]!r}.")
+    return first
+
+
+def unused(weights: Tensors, network: Tensors, prefix: str) -> list[str]:
+    """List the file's tensors that the loaded network has neither by name nor, if it renamed them, by value."""
+    return [
+        key
+        for key in sorted(weights.keys() - {prefix + name for name in network})
+        if not any(each.shape == weights[key].shape and each.equal(weights[key].to(each)) for each in network.values())
+    ]

@@ -15,6 +15,8 @@ CODE_LENGTH = 256
 
 
 class GeneratorSettings(Section):
+    """A generator's size, and that of its batches."""
+
     width: Annotated[int, Field(ge=2)] = 128
     """Channels of the generator."""
     doublings: Annotated[int, Field(ge=1, le=6)] = 2
@@ -34,15 +36,17 @@ def doubled_and_convolved(maps: Tensor, weight: Tensor, bias: Tensor | None) -> 
 
 
 class Upsampler(nn.Module):
-    """Codes are projected to small maps, whose side is doubled until they cover the image."""
+    """Base of the generators: it projects codes to small maps, and doubles their side until they cover the image."""
 
     project: nn.Module
     decode: nn.Sequential
 
     def __init__(self, image_size: int, shape: GeneratorSettings) -> None:
         super().__init__()
-        side, full = math.ceil(image_size / 2**shape.doublings), shape.doublings // 2
-        self.image_size, self.start = image_size, (side, side, shape.width)
+        side = math.ceil(image_size / 2**shape.doublings)
+        full = shape.doublings // 2  # So many doublings keep the full width.
+        self.image_size = image_size
+        self.start = (side, side, shape.width)
         self.widths = [shape.width] * (1 + full) + [shape.width // 2] * (shape.doublings - full)
 
     def forward(self, codes: Tensor) -> Tensor:
@@ -50,7 +54,7 @@ class Upsampler(nn.Module):
         return maps[:, :, : self.image_size, : self.image_size]
 
     def decoded(self, maps: Tensor) -> Tensor:
-        """As ``decode``, with each doubling done by the convolution after it."""
+        """Compute ``decode(maps)`` faster, by fusing each doubling with the convolution after it."""
         layers = iter(self.decode)
         for layer in layers:
             if isinstance(layer, nn.Upsample):
@@ -62,11 +66,12 @@ class Upsampler(nn.Module):
 
 
 class Generator(Upsampler):
-    """CAN's: codes to normalised model input (Eq. 1). Table 4 has a width of 128 and 2 doublings, Table 5 has 4."""
+    """CAN's generator, from codes to model input (Eq. 1). Table 4 has width 128 and 2 doublings, Table 5 has 4."""
 
     def __init__(self, image_size: int, shape: GeneratorSettings) -> None:
         super().__init__(image_size, shape)
-        self.project = nn.Sequential(nn.Linear(CODE_LENGTH, size := math.prod(self.start)), nn.BatchNorm1d(size))
+        size = math.prod(self.start)
+        self.project = nn.Sequential(nn.Linear(CODE_LENGTH, size), nn.BatchNorm1d(size))
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise(self.widths):
             convolution = spectral_norm(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
@@ -76,7 +81,7 @@ class Generator(Upsampler):
 
 
 class Decoder(Upsampler):
-    """What TARGET, LANDER and MFCL share: codes to three channels, before the squashing that each adds."""
+    """The generator of TARGET, LANDER and MFCL, from codes to three channels. Each adds its own squashing."""
 
     def __init__(self, size: int, shape: GeneratorSettings, length: int = CODE_LENGTH, epsilon: float = 1e-5) -> None:
         super().__init__(size, shape)

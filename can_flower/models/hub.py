@@ -1,4 +1,4 @@
-"""Pretrained text and diffusion models, from a folder or from the Hugging Face Hub."""
+"""Pretrained models and their files, from this disk or else from the Hugging Face Hub."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,12 +17,14 @@ def load_pretrained(
 ) -> Any:
     """Call a library's ``from_pretrained``. It connects only if no model on this disk passes ``check``."""
     with suppress(OSError, ValueError):
-        check(loaded := load(name, local_files_only=True, **options))
+        loaded = load(name, local_files_only=True, **options)
+        check(loaded)
         return loaded
     try:
         if not name.startswith("/"):
             say(f"Downloading {name} from huggingface.co.")
-        check(loaded := load(name, **options))
+        loaded = load(name, **options)
+        check(loaded)
         return loaded
     except Exception as error:  # The hub's client raises many kinds, from several libraries.
         cause = str(error).strip().partition("\n")[0]
@@ -31,18 +33,18 @@ def load_pretrained(
 
 
 def require_vocabulary(tokenizer: Any) -> None:
-    """Without its files, transformers quietly builds a tokenizer that reads every word as the same unknown one."""
+    """Raise ``ValueError`` for a tokenizer without a vocabulary, which transformers builds if files are missing."""
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError("its tokenizer has no vocabulary")
 
 
 def given_file(model: ModelSettings) -> Path | None:
-    """``model.weights`` is a file, or a folder as the hub lays it out."""
+    """Return the file that ``model.weights`` names: itself, or the weights in a folder laid out as the hub's."""
     return model.weights / WEIGHTS if model.weights and model.weights.is_dir() else model.weights
 
 
 def download(repository: str, file: str, advice: str = "Give model.weights=FILE.") -> Path:
-    """A file of the Hugging Face Hub. This connects only if the file is not in the cache yet."""
+    """Return a file of the Hugging Face Hub. This connects only if the file is not in the cache yet."""
     from huggingface_hub import hf_hub_download
 
     try:

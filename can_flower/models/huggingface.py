@@ -32,7 +32,7 @@ NETWORKS = {
     "swin": "SwinModel",
     "vit": "ViTModel",
 }
-"""By ``model_type``. The list is closed, because some other types load whatever their configuration names."""
+"""The supported networks, by ``model_type``. The list is closed, since others may load code that they name."""
 CLASS_TOKEN = ("deit", "vit")
 """Their classifiers read the class token, and their files have no weights for the pooling layer."""
 FIXED_POSITIONS = (*CLASS_TOKEN, "clip_vision_model", "siglip_vision_model")
@@ -42,10 +42,10 @@ ADVICE = f"Check the name, or give model.weights=FILE with {' and '.join(DESCRIP
 
 
 class TransformersBackbone(ExternalBackbone):
-    """It is built from ``model.published`` alone, so that neither a site nor a predictor asks the hub."""
+    """A network of transformers. It is built from ``model.published``, so no site or predictor asks the hub."""
 
     in_bfloat16 = False
-    """``freeze`` sets it: with ``closed-form``, nearly all of a run's time goes into this network."""
+    """Whether it infers in bfloat16. ``freeze`` sets it, since most of a ``closed-form`` run's time is spent here."""
 
     def __init__(self, model: ModelSettings, preprocessing: Preprocessing) -> None:
         published = model.published or self.look_up(model)
@@ -54,9 +54,9 @@ class TransformersBackbone(ExternalBackbone):
         try:
             values = json.loads(published.configuration)
             kind, self.configuration = _architecture(values)
-            self.building = {"add_pooling_layer": False} if values["model_type"] in CLASS_TOKEN else {}
-            self.calling = {"interpolate_pos_encoding": True} if values["model_type"] in FIXED_POSITIONS else {}
-            self.network = kind(self.configuration, **self.building).eval()
+            self.build_options = {"add_pooling_layer": False} if values["model_type"] in CLASS_TOKEN else {}
+            self.call_options = {"interpolate_pos_encoding": True} if values["model_type"] in FIXED_POSITIONS else {}
+            self.network = kind(self.configuration, **self.build_options).eval()
             with torch.no_grad():
                 self.width = self(torch.zeros(1, 3, self.size, self.size)).shape[1]
         except Exception as error:  # A configuration can fail in any way that the network's code can.
@@ -66,7 +66,9 @@ class TransformersBackbone(ExternalBackbone):
 
     @staticmethod
     def look_up(model: ModelSettings) -> Published:
-        transformers, folder = _import_transformers(), _folder(model)
+        """Read the network's configuration and preprocessing from its published files."""
+        transformers = _import_transformers()
+        folder = _folder(model)
         try:
             values = json.loads((folder / "config.json").read_bytes())
             if values["model_type"] in ("clip", "siglip"):
@@ -98,7 +100,7 @@ class TransformersBackbone(ExternalBackbone):
     def _call(self, images: Tensor, **options: bool) -> Any:
         images = self.convert(images)
         with torch.autocast(images.device.type, torch.bfloat16) if self.in_bfloat16 else nullcontext():
-            return self.network(images, **self.calling, **options)
+            return self.network(images, **self.call_options, **options)
 
     def download_weights(self) -> Path:
         return download(self.settings.name.removeprefix(HUGGING_FACE), WEIGHTS)
@@ -111,7 +113,7 @@ class TransformersBackbone(ExternalBackbone):
             dtype=torch.float32,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **self.building,
+            **self.build_options,
         )
         if lacking := {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}:
             raise ValueError(f"{min(lacking)} is missing or has another shape.")
@@ -128,7 +130,7 @@ def _import_transformers() -> Any:
 
 
 def _architecture(values: dict[str, Any]) -> tuple[Any, Any]:
-    """The network's class and configuration. The keys that all models share can name code, so they are left out."""
+    """Return the network's class and configuration, without the keys that all models share: those can name code."""
     import transformers
 
     if values["model_type"] not in NETWORKS:
@@ -139,7 +141,7 @@ def _architecture(values: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _folder(model: ModelSettings) -> Path:
-    """Where the network's descriptions are: beside ``model.weights``, beside a cache's link to it, or on the hub."""
+    """Find the network's descriptions: beside ``model.weights``, beside a cache's link to it, or on the hub."""
     repository = model.name.removeprefix(HUGGING_FACE)
     if weights := given_file(model):
         cache = weights.parent.parent.parent  # A blob is models--ORG--NAME/blobs/HASH, or blobs/HA/HASH if shared.

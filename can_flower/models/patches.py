@@ -23,12 +23,12 @@ IMAGES_IN_CACHE = 16
 
 
 class Recipe(NamedTuple):
-    """One layer."""
+    """The shape and the constants of one layer."""
 
     kept: tuple[tuple[int, ...], ...]
-    """The head sees the cosine transform of a coarse grid: at each frequency, down by across, of so many filters."""
+    """How many filters the head sees at each frequency, down by across, of a coarse grid's cosine transform."""
     channels: int
-    """The principal components of the maps below that it reads. The first layer reads the three colours."""
+    """How many principal components of the maps below it reads. The first layer reads the three colours."""
     kernel: int
     whitening: float
     """The power of the covariance by which patches are divided."""
@@ -36,7 +36,7 @@ class Recipe(NamedTuple):
     """Whether a patch and its negative are alike, to k-means and to all but the first quarter of the filters."""
     threshold: float
     weight: float
-    """Of its features in the head, against the other layer's."""
+    """The weight of its features in the head, against the other layer's."""
     grid: int
     """The side of the maps that the next layer reads, or 0."""
 
@@ -54,7 +54,7 @@ RECIPES = {
 
 
 def windows(side: int, cells: int) -> Tensor:
-    """A row for each cell: Gaussian weights over ``side`` places, with a deviation of half a cell and a sum of 1."""
+    """Return a Gaussian window over ``side`` places for each cell, with a deviation of half a cell and a sum of 1."""
     places = (torch.arange(side) + 0.5) * cells / side
     return (-2 * (places - torch.arange(cells)[:, None] - 0.5).square()).softmax(1)
 
@@ -65,19 +65,19 @@ def cosines(cells: int) -> Tensor:
 
 
 def rounded(tensor: Tensor) -> Tensor:
-    """To numbers that bfloat16 holds exactly, so that sites of either precision have the same network."""
+    """Round to numbers that bfloat16 holds exactly, so that sites of either precision have the same network."""
     return tensor.bfloat16().float()
 
 
 def patches_of(maps: Tensor, kernel: int) -> Tensor:
-    """From images × side × side × channels to images × patches × numbers."""
+    """Cut maps of images × side × side × channels into images × patches × numbers."""
     channels = maps.shape[3]
     rows = maps.flatten(2).unfold(2, kernel * channels, channels)
     return rows.unfold(1, kernel, 1).transpose(3, 4).flatten(3).flatten(1, 2)
 
 
 class PatchLayer(nn.Module):
-    """Reads maps of images × ``side`` × ``side`` × ``below``. With ``below`` 0, it reads the images."""
+    """A layer of filters over maps of images × ``side`` × ``side`` × ``below``, or with ``below`` 0 over the images."""
 
     components: Tensor
     offset: Tensor
@@ -88,20 +88,23 @@ class PatchLayer(nn.Module):
 
     def __init__(self, recipe: Recipe, side: int, below: int) -> None:
         super().__init__()
-        self.recipe, self.below, self.side = recipe, below, side - recipe.kernel + 1
+        self.recipe = recipe
+        self.below = below
+        self.side = side - recipe.kernel + 1
         self.length = recipe.kernel**2 * recipe.channels
         if below:
             self.register_buffer("components", torch.zeros(recipe.channels, below))
             self.register_buffer("offset", torch.zeros(recipe.channels))
         self.register_buffer("filters", torch.zeros(recipe.filters, self.length))
         self.register_buffer("bias", torch.zeros(recipe.filters))
-        cells, transform = windows(recipe.grid or self.side, len(recipe.kept)), cosines(len(recipe.kept))
+        cells = windows(recipe.grid or self.side, len(recipe.kept))
+        transform = cosines(len(recipe.kept))
         self.register_buffer("to_grid", rounded(windows(self.side, recipe.grid)), persistent=False)
         self.register_buffer("to_cells", rounded(torch.kron(cells, cells)), persistent=False)
         self.to_frequencies = recipe.weight * torch.kron(transform, transform)  # No buffer, so it stays float32.
 
     def patches(self, maps: Tensor) -> Tensor:
-        """Of images, without most of their brightness and contrast. Of later maps, of their principal components."""
+        """Cut images into patches normalised for brightness and contrast, or maps into patches of components."""
         if self.below:
             return patches_of(functional.linear(maps, self.components, self.offset), self.recipe.kernel)
         patches = patches_of(maps, self.recipe.kernel)
@@ -110,13 +113,13 @@ class PatchLayer(nn.Module):
         return patches.mul_((mean_squares + FAINTEST_CONTRAST).rsqrt()).to(self.filters.dtype)
 
     def responses(self, patches: Tensor, less: float = 0) -> Tensor:
-        """The bias and ``less`` are further columns of the product, which spares a pass over the responses."""
+        """Return the filters' responses minus ``less``. It and the bias are columns of the product, for speed."""
         columns = [self.bias, torch.full_like(self.bias, -less)] if less else [self.bias]
         filters = torch.cat([self.filters, torch.stack(columns, dim=1)], dim=1)
         return functional.pad(patches, (0, len(columns)), value=1) @ filters.T
 
     def forward(self, maps: Tensor) -> tuple[Tensor, Tensor]:
-        """The maps for the next layer, and the features for the head."""
+        """Return the maps for the next layer, and the features for the head."""
         recipe, side, width = self.recipe, self.side, self.recipe.filters
         if recipe.signless:
             active = self.responses(self.patches(maps))
@@ -133,7 +136,7 @@ class PatchLayer(nn.Module):
 
 
 class Patches(Backbone):
-    """Its features are those of every layer, side by side. It has buffers and no parameters."""
+    """A backbone of two layers of patch filters, whose features are concatenated. It has no parameters to train."""
 
     def __init__(self, name: str, image_size: int) -> None:
         super().__init__()
@@ -141,15 +144,17 @@ class Patches(Backbone):
         lower, upper = RECIPES[name]
         layers = [PatchLayer(lower, self.side, 0), PatchLayer(upper, lower.grid, lower.filters)]
         self.layers = cast(list[PatchLayer], nn.ModuleList(layers))
-        self.name, self.width = name, sum(chain(*lower.kept, *upper.kept))
+        self.name = name
+        self.width = sum(chain(*lower.kept, *upper.kept))
 
     def work_on(self, compute: Compute) -> Self:
+        """Move the network to the device, and cast it to the precision in use."""
         for layer in self.layers:
             layer.to_frequencies = move(layer.to_frequencies, compute.device)
         return compute.place(self).to(torch.bfloat16 if compute.bfloat16 else torch.float32)
 
     def maps_below(self, layer: int, images: Tensor) -> Tensor:
-        """What that layer reads."""
+        """Return the maps that the layer of this index reads."""
         if images.shape[2] != self.side:
             images = functional.interpolate(images, (self.side, self.side), mode="bilinear", antialias=True)
         maps = images.permute(0, 2, 3, 1)

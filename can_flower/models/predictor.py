@@ -28,36 +28,6 @@ Pictures = Iterable[str | PathLike[str] | Image.Image | np.ndarray]
 Ranked = list[tuple[str, float]]
 
 
-def serialise(model: Classifier, classes: list[str], settings: Settings) -> bytes:
-    network = settings.model.model_dump(mode="json", exclude={"weights"})
-    if is_own_backbone(settings.model.name):  # The file is for handing on, so it tells none of this host's folders.
-        network["name"] = Path(settings.model.name).name
-    description = {
-        "classes": classes,
-        **model.blueprint,
-        "model": {key: value for key, value in network.items() if value or key not in ("interpolation", "published")},
-        "data": Preprocessing.pick(dict(settings.data)).model_dump(exclude_none=True),
-    }
-    return model_bytes(description, model.pack().tensors())
-
-
-def with_named_backbone(stored: Settings, backbone: str | None, path: Path) -> Settings:
-    """Only the caller may name code to run. The name in the file serves as a hint, and is never imported."""
-    name = stored.model.name
-    if not is_own_backbone(name):
-        if backbone is not None:
-            raise InputError(f"{path} needs no backbone to be named: its own is {name}.")
-        return stored
-    if not (backbone and is_own_backbone(backbone)):
-        raise InputError(
-            f"The backbone of {path} is code, {name}, which runs only if you name it. "
-            "Add --backbone FILE.py:FUNCTION, or in Python backbone='FILE.py:FUNCTION'."
-        )
-    file, _, function = backbone.rpartition(":")
-    name = f"{Path(os.path.expanduser(file)).absolute()}:{function}"  # noqa: PTH111
-    return stored.model_copy(update={"model": stored.model.model_copy(update={"name": name})})
-
-
 class Predictor(nn.Module):
     """Maps 8-bit RGB images of any one size, images × height × width × 3, to class probabilities."""
 
@@ -68,12 +38,14 @@ class Predictor(nn.Module):
         super().__init__()
         self.model = model
         self.classes = classes
-        self.image_size, self.bits = preprocessing.image_size, preprocessing.bits
+        self.image_size = preprocessing.image_size
+        self.bits = preprocessing.bits
         for name, value in zip(("scale", "offset"), normalisation(preprocessing), strict=True):
             self.register_buffer(name, value)
 
     @classmethod
     def load(cls, directory: str | PathLike[str], device: str = "cpu", backbone: str | None = None) -> Self:
+        """Open the model file in a run directory."""
         path = Path(directory).expanduser() / MODEL_FILE
         description, weights = read_model(path)
         try:
@@ -87,7 +59,7 @@ class Predictor(nn.Module):
         return self.model.probabilities(self.model.head(self._features(self._resized(pixels))))
 
     def answers(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Probabilities and novelty, from images that already have the model's size, as floats from 0 to 255."""
+        """Return probabilities and novelty for images that have the model's size, as floats from 0 to 255."""
         features = self._features(pixels)
         return self.model.probabilities(self.model.head(features)), self.model.head.novelty(features)
 
@@ -102,35 +74,38 @@ class Predictor(nn.Module):
         return self.model.calibration.threshold
 
     def predict(self, images: Pictures) -> list[tuple[str, float]]:
-        """The likeliest class and its probability for each file, Pillow image or 8-bit array."""
+        """Return the likeliest class and its probability for each file, Pillow image or 8-bit array."""
         return [ranked[0] for ranked in self.top(images, 1)]
 
     def top(self, images: Pictures, k: int) -> list[Ranked]:
-        """For each, the k likeliest classes with their probabilities, or all classes if there are fewer."""
+        """Return each image's k likeliest classes with their probabilities, or all classes if there are fewer."""
         return [ranked for ranked, _ in self.examine(images, k)]
 
     def novelty(self, images: Pictures) -> list[float]:
-        """For each, a figure from 0 to 2 that is higher for a stranger picture."""
+        """Return each image's novelty, from 0 to 2. It is higher the less the image is like any class."""
         return [novelty for _, novelty in self.examine(images, 1)]
 
     def unknown(self, images: Pictures) -> list[bool]:
-        """For each, whether it is unlike every class. That is said of about 5% of pictures of known classes too."""
+        """Return whether each image is unlike every class. About 5% of pictures of known classes are too."""
         threshold = self.threshold
         return [novelty > threshold for novelty in self.novelty(images)]
 
     @torch.no_grad()
     def examine(self, images: Pictures, k: int) -> list[tuple[Ranked, float]]:
+        """Return each image's k likeliest classes and its novelty, in one pass."""
         if k < 1:
             raise InputError(f"The number of likeliest classes must be at least 1, not {k}.")
         pixels = [self._pixels(image) for image in ([images] if isinstance(images, str | PathLike) else images)]
         most = INFERENCE_PIXELS["cuda" if self.scale.is_cuda else "cpu"] // max(1, input_side(self.model)) ** 2
-        answers, size = [], min(BATCH_SIZE, most)
+        size = min(BATCH_SIZE, most)
+        answers = []
         for start in range(0, len(pixels), size):
             batch = torch.from_numpy(np.stack(pixels[start : start + size]))
             probabilities, novelty = self.answers(self._resized(batch))
             best, labels = (each[:, :k].tolist() for each in probabilities.sort(descending=True, stable=True))
-            for row, figures, strangeness in zip(labels, best, novelty.tolist(), strict=True):
-                answers.append(([*zip((self.classes[label] for label in row), figures, strict=True)], strangeness))
+            for own_labels, own_best, own_novelty in zip(labels, best, novelty.tolist(), strict=True):
+                ranked = [(self.classes[label], each) for label, each in zip(own_labels, own_best, strict=True)]
+                answers.append((ranked, own_novelty))
         return answers
 
     def _features(self, pixels: Tensor) -> Tensor:
@@ -147,3 +122,37 @@ class Predictor(nn.Module):
         if isinstance(image, Image.Image):
             return to_pixels(image, self.image_size, self.bits)
         return read_picture(Path(image).expanduser(), self.image_size, self.bits)
+
+
+def serialise(model: Classifier, classes: list[str], settings: Settings) -> bytes:
+    """Encode a model, its classes and its preprocessing as a model file."""
+    network = settings.model.model_dump(mode="json", exclude={"weights"})
+    if is_own_backbone(settings.model.name):  # The file is for handing on, so it tells none of this host's folders.
+        network["name"] = Path(settings.model.name).name
+    description = {
+        "classes": classes,
+        **model.blueprint,
+        "model": {key: value for key, value in network.items() if value or key not in ("interpolation", "published")},
+        "data": Preprocessing.pick(dict(settings.data)).model_dump(exclude_none=True),
+    }
+    return model_bytes(description, model.pack().tensors())
+
+
+def with_named_backbone(stored: Settings, backbone: str | None, path: Path) -> Settings:
+    """Return stored settings with the backbone's code that the caller names.
+
+    Only the caller may name code to run. The name in the file serves as a hint, and is never imported.
+    """
+    name = stored.model.name
+    if not is_own_backbone(name):
+        if backbone is not None:
+            raise InputError(f"{path} needs no backbone to be named: its own is {name}.")
+        return stored
+    if not (backbone and is_own_backbone(backbone)):
+        raise InputError(
+            f"The backbone of {path} is code, {name}, which runs only if you name it. "
+            "Add --backbone FILE.py:FUNCTION, or in Python backbone='FILE.py:FUNCTION'."
+        )
+    file, _, function = backbone.rpartition(":")
+    name = f"{Path(os.path.expanduser(file)).absolute()}:{function}"  # noqa: PTH111
+    return stored.model_copy(update={"model": stored.model.model_copy(update={"name": name})})

@@ -13,6 +13,8 @@ from can_flower.models.hub import WEIGHTS, download
 
 
 class TimmBackbone(ExternalBackbone):
+    """A network of timm, without its classifier."""
+
     remedy = "Install the release of timm that the run began with."
 
     def __init__(self, model: ModelSettings, preprocessing: Preprocessing) -> None:
@@ -24,6 +26,7 @@ class TimmBackbone(ExternalBackbone):
 
     @staticmethod
     def look_up(model: ModelSettings) -> Published:
+        """Read the network's input size and normalisation from timm's registry."""
         theirs = _configuration(model)
         return Published(
             size=theirs.input_size[-1],
@@ -44,7 +47,7 @@ class TimmBackbone(ExternalBackbone):
         raise InputError(f"timm names no place for the weights of {self.settings.name}. Give model.weights=FILE.")
 
     def adopt(self, weights: dict[str, Tensor]) -> None:
-        """timm leaves at random, without a word, what the file lacks. That is what differs between two builds."""
+        """Load the weights through timm. It silently leaves missing ones at random, so two builds are compared."""
         first, second = (
             self._create(pretrained=True, pretrained_cfg_overlay={"state_dict": dict(weights)}).state_dict()
             for _ in range(2)

@@ -8,19 +8,19 @@ from itertools import chain, cycle, islice, zip_longest
 
 
 def replay_budgets(weights: Sequence[float], *, buffer_size: int) -> list[int]:
-    """Each old task's share of the buffer, in proportion to its weight (CAN, Eq. 8).
+    """Split the buffer among the old tasks in proportion to their weights (CAN, Eq. 8).
 
     Rounding is ours: the largest remainders get the slots left over, and the earlier task wins a tie.
     """
     total = sum(Fraction(weight) for weight in weights)
     exact = [buffer_size * Fraction(weight) / total for weight in weights]
-    spare = buffer_size - sum(math.floor(share) for share in exact)
+    spare = buffer_size - sum(math.floor(budget) for budget in exact)
     rounded_up = sorted(range(len(exact)), key=lambda task: -(exact[task] % 1))[:spare]
-    return [math.floor(share) + (task in rounded_up) for task, share in enumerate(exact)]
+    return [math.floor(budget) + (task in rounded_up) for task, budget in enumerate(exact)]
 
 
 def take_turns(labels: Sequence[int], classes: Sequence[int]) -> list[int]:
-    """The positions of these classes' images, with the classes in turn, so that any prefix is balanced."""
+    """Return the positions of these classes' images, one of each class in turn, so that any prefix is balanced."""
     positions = defaultdict(list)
     for position, label in enumerate(labels):
         positions[label].append(position)

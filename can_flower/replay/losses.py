@@ -18,7 +18,7 @@ def distillation_loss(student: Tensor, teacher: Tensor, temperature: float) -> T
 
 
 def soft_cross_entropy(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """KD_T of LwF and its heirs, which has no factor T², less the teacher's entropy, which has no gradient."""
+    """Mean KL(teacher ‖ student) with no factor T². It has the gradient of LwF's distillation loss, KD_T."""
     return distillation_loss(student, teacher, temperature) / temperature**2
 
 
@@ -39,5 +39,6 @@ def replay_loss(new: Tensor, previous: Tensor, weights: tuple[float, float]) -> 
 
 def loss_weights(old: int, count: int, *, alpha_current: float, alpha_base: float) -> tuple[float, float]:
     """α_new and α_pre for ``old`` earlier classes and n = ``count`` (CAN, Eqs. 13 and 14)."""
-    kappa, delta = math.log2(count / 2 + 1), math.sqrt(old / count)
+    kappa = math.log2(count / 2 + 1)
+    delta = math.sqrt(old / count)
     return alpha_current * (1 + 1 / kappa) / delta, alpha_base * kappa * delta

@@ -36,9 +36,11 @@ class BatchNormPrior:
         return output if type(layer) is nn.BatchNorm2d else type(layer).forward(layer, maps)  # timm's also activate.
 
     def loss(self) -> Tensor | float:
+        """Return the distance of the last batch's statistics from the model's running ones, summed over layers."""
         return sum((self.targets[layer] - each).norm(dim=1).sum() for layer, each in self.latest.items())
 
     def end_round(self) -> None:
+        """Keep the last batch's statistics, to blend into those of the next round."""
         self.history = {layer: statistics.detach() for layer, statistics in self.latest.items()}
 
 
@@ -57,9 +59,9 @@ class ObservedBatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, of_output: Tensor, of_statistics: Tensor) -> tuple[Tensor, None, None]:
         maps, mean, scale = context.saved_tensors
-        share = maps.shape[1] / maps.numel()
-        slope = 2 * share * of_statistics[1]
-        gradient = _affine(maps, slope, share * of_statistics[0] - slope * mean)
+        per_value = maps.shape[1] / maps.numel()  # Each value's weight in its channel's mean.
+        slope = 2 * per_value * of_statistics[1]
+        gradient = _affine(maps, slope, per_value * of_statistics[0] - slope * mean)
         return gradient.addcmul_(of_output, scale.view(1, -1, 1, 1)), None, None
 
 

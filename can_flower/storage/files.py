@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and that show it if they are damaged later."""
+"""Atomic writes, checksums, and a store of bundles by content hash."""
 
 import hashlib
 import json
@@ -36,10 +36,12 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 
 def partial_of(path: Path) -> Path:
+    """Return the temporary file that an atomic write to this path goes through."""
     return path.with_name(f".{path.name}.partial")
 
 
 def sync_folder(path: Path) -> None:
+    """Flush a folder's entries to disk, so that a rename in it outlives a power cut."""
     folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -48,33 +50,42 @@ def sync_folder(path: Path) -> None:
 
 
 def file_digest(path: Path) -> str:
+    """Return a file's SHA-256, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def json_bytes(value: Any) -> bytes:
+    """Encode a value as indented JSON in UTF-8. NaN and infinity are refused."""
     return f"{json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)}\n".encode()
 
 
 def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
+    """Write a value as JSON, atomically."""
     write_atomically(path, json_bytes(value), durable=durable)
 
 
 def blank_checksum(document: Mapping[str, Any]) -> dict[str, Any]:
-    """The document with a place for its file's checksum, ahead of any text of a user's."""
+    """Return the document with a blank checksum as its first key, ahead of any text of a user's."""
     return {"checksum": BLANK} | {key: value for key, value in document.items() if key != "checksum"}
 
 
 def with_checksum(data: bytes) -> bytes:
-    """Fill the blank with the hash of the whole file as it is now."""
+    """Replace the blank checksum in a file's bytes by the hash of those bytes."""
     return data.replace(BLANK.encode(), f"sha256:{hashlib.sha256(data).hexdigest()}".encode(), 1)
 
 
 def require_intact(data: bytes, document: Mapping[str, Any], path: Path) -> None:
-    """Files of earlier releases have no checksum. One is known by its key or by its form, since either may be hit."""
+    """Raise ``InputError`` if a file's checksum does not fit its bytes. Files of early releases have none, and pass.
+
+    The checksum is found by its key or by its form, since damage may hit either.
+    """
     for key, value in document.items():
         claimed = key == "checksum" or re.fullmatch("sha256:[0-9a-f]{64}", value if isinstance(value, str) else "")
-        if claimed and with_checksum(data.replace(ascii(value)[1:-1].encode(), BLANK.encode(), 1)) != data:
+        if not claimed:
+            continue
+        blanked = data.replace(ascii(value)[1:-1].encode(), BLANK.encode(), 1)
+        if with_checksum(blanked) != data:
             raise InputError(f"{path} is damaged or was edited: its checksum does not fit. Restore it from a backup.")
 
 
@@ -82,7 +93,8 @@ class BundleStore:
     """A folder of bundles, each named by the hash of its content."""
 
     def __init__(self, directory: Path, *, durable: bool = True) -> None:
-        self.directory, self.durable = directory, durable
+        self.directory = directory
+        self.durable = durable
 
     def path(self, digest: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", digest):
@@ -90,18 +102,20 @@ class BundleStore:
         return self.directory / f"{digest}.safetensors"
 
     def put(self, bundle: Bundle) -> str:
+        """Store a bundle unless it is there already, and return its hash."""
         if not self.path(bundle.digest).exists():
             write_atomically(self.path(bundle.digest), bundle.data, durable=self.durable)
         return bundle.digest
 
     def get(self, digest: str) -> Bundle | None:
-        """The bundle, or ``None`` if its file is missing or damaged."""
+        """Return the bundle, or ``None`` if its file is missing or damaged."""
         if not self.path(digest).exists():
             return None
         bundle = Bundle(self.path(digest).read_bytes())
         return bundle if bundle.digest == digest else None
 
     def keep_only(self, digests: Collection[str | None]) -> None:
+        """Delete every file but the bundles with these hashes."""
         for path in self.directory.glob("*"):
             if path.stem not in digests:
                 path.unlink(missing_ok=True)

@@ -17,18 +17,18 @@ FORMAT = 1
 
 
 def model_bytes(description: dict[str, Any], weights: Tensors) -> bytes:
-    """Everything is under one key of the metadata, since safetensors writes several in no fixed order."""
+    """Encode a model file. The description is one key of the metadata, since several have no fixed order."""
     description = blank_checksum({"format": FORMAT} | description)
     return with_checksum(save(weights, metadata={"can_flower": json.dumps(description)}))
 
 
 def read_model(path: Path) -> tuple[dict[str, Any], Tensors]:
-    """The description and the weights. The file is read once, so a run may replace it meanwhile."""
+    """Return a model file's description and weights. It is read once, so a run may replace it meanwhile."""
     if not path.is_file():
         raise InputError(f"There is no {path}. A run writes it when its first task is finished.")
     data = path.read_bytes()
     try:
-        description, weights = _parts(data)
+        description, weights = _parse(data)
         require_intact(data, description, path)
         if description["format"] > FORMAT:
             raise InputError(f"{path} has format {description['format']}. Upgrade can-flower to open it.")
@@ -38,14 +38,14 @@ def read_model(path: Path) -> tuple[dict[str, Any], Tensors]:
 
 
 def without_classes(model: bytes, names: Collection[str]) -> bytes:
-    """The model with no row in its head for these classes."""
-    description, weights = _parts(model)
+    """Return the model file without these classes, and without their rows of the head."""
+    description, weights = _parse(model)
     labels = [label for label, name in enumerate(description["classes"]) if name not in names]
     head = {name: rows[labels] for name, rows in weights.items() if name.startswith("head.")}
     return model_bytes(description | {"classes": [description["classes"][label] for label in labels]}, weights | head)
 
 
-def _parts(model: bytes) -> tuple[dict[str, Any], Tensors]:
+def _parse(model: bytes) -> tuple[dict[str, Any], Tensors]:
     weights = load(model)
     header = json.loads(model[8 : 8 + int.from_bytes(model[:8], "little")])
     return json.loads(header["__metadata__"]["can_flower"]), weights

@@ -1,1 +1,1 @@
-"""The step loop, and the devices and seeds that it runs on."""
+"""The training loop, and the devices and seeds that it runs on."""

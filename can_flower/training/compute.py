@@ -23,7 +23,7 @@ Module = TypeVar("Module", bound=nn.Module)
 SHORTEST_BATCH = 16
 
 OUT_OF_MEMORY = re.compile("out of memory|MemoryError|ALLOC_FAILED|allocate memory|lack of memory")
-"""In the words of CUDA, torch, Python, Ray, cuBLAS and cuDNN, and our own. A site's error arrives as text."""
+"""Matches how CUDA, torch, Python, Ray, cuBLAS, cuDNN and this package word a lack of memory."""
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
 """The numbers of these options in glibc's malloc.h."""
@@ -32,33 +32,10 @@ KEPT_BYTES = 2**28
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def thread_count(training: TrainingSettings, sharers: int = 1) -> int:
-    """Threads for one of ``sharers`` sites on a machine.
-
-    The count decides the order of sums, so it must not depend on the runtime.
-    """
-    return training.threads or max(1, available_cores() // sharers)
-
-
-def parallel_sites(training: TrainingSettings, sites: int) -> int:
-    """How many simulated sites the cores can play at once."""
-    return max(1, min(sites, available_cores() // thread_count(training, sites)))
-
-
-@cache
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware computes in bfloat16. Emulation is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-
-
 @dataclass(frozen=True)
 class Compute:
+    """How one process computes: its device, threads and precision."""
+
     device: torch.device
     threads: int
     bfloat16: bool
@@ -67,10 +44,11 @@ class Compute:
     """Why it has this device."""
 
     @classmethod
-    def choose(cls, training: TrainingSettings, sharers: int = 1) -> Self:
+    def choose(cls, training: TrainingSettings, sites: int = 1) -> Self:
+        """Choose from the settings and the hardware, for one of so many sites that share the machine."""
         device, reason = choose_device(training.device)
         bfloat16 = has_bfloat16(device) if training.precision == "auto" else training.precision == "bfloat16"
-        return cls(device, thread_count(training, sharers), bfloat16, training, reason)
+        return cls(device, thread_count(training, sites), bfloat16, training, reason)
 
     def activate(self) -> Self:
         """Apply the choices that hold for the whole process, and make the GPU this thread's current one."""
@@ -97,18 +75,20 @@ class Compute:
         return self.training.graphs and self.device.type == "cuda"
 
     def place(self, module: Module) -> Module:
+        """Move a module to the device, in the chosen memory layout."""
         own = [each for each in (*module.parameters(), *module.buffers()) if each.device.type != self.device.type]
         for index, moved in move_all(dict(enumerate(own)), self.device).items():
             own[index].data = moved.clone()  # A view would be misaligned, and would keep the whole buffer alive.
         return module.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
 
     def batch_length(self, count: int, most: int) -> int:
-        """How many rows a short batch is filled up to. cuDNN tunes its convolutions anew for each length."""
+        """Return the length to which a short batch is padded, since cuDNN tunes anew for each length."""
         if self.device.type != "cuda" or not self.training.autotune:
             return count
         return min(most, max(SHORTEST_BATCH, 1 << (count - 1).bit_length()))
 
     def autocast(self) -> torch.autocast:
+        """Return the context in which a forward pass runs at the chosen precision."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def __str__(self) -> str:
@@ -118,27 +98,11 @@ class Compute:
         return f"cpu ({self.threads} thread{'s' * (self.threads > 1)}, {precision}; {self.reason})"
 
 
-def has_gpu() -> bool:
-    """Whether the machine has one, even if this torch cannot use it."""
-    return torch.cuda.is_available() or bool(shutil.which("nvidia-smi")) or Path("/dev/nvidiactl").exists()
-
-
-def gpu_fault(device: torch.device) -> str:
-    """Why this torch cannot launch a kernel there, if it cannot: its build, the driver, or a hidden GPU."""
-    try:
-        torch.ones(1, device=device)
-    except (AssertionError, RuntimeError) as error:
-        if OUT_OF_MEMORY.search(str(error)):
-            raise
-        cause = re.split(r"\n|\. ", str(error).strip())[0]
-        return f"torch {torch.__version__} cannot use the GPU: {cause}"
-    return ""
-
-
 def choose_device(name: str) -> tuple[torch.device, str]:
-    """The device, and the reason for it. A GPU has its number."""
+    """Return the device that a setting names, and the reason for the choice. A GPU has its index."""
     if name == "auto":
-        if fault := gpu_fault(torch.device("cuda")) if has_gpu() else "no GPU was found":
+        fault = gpu_fault(torch.device("cuda")) if has_gpu() else "no GPU was found"
+        if fault:
             return torch.device("cpu"), fault
         return torch.device("cuda", torch.cuda.current_device()), "a GPU was found"
     try:
@@ -156,13 +120,57 @@ def choose_device(name: str) -> tuple[torch.device, str]:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index), "as set"
 
 
+def has_gpu() -> bool:
+    """Return whether the machine has a GPU, even one that this torch cannot use."""
+    return torch.cuda.is_available() or bool(shutil.which("nvidia-smi")) or Path("/dev/nvidiactl").exists()
+
+
+def gpu_fault(device: torch.device) -> str:
+    """Return why torch cannot launch a kernel on this GPU, or an empty string if it can."""
+    try:
+        torch.ones(1, device=device)
+    except (AssertionError, RuntimeError) as error:
+        if OUT_OF_MEMORY.search(str(error)):
+            raise
+        cause = re.split(r"\n|\. ", str(error).strip())[0]
+        return f"torch {torch.__version__} cannot use the GPU: {cause}"
+    return ""
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Return whether the hardware computes in bfloat16. Emulation is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
+
+def available_cores() -> int:
+    """Return how many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_count(training: TrainingSettings, sites: int = 1) -> int:
+    """Return the number of threads for each of so many sites on this machine.
+
+    The count decides the order of sums, so it must not depend on the runtime.
+    """
+    return training.threads or max(1, available_cores() // sites)
+
+
+def parallel_sites(training: TrainingSettings, sites: int) -> int:
+    """Return how many simulated sites the cores can run at once."""
+    return max(1, min(sites, available_cores() // thread_count(training, sites)))
+
+
 def keep_freed_memory() -> None:
-    """Otherwise a step's maps and packed weights go back to the system, which must clear each page for the next."""
+    """Make glibc keep freed memory. Otherwise the system must clear its pages again for every step."""
     if _glibc:
         _glibc.mallopt(TRIM_THRESHOLD, KEPT_BYTES)
         _glibc.mallopt(MMAP_THRESHOLD, KEPT_BYTES)
 
 
 def give_back_freed_memory() -> None:
+    """Return the memory that glibc has kept to the system."""
     if _glibc:
         _glibc.malloc_trim(0)

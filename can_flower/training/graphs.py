@@ -9,13 +9,8 @@ from torch import Tensor
 
 from can_flower.training.compute import Compute
 
-PLAIN_STEPS = 2
-"""Before the recording, so that optimisers have their state and cuDNN has chosen its kernels."""
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+WARMUP_STEPS = 2
+"""Eager steps before the recording, so that optimisers have their state and cuDNN has chosen its kernels."""
 
 
 class Graphed:
@@ -26,7 +21,9 @@ class Graphed:
     """
 
     def __init__(self, step: Callable[..., tuple[Tensor, ...]], compute: Compute, *generators: torch.Generator) -> None:
-        self.step, self.compute, self.generators = step, compute, generators
+        self.step = step
+        self.compute = compute
+        self.generators = generators
         self.graph: torch.cuda.CUDAGraph | None = None
         self.inputs: list[Tensor] = []
         self.outputs: tuple[Tensor, ...] = ()
@@ -39,17 +36,18 @@ class Graphed:
             self.inputs = [torch.empty_like(each) for each in inputs]
         alike = [each.shape for each in inputs] == [each.shape for each in self.inputs]
         self.calls += alike
-        if not alike or self.calls <= PLAIN_STEPS:
-            return self._plainly(*inputs)
+        if not alike or self.calls <= WARMUP_STEPS:
+            return self._eagerly(*inputs)
         for own, given in zip(self.inputs, inputs, strict=True):
             own.copy_(given)
         self.graph = self.graph or self._record()
         self.graph.replay()
         return tuple(each.clone() for each in self.outputs)
 
-    def _plainly(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """On the stream that records, because autograd goes back to the stream on which it first met a weight."""
-        main, side = torch.cuda.current_stream(), _side_stream(self.compute.device)
+    def _eagerly(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Run the step on the stream that records, since autograd returns to the stream where it first met a weight."""
+        main = torch.cuda.current_stream()
+        side = _side_stream(self.compute.device)
         side.wait_stream(main)
         with torch.cuda.stream(side), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
@@ -65,3 +63,8 @@ class Graphed:
         with torch.cuda.graph(graph, stream=_side_stream(self.compute.device)):
             self.outputs = self.step(*self.inputs)
         return graph
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

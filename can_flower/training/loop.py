@@ -1,4 +1,4 @@
-"""The one step loop, and scoring. Neither waits for the device between steps."""
+"""The training loop and inference. Neither waits for the device between steps."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -17,11 +17,11 @@ from can_flower.training.graphs import Graphed
 
 
 def learning_rate(training: TrainingSettings, finished_rounds: int) -> float:
-    """The rate for a round. The schedule starts again with each task."""
+    """Return the learning rate of a round. The schedule starts again with each task."""
     if training.schedule == "constant":
         return training.lr
     if training.schedule == "steps":
-        return training.lr * 0.1 ** sum(finished_rounds >= share * training.rounds for share in (0.5, 0.75))
+        return training.lr * 0.1 ** sum(finished_rounds >= point * training.rounds for point in (0.5, 0.75))
     floor = min(training.final_lr, training.lr)
     return floor + (training.lr - floor) * (1 + math.cos(math.pi * finished_rounds / training.rounds)) / 2
 
@@ -55,37 +55,39 @@ def train(
             each.grad = None
         return (value.detach(),)
 
-    graphed = Graphed(lambda *parts: step(Batch(*parts)), compute)
-    total, steps = torch.zeros((), device=compute.device), 0
+    graphed = Graphed(lambda *parts: step(Batch(*parts)), compute) if compute.graphs else None
+    total = torch.zeros((), device=compute.device)
+    steps = 0
     for batch in batches:
-        total += (graphed(*batch) if compute.graphs else step(batch))[0]
+        (value,) = graphed(*batch) if graphed else step(batch)
+        total += value
         steps += 1
     return total.item() / max(steps, 1)
 
 
 def score(model: nn.Module, images: ImageSet, classes: int) -> tuple[list[int], list[int]]:
-    """Per class, how many images the model gets right, and how many there are."""
+    """Return, for each class, how many images the model gets right and how many there are."""
     right = images.labels[outputs(model, images).argmax(1) == images.labels]
     return right.bincount(minlength=classes).tolist(), images.class_counts(classes).tolist()
 
 
 @torch.no_grad()
 def outputs(model: nn.Module, images: ImageSet) -> Tensor:
-    """A model's output for each image, in order. There must be at least one."""
+    """Return a model's output for each image, in order. There must be at least one."""
     model.eval()
-    side, compute = input_side(model), images.compute
+    side = input_side(model)
     most = images.inference_size(side)
-    return torch.cat([at_fixed_length(model, batch.images, most, compute) for batch in images.in_order(side)])
+    return torch.cat([at_fixed_length(model, batch.images, most, images.compute) for batch in images.in_order(side)])
 
 
 def at_fixed_length(model: nn.Module, images: Tensor, most: int, compute: Compute) -> Tensor:
-    """The output of a model in evaluation mode, to which the blank images that fill the batch make no difference."""
+    """Run a model in evaluation mode on a batch, padded with blank images to a length that cuDNN knows."""
     added = compute.batch_length(len(images), most) - len(images)
     return model(functional.pad(images, (0, 0, 0, 0, 0, 0, 0, added)))[:-added] if added else model(images)
 
 
 def descend(optimiser: torch.optim.Optimizer, loss: Tensor) -> Tensor:
-    """One step of a method's own optimiser. Other parameters that the loss depends on get no gradient."""
+    """Take one step of a method's own optimiser. Other parameters that the loss depends on get no gradient."""
     parameters = [each for group in optimiser.param_groups for each in group["params"]]
     loss.backward(inputs=parameters)
     optimiser.step()

@@ -12,4 +12,5 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def generator(device: torch.device, *parts: int | str) -> torch.Generator:
+    """Return a random generator on the device, seeded from these parts."""
     return torch.Generator(device).manual_seed(derive_seed(*parts))

@@ -15,15 +15,16 @@ MOST_PINNED = 2**28
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy to a GPU goes through pinned memory, so that the host does not wait for the steps before it."""
+    """Move a tensor to a device. A copy to a GPU goes through pinned memory, so that the host need not wait."""
     if tensor.is_cpu and device.type == "cuda" and tensor.nbytes <= MOST_PINNED:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def move_all(tensors: Mapping[Key, Tensor], device: torch.device) -> dict[Key, Tensor]:
-    """One flat copy for each type, and on the way to the host one wait. What has moved is a view, without gradient."""
-    moved, groups = dict(tensors), defaultdict(list)
+    """Move tensors with one flat copy for each dtype, and at most one wait. What moved is a view, without gradient."""
+    moved = dict(tensors)
+    groups = defaultdict(list)
     for key, tensor in tensors.items():
         if tensor.device.type != device.type:
             groups[tensor.device, tensor.dtype].append(key)
@@ -41,4 +42,5 @@ def move_all(tensors: Mapping[Key, Tensor], device: torch.device) -> dict[Key, T
 
 
 def on_host(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    """Move tensors to the CPU."""
     return move_all(tensors, HOST)

@@ -1,4 +1,4 @@
-"""The server's half of synthetic replay, for methods that differ only in how they make the images."""
+"""The server's pool of synthetic images, and the replay buffers that it cuts from the pool for the sites."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -21,17 +21,23 @@ from strategies.teacher import keep_teacher, teacher_and
 
 
 class BufferOptions(ContinualStrategy.Options):
+    """Options of every method that replays a buffer of synthetic images."""
+
     buffer_size: Count = 1250
     """Synthetic replay images at each site."""
 
 
 class Pool:
-    """An image belongs to the old task that introduced its class, unless ``owners`` has each image's task."""
+    """Synthetic images of the old tasks, in a queue for each task.
+
+    An image belongs to the task that introduced its class, unless ``owners`` has each image's task.
+    """
 
     def __init__(
         self, bundle: Bundle, old_tasks: Sequence[range], size: int, compute: Compute, owners: Sequence[int] = ()
     ) -> None:
-        self.bundle, self.buffer_size = bundle, size
+        self.bundle = bundle
+        self.buffer_size = size
         self.images = ImageSet.unpack(bundle, compute)
         labels = self.images.labels.tolist()
         self.owners = owners or [bisect_right(old_tasks, label, key=lambda each: each.stop) for label in labels]
@@ -42,29 +48,31 @@ class Pool:
         self.buffer = lru_cache(maxsize=8)(self._cut)
 
     def budgets(self, weights: Sequence[float] | None = None) -> list[int]:
-        """Eq. 8, or without weights the even split of Eq. 6. A task with no images here gets nothing."""
+        """Split the buffer among the old tasks by weight (Eq. 8), or evenly (Eq. 6). A task with no images gets 0."""
         weights = weights or [1] * len(self.queues)
-        shares = [weight if queue else 0 for weight, queue in zip(weights, self.queues, strict=True)]
-        return replay_budgets(shares, buffer_size=self.buffer_size)
+        present = [weight if queue else 0 for weight, queue in zip(weights, self.queues, strict=True)]
+        return replay_budgets(present, buffer_size=self.buffer_size)
 
     def _cut(self, budgets: tuple[int, ...]) -> Bundle:
         return self.images.subset(fill_buffer(self.queues, budgets)).pack()
 
     def for_profiling(self) -> tuple[Bundle, Bundle, list[int]]:
-        """The even buffer, images outside it to measure forgetting on, and how many of those each task has.
+        """Return the even buffer, images outside it to measure forgetting on, and how many of those each task has.
 
         Where the pool is small, the buffer repeats one half of it and leaves the other.
         """
-        budgets, fronts, probes = self.budgets(), [], []
+        budgets = self.budgets()
+        fronts, probes = [], []
         for queue, budget in zip(self.queues, budgets, strict=True):
             cut = min(budget, (len(queue) + 1) // 2)
             fronts.append(queue[:cut])
             probes.append(queue[cut : cut + self.buffer_size])
-        buffer, probe = (self.images.subset(rows).pack() for rows in (fill_buffer(fronts, budgets), [*chain(*probes)]))
+        buffer = self.images.subset(fill_buffer(fronts, budgets)).pack()
+        probe = self.images.subset([*chain(*probes)]).pack()
         return buffer, probe, list(map(len, probes))
 
     def renewed(self, fresh: ImageSet, task: Task) -> tuple[ImageSet, list[int]]:
-        """The pool after a task, and its owners, for runs with domains.
+        """Return the pool after a task, and the task that owns each image, for runs with domains.
 
         A fresh image shows its class as the model last saw it, so it belongs to the last task that had the class.
         The images of earlier tasks with that class stay, up to two buffers' worth for each.
@@ -80,10 +88,11 @@ class Pool:
 
 
 class Buffers:
-    """After each task it keeps the model as the teacher, and a pool. Sites get the teacher and a buffer."""
+    """A strategy's synthetic replay: it keeps a teacher and a pool, and sends sites the teacher and a buffer."""
 
     def __init__(self, strategy: ContinualStrategy) -> None:
-        self.strategy, self.size = strategy, cast(BufferOptions, strategy.options).buffer_size
+        self.strategy = strategy
+        self.size = cast(BufferOptions, strategy.options).buffer_size
         self._opened: Pool | None = None
 
     @property
@@ -97,23 +106,24 @@ class Buffers:
         return self._opened
 
     def payload(self, budgets: list[int] | None = None) -> Payload:
-        """``budgets`` says how many images of each old task the site replays. By default they are even."""
+        """Return the teacher and a buffer with so many images of each old task, by default equally many."""
         if not self.strategy.task.old_count:
             return Payload()
         buffer = self.pool.buffer(tuple(budgets or self.pool.budgets()))
         return teacher_and(self.strategy) | Payload(bundles={"buffer": buffer})
 
     def renew(self, images: ImageSet) -> None:
-        """From labelled images of every class so far, the best first."""
+        """Make the present model the teacher, and these images the pool. They show every class, the best first."""
         strategy, task = self.strategy, self.strategy.task
         if task.index and any(task.domain_history):
             images, strategy.state.values["owners"] = self.pool.renewed(images, task)
-        strategy.state.bundles["pool"], self._opened = images.pack(), None
+        strategy.state.bundles["pool"] = images.pack()
+        self._opened = None
         keep_teacher(strategy)
 
 
 def quantise(images: Tensor, labels: Tensor, compute: Compute) -> ImageSet:
-    """Store model input, channels last, in 8 bits that span each channel's own range."""
+    """Store channels-last model input in 8 bits that span each channel's own range."""
     low, high = images.flatten(0, 2).aminmax(dim=0)
     scale = ((high - low) / 255).clamp(min=1e-8)
     return ImageSet.of(((images - low) / scale).round().to(torch.uint8), labels, scale, low, compute)

@@ -16,6 +16,8 @@ ADVICE = "They go in a folder for each class, or beside a CSV table of file name
 
 @dataclass
 class Listing:
+    """One split's files by domain and class, with what the user should be told of them."""
+
     files: dict[Cell, list[Path]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """What was passed over."""
@@ -25,7 +27,7 @@ class Listing:
 
 
 def find_split(root: Path, split: SplitRequest, data: DataSettings) -> Listing | None:
-    """A split's files in order of domain and class, or ``None`` if there is nothing to list or to tell."""
+    """List a split's files in order of domain and class, or return ``None`` if there is nothing to list or tell."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder.")
     listing = Listing()
@@ -41,27 +43,31 @@ def find_split(root: Path, split: SplitRequest, data: DataSettings) -> Listing |
         if not (_add(listing, found, "", split, data) or (split == "test" and listing.warnings)):
             return None
     listing.files = {cell: paths for cell, paths in sorted(listing.files.items()) if paths}
-    if (count := len({name for _, name in listing.files})) > MAXIMUM_CLASSES:
+    count = len({name for _, name in listing.files})
+    if count > MAXIMUM_CLASSES:
         raise InputError(f"{root} has {count:,} classes; the limit is {MAXIMUM_CLASSES:,}.")
     return listing
 
 
 def _add(listing: Listing, found: Survey, domain: str, split: SplitRequest, data: DataSettings) -> bool:
-    train, test = found.best("train", ""), found.best("test", "val")
+    """Add one surveyed folder's files of the split to the listing, and return whether it has that split."""
+    train = found.best("train", "")
+    test = found.best("test", "val")
     if found.faults and not (train or domain) and (split == "train" or not test):
         raise InputError(" ".join(found.faults))
     if split != "test" or not train:  # Once in a run: sites tell of the folder, unless only the server has it.
         listing.warnings += found.warnings
-        for part in found.parts:
-            if part not in (train, test) and (serving := test if part.kind in ("test", "val") else train):
-                listing.warnings.append(f"Not used: {part.title}, because {serving.title} takes its place.")
+        for candidate in found.candidates:
+            serving = test if candidate.kind in ("test", "val") else train
+            if serving and candidate not in (train, test):
+                listing.warnings.append(f"Not used: {candidate.title}, because {serving.title} takes its place.")
     if test and split != "train":
         chosen, others = test.read(), train.read() if train else SplitFiles()
-    elif train and split != "judged" and not test and (train.table or not train.kind):
+    elif train and split != "evaluation" and not test and (train.table or not train.kind):
         chosen, others = _seeded(train, found.root.parent if domain else found.root, split, data)
     elif train and split != "test":
         chosen, others = train.read(), SplitFiles()
-        if split == "judged" and train.kind:
+        if split == "evaluation" and train.kind:
             listing.warnings.append(f"{found.root} has no test images, so its training images are scored.")
     else:
         return False
@@ -72,9 +78,9 @@ def _add(listing: Listing, found: Survey, domain: str, split: SplitRequest, data
     return True
 
 
-def _seeded(part: Candidate, top: Path, split: SplitRequest, data: DataSettings) -> tuple[SplitFiles, SplitFiles]:
-    """One side of the seeded split, and beside the test side the other."""
-    whole = part.read()
+def _seeded(candidate: Candidate, top: Path, split: SplitRequest, data: DataSettings) -> tuple[SplitFiles, SplitFiles]:
+    """Return one side of the seeded split, and with the test side also the training side."""
+    whole = candidate.read()
     train, test = SplitFiles(notes=whole.notes), SplitFiles()
     for name, paths in whole.files.items():
         chosen = train_test.seeded_tests([path.relative_to(top).as_posix() for path in paths], data)

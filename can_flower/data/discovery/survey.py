@@ -34,41 +34,44 @@ class Candidate:
 
 @dataclass
 class Survey:
+    """The candidates for splits that a folder holds, with what the user should be told of it."""
+
     root: Path
-    parts: list[Candidate] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """Why a table that might have held the training labels does not serve."""
 
     def best(self, *kinds: str) -> Candidate | None:
-        """Folders go before tables. Between two tables for one split, the user must choose."""
-        parts = [part for part in self.parts if part.kind in kinds]
-        best = min(parts, key=lambda part: (not part.kind, bool(part.table), part.rank), default=None)
+        """Return the best candidate of these kinds. Folders go before tables, and two equal tables are refused."""
+        candidates = [candidate for candidate in self.candidates if candidate.kind in kinds]
+        best = min(candidates, key=lambda each: (not each.kind, bool(each.table), each.rank), default=None)
         if best and best.table:
-            for other in parts:
+            for other in candidates:
                 if other.table != best.table and (other.kind, other.rank) == (best.kind, best.rank):
                     raise InputError(f"Both {best.table} and {other.table} label the pictures. Move one away.")
         return best
 
 
 def survey_folder(root: Path, *, domain: bool = False) -> Survey:
-    """Only names and tables are read, and no picture."""
-    found, folders = Survey(root), subfolders(root)
+    """Find the candidates for splits in a folder. Only names and tables are read, and no picture."""
+    found = Survey(root)
+    folders = subfolders(root)
     filled = set(filter(_has_pictures, folders))
     rest = _take_splits(found, folders, filled)
-    if domain and not found.parts and _has_classes(root):
+    if domain and not found.candidates and _has_classes(root):
         _add_unsplit(found, filled, _tables(root, []))
         return found
     tables = _tables(root, [folder for folder in rest if folder not in filled or train_test.kind_of(folder.name)])
     unused = _add_tables(found, tables, rest)
-    if not (found.parts or domain):
+    if not (found.candidates or domain):
         return _without_table(found, filled, unused)
     _name_unused(found, unused)
     return found
 
 
 def named_folders(folder: Path, notes: list[str]) -> list[Path]:
-    """Folders whose names are classes or domains."""
+    """List the subfolders, whose names are classes or domains, and note the pictures that lie outside them."""
     folders = subfolders(folder)
     if len(folders) > MAXIMUM_CLASSES:
         raise InputError(f"{folder} has {len(folders):,} classes; the limit is {MAXIMUM_CLASSES:,}.")
@@ -101,7 +104,10 @@ def _tables(root: Path, folders: list[Path]) -> list[Path]:
 
 
 def _inside(folder: Path) -> Path:
-    """Past ``images/``, and past the second ``test/`` that unpacking an archive leaves. A train may be a class."""
+    """Step into a folder's only subfolder if that is ``images/``, or repeats a split's name as archives do.
+
+    A folder named "train" that holds pictures itself is a class, not a split.
+    """
     filled = (path for path in subfolders(folder) if _has_pictures(path))
     only, other = next(filled, None), next(filled, None)
     if not only or other or (only.name == "train" and _loose_pictures(only)):
@@ -111,7 +117,7 @@ def _inside(folder: Path) -> Path:
 
 
 def _has_classes(folder: Path) -> bool:
-    """Whether it has folders of pictures, other than splits without labels."""
+    """Return whether a folder has subfolders of pictures, other than splits without labels."""
     names = [path.name for path in subfolders(_inside(folder)) if _has_pictures(path)]
     plain = [name for name in names if train_test.is_plain(name)]
     return len(plain) < len(names) and len(set(map(train_test.kind_of, plain))) < 2
@@ -120,13 +126,13 @@ def _has_classes(folder: Path) -> bool:
 def _take_splits(found: Survey, folders: list[Path], filled: set[Path]) -> list[Path]:
     """Add the splits that are sorted into classes, and return the other folders."""
     if (annotations := found.root / ANNOTATIONS).is_file():
-        found.parts.append(Candidate(str(annotations.parent), "val", -1, partial(_read_annotated, annotations)))
+        found.candidates.append(Candidate(str(annotations.parent), "val", -1, partial(_read_annotated, annotations)))
         folders = [folder for folder in folders if folder != annotations.parent]
     named = [folder for folder in folders if train_test.kind_of(folder.name)]
     taken = [each for each in named if each in filled and any(map(_has_pictures, subfolders(_inside(each))))]
     kinds = {train_test.kind_of(folder.name) for folder in taken}
     usual = any(train_test.rank(folder.name) < len(train_test.PREFERRED) for folder in taken)
-    if not (usual or found.parts or kinds > {"train"} or filled <= set(named)):  # Beside classes, it is one more.
+    if not (usual or found.candidates or kinds > {"train"} or filled <= set(named)):  # Beside classes, it is one more.
         taken = []
     if "train" not in kinds and (taken or not filled):  # A site may have no images yet.
         taken += [folder for folder in named if folder not in filled and folder.name.lower() == "train"]
@@ -136,17 +142,17 @@ def _take_splits(found: Survey, folders: list[Path], filled: set[Path]) -> list[
         groups.setdefault((rank, "" if rank < len(train_test.PREFERRED) else folder.name), []).append(folder)
     for (rank, _), group in groups.items():
         read = partial(_read_folders, list(map(_inside, group)))
-        found.parts.append(Candidate(some_of(group), train_test.kind_of(group[0].name), rank, read))
+        found.candidates.append(Candidate(some_of(group), train_test.kind_of(group[0].name), rank, read))
     return [folder for folder in folders if folder not in taken]
 
 
 def _without_table(found: Survey, filled: set[Path], unused: list[Path]) -> Survey:
-    """The folders are classes, unless the only one wraps the data, as unpacking an archive leaves it."""
+    """Take the folders for classes, unless the only one wraps the data, as unpacking an archive leaves it."""
     if len(filled) == 1 and not train_test.is_plain((only := min(filled)).name) and _may_wrap(only):
         inner = survey_folder(only)
-        if inner.parts:
+        if inner.candidates:
             inner.warnings += found.warnings
-            unsplit = not any(part.kind or part.table for part in inner.parts)
+            unsplit = not any(candidate.kind or candidate.table for candidate in inner.candidates)
             if unsplit and inner.root == only and only.name.lower() not in HOLDERS:
                 inner.warnings.append(f"The folders in {only} are the classes. If it is one class, put it in train/.")
             _name_unused(inner, [path for path in unused if path != only])
@@ -165,7 +171,7 @@ def _may_wrap(folder: Path) -> bool:
 
 
 def _add_unsplit(found: Survey, filled: set[Path], unused: list[Path]) -> None:
-    found.parts.append(Candidate(str(found.root), "", 0, partial(_read_folders, [_inside(found.root)])))
+    found.candidates.append(Candidate(str(found.root), "", 0, partial(_read_folders, [_inside(found.root)])))
     if doubtful := [folder for folder in filled if train_test.is_plain(folder.name) and folder.name != "train"]:
         found.warnings.append(f"{min(doubtful)} is taken for a class, as the folders beside it are.")
     _name_unused(found, unused)
@@ -179,15 +185,17 @@ def _name_unused(found: Survey, unused: list[Path]) -> None:
 def _read_folders(folders: list[Path]) -> SplitFiles:
     classes = SplitFiles()
     for path in (path for folder in folders for path in named_folders(folder, classes.notes)):
-        classes.files.setdefault(normal_name(path.name), []).extend(pictures := list(find_pictures(path)))
+        pictures = list(find_pictures(path))
+        classes.files.setdefault(normal_name(path.name), []).extend(pictures)
         if not pictures:
             classes.notes.append(f"{path}: no images")
     return classes
 
 
 def _read_annotated(annotations: Path) -> SplitFiles:
-    """Tiny-ImageNet's flat ``val/images/``, or the class folders into which many users have sorted it."""
-    classes, found = SplitFiles(), {path.name: path for path in find_pictures(annotations.parent)}
+    """Read Tiny-ImageNet's flat ``val/images/``, or the class folders into which many users have sorted it."""
+    classes = SplitFiles()
+    found = {path.name: path for path in find_pictures(annotations.parent)}
     for number, line in enumerate(annotations.read_text("utf-8-sig", errors="replace").splitlines(), start=1):
         match line.split():
             case [name, label, *_] if name in found:
@@ -208,7 +216,8 @@ def _add_tables(found: Survey, tables: list[Path], folders: list[Path]) -> list[
     if not (tables and (loose or any(map(_has_pictures, folders)))):
         return [*folders, *(table for table in tables if table.parent == found.root), *loose]
     pictures = [path for folder in subfolders(found.root) if _has_pictures(folder) for path in find_pictures(folder)]
-    index, unused = PictureIndex(found.root, [*loose, *pictures], {"", *(folder.name for folder in folders)}), []
+    index = PictureIndex(found.root, [*loose, *pictures], {"", *(folder.name for folder in folders)})
+    unused = []
     saved = {table.with_suffix("") for table in tables if table.suffix.lower() not in WORKBOOKS}
     for table in sorted(tables, key=lambda table: train_test.rank(index.split_of(table))):
         if "submission" in table.stem.lower():  # Kaggle's example, whose labels are made up.
@@ -218,13 +227,15 @@ def _add_tables(found: Survey, tables: list[Path], folders: list[Path]) -> list[
                 for name, classes in index.label(table).items():
                     title = f"{table} ({name})" if name not in ("", table.stem.lower()) else str(table)
                     read = partial(index.with_unlisted, classes, table)
-                    found.parts.append(Candidate(title, train_test.kind_of(name), train_test.rank(name), read, table))
+                    candidate = Candidate(title, train_test.kind_of(name), train_test.rank(name), read, table)
+                    found.candidates.append(candidate)
             except InputError as error:
                 found.warnings.append(f"A table is not used: {error}")
                 if train_test.kind_of(index.split_of(table)) in ("", "train"):
                     found.faults.append(str(error))
-    if index.may_be_sorted and (labels := [part.table for part in found.parts if part.table]):
-        found.warnings.append(f"The classes come from {labels[0]}, and not from the folders' names.")
-    used = set(map(index.top, [*index.listed, *(part.table for part in found.parts if part.table)]))
+    serving = [candidate.table for candidate in found.candidates if candidate.table]
+    if index.may_be_sorted and serving:
+        found.warnings.append(f"The classes come from {serving[0]}, and not from the folders' names.")
+    used = set(map(index.top, [*index.listed, *serving]))
     loose = [] if any(path in index.listed for path in loose) else loose
     return [*(folder for folder in folders if folder.name not in used), *unused, *loose]

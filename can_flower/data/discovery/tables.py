@@ -25,6 +25,8 @@ TRUTH = re.compile(r"(?P<true>1([.,]0+)?|true)|0([.,]0+)?|false|", re.IGNORECASE
 
 
 class Row(NamedTuple):
+    """What a table says of one picture."""
+
     line: int
     file: str
     label: str
@@ -33,19 +35,24 @@ class Row(NamedTuple):
 
 
 class Line(NamedTuple):
+    """One line of a table, before its columns are understood."""
+
     number: int
     cells: list[str]
 
 
 def is_table(path: Path) -> bool:
-    """Text files are mostly notes, so their names must speak of labels or of a split."""
+    """Return whether a file may be a table of labels. A ``.txt`` must have a name that speaks of labels or a split."""
     if (suffix := path.suffix.lower()) == ".txt":
         return bool(train_test.kind_of(path.stem) or re.search("label|annotation|metadata", path.stem.lower()))
     return suffix in (".csv", ".tsv", ".jsonl", *WORKBOOKS) and not path.name.startswith("~$")
 
 
 def read_table(path: Path, is_known: Callable[[str], bool], *, guess: bool = True) -> list[Row]:
-    """``is_known`` says whether a cell names a picture. Without ``guess``, the labels need a usual heading."""
+    """Read a table's rows, finding which columns hold the files, the labels and the splits.
+
+    ``is_known`` says whether a cell names a picture. Without ``guess``, the labels need a usual heading.
+    """
     lines = _lines(path)
     if not lines:
         raise InputError(f"{path} is empty.")
@@ -59,7 +66,8 @@ def read_table(path: Path, is_known: Callable[[str], bool], *, guess: bool = Tru
         if all(header[file:width]) and any(cells[width + 1 :]):
             raise InputError(f"{path}, line {number} has more cells than the heading. Put quotes around the cell.")
     columns = {index: [cells[index] for _, cells in lines] for index in range(len(header))}
-    files, sides = columns.pop(file), _take_splits(path, keys, columns) or [None] * len(lines)
+    files = columns.pop(file)
+    sides = _take_splits(path, keys, columns) or [None] * len(lines)
     columns = {index: cells for index, cells in columns.items() if any(cells)}
     numbers = [line.number for line in lines]
     labels = _labels(path, header, columns, numbers, guess)
@@ -71,7 +79,7 @@ def _key(heading: str) -> str:
 
 
 def _lines(path: Path) -> list[Line]:
-    """Those that hold anything, all of one width."""
+    """Read the lines that hold anything, padded to one width."""
     if path.suffix.lower() in WORKBOOKS:
         raise InputError(f"{path} is a workbook. Save its sheet of labels beside it as CSV UTF-8.")
     if path.stat().st_size > MAXIMUM_BYTES:
@@ -92,6 +100,7 @@ def _lines(path: Path) -> list[Line]:
 
 
 def _separated_lines(path: Path, text: str) -> list[Line]:
+    """Parse delimited text, with the delimiter that most lines have."""
     sample = [re.sub('"[^"]*"', "", line) for line in text[:100_000].splitlines() if line.strip()]
     counts = {mark: sum(mark in line for line in sample) for mark in "\t;,|"}
     mark = max(counts, key=counts.__getitem__)
@@ -106,7 +115,7 @@ def _separated_lines(path: Path, text: str) -> list[Line]:
 
 
 def _json_lines(path: Path, text: str) -> list[Line]:
-    """Hugging Face's ``metadata.jsonl``."""
+    """Parse JSON lines such as Hugging Face's ``metadata.jsonl``. The first object's keys are the heading."""
     records = {}
     for number, line in enumerate(text.split("\n"), start=1):
         try:
@@ -119,7 +128,7 @@ def _json_lines(path: Path, text: str) -> list[Line]:
 
 
 def _file_column(path: Path, lines: list[Line], is_known: Callable[[str], bool]) -> int:
-    """The one that names most pictures. Row numbers can do that too, so a heading counts for more."""
+    """Find the column that names most pictures. Row numbers can do that too, so a heading counts for more."""
 
     def merit(index: int) -> tuple[bool, bool, int]:
         cells = [line.cells[index] for line in lines]
@@ -139,7 +148,7 @@ def _is_text(cell: str) -> bool:
 
 
 def _cut_header(lines: list[Line], file: int, is_known: Callable[[str], bool]) -> tuple[list[str], list[Line]]:
-    """The headings, which are empty if there are none, and the lines below them. A title above them is dropped."""
+    """Return the headings, empty if there are none, and the lines below them. A title above them is dropped."""
     first = next(index for index, line in enumerate(lines) if is_known(line.cells[file]))
     above = [index for index in range(first) if sum(map(bool, lines[index].cells)) > 1 or len(lines[0].cells) == 1]
     for index in above:
@@ -155,7 +164,7 @@ def _cut_header(lines: list[Line], file: int, is_known: Callable[[str], bool]) -
 
 
 def _take_splits(path: Path, keys: list[str], columns: dict[int, list[str]]) -> Sequence[str | None]:
-    """Take out the column of splits."""
+    """Remove the column of splits from ``columns`` and return it, or return nothing if there is none."""
     for index, cells in columns.items():
         if keys[index] in SPLIT_FLAGS and all(map(TRUTH.fullmatch, cells)):
             return [SPLIT_FLAGS[keys[index]][_is_true(cell)] for cell in columns.pop(index)]
@@ -173,6 +182,7 @@ def _is_true(cell: str) -> bool:
 
 
 def _labels(path: Path, header: list[str], columns: dict[int, list[str]], numbers: list[int], guess: bool) -> list[str]:
+    """Return each row's class: from one-hot columns, a usual heading, or with ``guess`` a column that repeats."""
     usual = [index for index in columns if LABEL_HEADER.fullmatch(_key(header[index]))]
     flags = [index for index, cells in columns.items() if header[index] and all(map(TRUTH.fullmatch, set(cells)))]
     if len(flags) > 1 and (not usual or (len(usual) > 1 and {*usual} <= {*flags})):

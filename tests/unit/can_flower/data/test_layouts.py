@@ -112,7 +112,9 @@ def test_a_domain_has_the_same_names_for_splits_but_is_never_unwrapped(tmp_path)
 
     assert listed(tmp_path, "train", domains=True) == "a:day/training/a/1.jpg a:night/a/far/4.jpg a:night/a/near/3.jpg"
     assert listed(tmp_path, "test", domains=True) == "a:day/valid/a/2.jpg"
-    assert listed(tmp_path, "judged", domains=True) == "a:day/valid/a/2.jpg a:night/a/far/4.jpg a:night/a/near/3.jpg"
+    assert (
+        listed(tmp_path, "evaluation", domains=True) == "a:day/valid/a/2.jpg a:night/a/far/4.jpg a:night/a/near/3.jpg"
+    )
 
 
 @pytest.mark.parametrize("names", ["1.jpg", "images/1.jpg", "train/1.jpg test/2.jpg", "train/1.jpg test/2.jpg x/3.jpg"])
