@@ -1,8 +1,14 @@
-"""Partitioning a task's images among simulated sites, by the protocol of TARGET and LANDER."""
+"""Each simulated site's images: a partition of one source, as in TARGET and LANDER, or a folder of its own."""
 
 import numpy as np
 
+from can_flower.config import DataSettings, normal_name
+from can_flower.data.pictures import is_clutter
+from can_flower.errors import InputError
+
 ATTEMPTS = 20
+
+LONGEST_SITE_NAME = 100
 
 
 def partition(labels: np.ndarray, sites: int, dirichlet: float | None, seed: int) -> list[np.ndarray]:
@@ -19,6 +25,23 @@ def partition(labels: np.ndarray, sites: int, dirichlet: float | None, seed: int
         if all(partitions):
             break
     return [np.array(own, dtype=np.int64) for own in partitions]
+
+
+def site_folders(data: DataSettings) -> dict[str, DataSettings]:
+    """Return the data settings of each simulated site that has a folder under ``data.path``, in order of name."""
+    if not (data.path and data.path.is_dir()):
+        raise InputError(f"data.site_folders needs data.path to be a folder of sites, and {data.path} is not one.")
+    sites = {}
+    for path in (each for each in data.path.iterdir() if each.is_dir() and not is_clutter(each.name)):
+        name = normal_name(path.name)
+        if name.lower() in ("train", "test"):
+            raise InputError(f"{data.path} has {name}/ at its top, but data.site_folders wants <site>/train/<class>/.")
+        if name in sites or len(name) > LONGEST_SITE_NAME or not name.isprintable():
+            raise InputError(f"A site needs a name of its own, of up to {LONGEST_SITE_NAME} characters. Rename {path}.")
+        sites[name] = data.model_copy(update={"path": path, "site_folders": False})
+    if not sites:
+        raise InputError(f"{data.path} has no folders. data.site_folders wants <site>/train/<class>/.")
+    return dict(sorted(sites.items()))
 
 
 def _draw(labels: np.ndarray, sites: int, dirichlet: float, random: np.random.RandomState) -> list[list[int]]:

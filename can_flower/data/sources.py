@@ -6,17 +6,14 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from can_flower.config import DataSettings, normal_name
+from can_flower.config import DataSettings
 from can_flower.console import printable
 from can_flower.data import discovery, folders, npz, resources
 from can_flower.data.dataset import Dataset
-from can_flower.data.pictures import is_clutter
 from can_flower.data.train_test import Split, SplitRequest
 from can_flower.errors import InputError
 
 Arrays = tuple[np.ndarray, np.ndarray, list[str]]
-
-LONGEST_SITE_NAME = 100
 
 
 def load(data: DataSettings, split: Split, cache: Path) -> Dataset | None:
@@ -34,23 +31,6 @@ def labelled(data: DataSettings, cache: Path) -> Dataset:
         cause = f"Skipped {dataset.notes[0]}" if dataset and dataset.notes else discovery.ADVICE
         raise InputError(f"{data.path} has no labelled images. {cause}")
     return dataset
-
-
-def site_folders(data: DataSettings) -> dict[str, DataSettings]:
-    """Return the data settings of each simulated site that has a folder under ``data.path``, in order of name."""
-    if not (data.path and data.path.is_dir()):
-        raise InputError(f"data.site_folders needs data.path to be a folder of sites, and {data.path} is not one.")
-    sites = {}
-    for path in (each for each in data.path.iterdir() if each.is_dir() and not is_clutter(each.name)):
-        name = normal_name(path.name)
-        if name.lower() in ("train", "test"):
-            raise InputError(f"{data.path} has {name}/ at its top, but data.site_folders wants <site>/train/<class>/.")
-        if name in sites or len(name) > LONGEST_SITE_NAME or not name.isprintable():
-            raise InputError(f"A site needs a name of its own, of up to {LONGEST_SITE_NAME} characters. Rename {path}.")
-        sites[name] = data.model_copy(update={"path": path, "site_folders": False})
-    if not sites:
-        raise InputError(f"{data.path} has no folders. data.site_folders wants <site>/train/<class>/.")
-    return dict(sorted(sites.items()))
 
 
 def _load(data: DataSettings, split: SplitRequest, cache: Path) -> Dataset | None:

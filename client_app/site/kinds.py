@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from can_flower.config import BadSites, Settings
-from can_flower.data.sources import site_folders
+from can_flower.data.partition import site_folders
 from can_flower.messages.envelope import Envelope
 from can_flower.training.compute import Compute
 from client_app.site.images import FolderImages, PartitionImages, SiteImages

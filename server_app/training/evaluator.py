@@ -12,7 +12,7 @@ from can_flower.console import warn
 from can_flower.data import sources
 from can_flower.data.dataset import Dataset
 from can_flower.data.images import ImageSet
-from can_flower.data.sources import site_folders
+from can_flower.data.partition import site_folders
 from can_flower.data.tasks import Cell, Task
 from can_flower.errors import InputError
 from can_flower.evaluation import classification, metrics, scoring

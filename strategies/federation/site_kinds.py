@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from can_flower.config import Settings
-from can_flower.data.sources import site_folders
+from can_flower.data.partition import site_folders
 from can_flower.data.tasks import Cell, path_of
 from can_flower.errors import InputError
 from can_flower.messages.envelope import Description

@@ -123,7 +123,8 @@ def test_the_wheel_carries_the_presets_and_runs_outside_the_checkout(tmp_path):
     )
 
     assert printed.startswith(str(tmp_path / "site"))
-    assert support.results(tmp_path / "run")["status"] == "finished"
+    assert sorted(support.results(tmp_path / "run")["tasks"][0]) == list("0123456789")  # The preset's digits.
+    assert support.results(tmp_path / "run")["final_accuracy"] > 30  # Guessing gets 10%.
 
 
 def test_the_offline_script_sets_the_products_switches(environment):
