@@ -16,14 +16,15 @@ from torch.nn import functional
 
 from can_flower.data.images import Batch, ImageSet
 from can_flower.messages import Payload, Tensors
+from can_flower.messages.training import Update
 from can_flower.methods.can import Profile
+from can_flower.methods.table import METHODS
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.training import seeds
 from can_flower.training.loop import outputs, train
 from client_app.learners.methods.can import CanLearner
 from client_app.site.images import SiteImages
 from server_app.methods import Method
-from strategies.federation.totals import Update
 from strategies.methods.can import LOCAL, CanOptions, CanStrategy, Synthesis
 from strategies.teacher import teacher_and
 
@@ -97,8 +98,8 @@ class Examined(CanStrategy):
     def _profile_on_validation(self, sites: list[str]) -> dict[str, list[float]]:
         probe = self.validation.subset(torch.cat(self.old_rows)).pack()
         replay = teacher_and(self) | Payload(bundles={"buffer": self.buffers.pool.for_profiling()[0]})
-        question = Profile(probe=probe, probe_sizes=list(map(len, self.old_rows)))
-        answers = self.sites.each(question, dict.fromkeys(sites, replay))
+        request = Profile(probe=probe, probe_sizes=list(map(len, self.old_rows)))
+        answers = self.sites.each(request, dict.fromkeys(sites, replay))
         return {site: answer["weights"].tolist() for site, answer in answers.items()}
 
     def combine(self, updates: dict[str, Update]) -> Tensors:
@@ -171,4 +172,4 @@ class Specialising(CanLearner):
         return super().round_lr if self.job.round else self.settings.training.lr
 
 
-METHOD = Method(strategy=Examined, learner=Specialising)
+METHOD = Method(strategy=Examined, learner=Specialising, exchanges=METHODS["can"].exchanges)

@@ -14,7 +14,7 @@ from can_flower.data.tasks import Task
 from can_flower.models.classifier import freeze
 from can_flower.training.compute import Compute
 from client_app.learners.methods.can import CanLearner
-from strategies.federation.aggregate import aggregate
+from strategies.federation.totals import aggregate
 from strategies.methods.can import CanStrategy, Synthesis
 
 Figures = dict[str, float]

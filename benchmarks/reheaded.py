@@ -7,7 +7,8 @@ The head never feeds back into training, so this gives the very model of the sam
 from pathlib import Path
 
 from can_flower import load_model
-from server_app.methods import METHODS, Method
+from can_flower.methods.table import METHODS
+from server_app.methods import Method
 from strategies.continual import ContinualStrategy
 from strategies.methods.can import CanOptions
 

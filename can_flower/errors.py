@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+UPGRADE_STEP = 'Exchanges are declared now. "Declare your exchanges" in CHANGELOG.md has the steps.'
+
 
 class InputError(Exception):
     """A file, setting or argument is wrong."""
@@ -24,6 +26,14 @@ class RefusalError(InputError, Shareable):
     @classmethod
     def by_policy(cls, rule: str, cause: str) -> "RefusalError":
         return cls(f"refused by its policy's rule `{rule}`: {cause}.")
+
+
+class LayoutError(ValueError, Shareable):
+    """An answer is not as its exchange declares."""
+
+
+class NotFiniteError(LayoutError):
+    """An answer holds NaN or infinity."""
 
 
 class FederationError(Exception):

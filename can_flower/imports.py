@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from can_flower.errors import InputError
+from can_flower.errors import UPGRADE_STEP, InputError
 
 FILE_PREFIX = "can_flower_file_"
 OUR_PACKAGES = ("can_flower", "client_app", "server_app", "strategies")
@@ -28,8 +28,7 @@ def import_object(address: str) -> Any:
         module = _import_file(place, module_name) if place.endswith(".py") else importlib.import_module(place)
         return getattr(module, name)
     except Exception as error:
-        line = users_line(error)
-        raise InputError(f"Cannot import {address!r}: {f'{error!r} at {line}' if line else error}") from None
+        raise InputError(f"Cannot import {address!r}: {_cause(error)}") from None
 
 
 def users_line(error: BaseException) -> str | None:
@@ -45,15 +44,16 @@ def users_line(error: BaseException) -> str | None:
     return None
 
 
-def address_of(kind: type) -> str:
-    """The address by which another process finds this class."""
-    module = sys.modules[kind.__module__]
-    return f"{module.__file__ if module.__name__.startswith(FILE_PREFIX) else module.__name__}:{kind.__name__}"
-
-
 def require_extra(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise InputError(f"This needs {module}. In the checkout, run: pip install '.[{extra}]'")
+
+
+def _cause(error: Exception) -> str:
+    line = users_line(error)
+    if isinstance(error, ModuleNotFoundError) and error.name == "strategies.sites":
+        return f"strategies.sites, at {line}, is gone. {UPGRADE_STEP}"
+    return f"{error!r} at {line}" if line and not isinstance(error, InputError) else str(error)
 
 
 def _import_file(path: str, name: str) -> ModuleType:

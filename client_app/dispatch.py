@@ -1,89 +1,75 @@
-"""One short handler per message type."""
+"""The one path of a message through a site: admit, handle, check, add noise, mask, and log."""
 
 import logging
-import shutil
+from collections.abc import Callable
 from typing import Any
 
 from flwr.app import Error, RecordDict
 
-from can_flower.console import warn
 from can_flower.errors import RefusalError
 from can_flower.messages import Payload, decode
-from can_flower.messages.envelope import PROTOCOL, Description, Envelope, MissingError
-from client_app.guard import masks, outbound, private
-from client_app.guard.admission import admit
+from can_flower.messages.envelope import PROTOCOL, Envelope, MissingError
+from can_flower.messages.exchange import Exchange, handler_name
+from client_app.guard import admission, masks, noise, outbound
 from client_app.guard.policy import read_policy
-from client_app.handlers.scores import calibrate, evaluate
-from client_app.simulation.bad_sites import tampered
-from client_app.site import process_cache
+from client_app.handlers import describe, learning, moments, patches, scores
 from client_app.site.context import Site
 from client_app.site.node import Node
 
-
-def describe(site: Site, request: Payload) -> Payload:
-    """With ``data.site_folders``, a simulated node has no images until a message says which site it plays."""
-    images, compute = site.images, site.compute
-    description = Description(
-        name=site.node.name, device=str(compute), gpu=compute.device.type == "cuda", counts={}, notes=[]
-    )
-    if site.settings.federation.secure_sums and site.name:
-        description.public_key = masks.public_key(site.secrets)
-    if not site.settings.data.site_folders:
-        public = site.settings.privacy.epsilon and site.name
-        for (domain, name), count in (private.public_counts(site) if public else images.counts()).items():
-            description.counts[name] = description.counts.get(name, 0) + count
-            if domain:
-                description.domains.setdefault(domain, {})[name] = count
-        if site.node.name:
-            for note in images.summarised_notes():
-                warn(note)
-        if not public:
-            description.notes = images.counted_notes() if site.node.name else images.summarised_notes()
-        if not (public or site.node.name or images.task):
-            description.fingerprints = images.fingerprints()
-    return Payload(description.model_dump())
-
-
-def close(site: Site, request: Payload) -> Payload:
-    """Keep no decoded copy of images that the operator may now delete."""
-    process_cache.clear()
-    for folder in (site.images.cache, site.received.directory):
-        shutil.rmtree(folder, ignore_errors=True)
-    return Payload()
-
-
-HANDLERS = {"query.describe": describe, "evaluate": evaluate, "query.calibrate": calibrate, "query.close": close}
-"""Training and exchanges go to the method's learner."""
+HANDLERS: dict[str, Callable[[Site, Any], Any]] = {
+    name: handler
+    for module in (describe, moments, patches, scores)
+    for name, handler in vars(module).items()
+    if hasattr(handler, "exchange")
+}
+"""The answers that need no learner. Every other exchange goes to the method's."""
 
 
 def respond(kind: str, content: RecordDict, node: dict[str, Any]) -> RecordDict | Error:
     """Answer one message. A failure becomes one line that the server can show."""
-    envelope: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     try:
-        request, fields = decode(content)
-        envelope = dict(fields)
-        if envelope.get("protocol") != PROTOCOL:
-            raise RefusalError(f"it speaks protocol {PROTOCOL}, and the server {envelope.get('protocol')}.")
-        site = _admitted(Node.read(node), kind, Envelope.model_validate(envelope), request)
-        handler = HANDLERS.get(kind, private.release if site.settings.privacy.epsilon else Site.run_learner)
-        try:
-            request = site.complete(request)
-            answer = tampered(handler(site, request), request, site.envelope)
-            if not site.envelope.round:  # Only the next round of training would use the same memory again.
-                site.compute.empty_cache()
-            return outbound.reply(site, kind, answer)
-        except MissingError as error:
-            site.receipt.missing = error.args[0]
-            return outbound.reply(site, kind, Payload())
+        payload, fields = decode(content)
+        if dict(fields).get("protocol") != PROTOCOL:
+            raise RefusalError(f"it speaks protocol {PROTOCOL}, and the server {fields.get('protocol')}.")
+        return _respond(Node.read(node), kind, Envelope.model_validate(fields), payload)
     except Exception as error:
         logging.getLogger(__name__).debug("The handler failed.", exc_info=True)
-        return outbound.failure(node, error, kind, envelope)
+        return outbound.failure(node, error, kind, fields if isinstance(fields, dict) else {})
 
 
-def _admitted(node: Node, kind: str, envelope: Envelope, request: Payload) -> Site:
+def _respond(node: Node, kind: str, envelope: Envelope, payload: Payload) -> RecordDict:
     policy = read_policy(node.policy) if node.policy else None
-    admit(policy, kind, envelope, request)
+    exchange = admission.admit(policy, kind, envelope)
     site = Site(node, envelope, policy)
     if envelope.masks:
         masks.require_known(site.secrets, site.name, envelope.masks.keys, policy, pin=bool(node.name))
-    return site
+    try:
+        site.receive(payload)
+        request = exchange.of(site.request, site.settings)
+        admission.admit_request(policy, request)
+        reply = _answer(site, request)
+    except MissingError as error:
+        site.receipt.missing = error.args[0]
+        return outbound.reply(site, kind, Payload())
+    if envelope.masks:
+        reply = masks.masked(site, request, reply)
+    return outbound.reply(site, kind, reply)
+
+
+def _answer(site: Site, request: Exchange) -> Payload:
+    """Return the checked reply, with any noise that the exchange declares."""
+    name = handler_name(type(request), HANDLERS)
+    handler = HANDLERS[name] if name else learning.by_learner
+    if request.sensitivity():
+        handler = noise.with_noise(handler)
+    reply = request.reply(handler(site, request))
+    if minimum := request.minimum_learnt():
+        site.images.note_learnt(site.task, minimum)
+    if site.settings.bad_sites.kind_of(site.name) != "none":  # Never at a deployed site, which drops those settings.
+        from client_app.simulation.bad_sites import tampered
+
+        reply = tampered(site, request, reply)
+    if not site.envelope.round:  # Only the next round of training would use the same memory again.
+        site.compute.empty_cache()
+    return reply

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from can_flower.config import Section, Settings
-from server_app.methods import METHODS
+from can_flower.methods.table import METHODS
 
 DOCS = Path(__file__).parent
 MARKED = re.compile(r"(?P<start><!-- generated: (?P<name>\S+) -->\n).*?(?P<end><!-- end generated -->)", re.DOTALL)

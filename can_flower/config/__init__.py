@@ -357,7 +357,7 @@ class ReportSettings(Section):
 class Settings(Section):
     seed: Whole = 0
     """The seed of weights, batches and synthesis. The class order and the partition have their own."""
-    method: dict[str, Any] = Field(default_factory=lambda: {"name": "can"})
+    method: dict[str, Any] = {}
     """The method's name and its options, which its strategy and learner declare."""
     data: DataSettings = DataSettings()
     tasks: TaskSettings = TaskSettings()
@@ -372,9 +372,6 @@ class Settings(Section):
     def _sections_agree(self) -> Self:
         if self.report.alone and self.data.holdout:
             raise ValueError("report.alone scores on test images, which a run with data.holdout never opens.")
-        graphable = self.method.get("name") in ("can", "can-plus") and self.model.name in OUR_NETWORKS
-        if self.training.graphs and (self.training.compile or not graphable):
-            raise ValueError("training.graphs is for can and can-plus on a built-in network, without training.compile.")
         if self.tasks.domains and not self.data.domains:
             raise ValueError("tasks.domains needs data.domains=true.")
         if self.data.domains and self.tasks.count:

@@ -139,3 +139,9 @@ def plan_domains(
         if absent := sorted(set(classes) - set(offered[domain])):
             raise InputError(f"tasks.classes names {absent[0]!r}, and no site has images of it in {domain!r}.")
     return tasks, [[domain] for domain in domains]
+
+
+def listed_cells(settings: Settings) -> list[Cell]:
+    """Return the cells of ``tasks.classes`` and ``tasks.domains``, as often as they are listed."""
+    tasks = Task(settings.tasks.classes or [], [[domain] for domain in settings.tasks.domains or []])
+    return [cell for cells in tasks.cells for cell in cells]

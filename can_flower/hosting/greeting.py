@@ -1,20 +1,25 @@
 """What a site and the server tell each other before the site's SuperNode starts."""
 
 import hashlib
+import json
 from importlib.metadata import version
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, Field
+
+from can_flower.config import Settings
+from can_flower.messages.envelope import PROTOCOL, Envelope, Receipt
 
 ROUTE = "/can-flower/greeting"
 
 
 def release() -> str:
-    """The version, and a checksum of the code that says what travels."""
-    package = Path(__file__).parent.parent
-    files = [package / "config/__init__.py", *sorted(package.glob("messages/[!.]*.py"))]
-    checksum = hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()
+    """Return the version, and a checksum of the protocol and of the fields that every message has.
+
+    A method's exchanges are compared later, with each message, so that `serve` needs no torch.
+    """
+    declared = [PROTOCOL, Settings.dotted_keys(), *(list(each.model_fields) for each in (Envelope, Receipt))]
+    checksum = hashlib.sha256(json.dumps(declared).encode()).hexdigest()
     return f"{version('can-flower')} ({checksum[:8]})"
 
 

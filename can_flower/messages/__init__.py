@@ -20,8 +20,6 @@ MODEL = "model"
 ANSWER = "model/answer"
 COMPANION = "model/companion"
 """A network that a method trains and averages beside the model, and that takes no part in predicting."""
-REPORT = "model/report"
-"""In a masked reply, the image count and the loss."""
 EVERY_ROUND = (MODEL, COMPANION)
 """The bundles that change every round. Sites keep every other bundle, so that it travels once."""
 
@@ -29,12 +27,14 @@ CALIBRATION, RETIRED = "model/calibration", "model/retired"
 """In a method's state: the sums that calibrate the model and the value fitted to them, and the classes that mends
 have taken out of it. No method's own names start so."""
 
+GAUSSIANS = "gaussians"
 TEACHER = "teacher"
 FROZEN = "/frozen backbone"
 """Ends the name under which a model's frozen backbone travels, apart from its head and so only once."""
 
-LOCAL_MODEL = "local_model"
-"""The exchange that is answered as a round of training is."""
+MOST_IMAGES = 2**40
+LARGEST = (2 - 2**-23) * 2**127
+"""The largest number of float32."""
 
 FEWEST_IN_A_SUM = 3
 """With two sites in a secure sum, each could work out the other's share."""
@@ -42,6 +42,7 @@ FEWEST_IN_A_SUM = 3
 # Error codes in replies, beyond Flower's own.
 BAD_INPUT = 100
 SITE_FAILED = 101
+NOT_FINITE = 102
 
 
 @dataclass(frozen=True)

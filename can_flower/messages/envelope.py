@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from can_flower.config import Settings
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Cell, Task
-from can_flower.messages.exchange import LARGEST, MOST_IMAGES
+from can_flower.messages import MOST_IMAGES
 
 PROTOCOL = 6
 
@@ -33,7 +33,8 @@ class Envelope(BaseModel):
     settings: Settings
     run: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
     session: str = ""
-    learner: str = ""
+    declarations: str = ""
+    """The digest of the method's exchanges, as the server has them."""
     directory: str = ""
     stage: StageName = ""
     earlier_stages: list[StageName] = []
@@ -72,13 +73,6 @@ class Receipt(BaseModel):
     """What its next message starts from, if this reply counts."""
     missing: Literal["bundles", "model"] | None = None
     note: str = ""
-
-
-class Report(BaseModel, strict=True):
-    """With the model, in the reply to a round of training."""
-
-    examples: ImageCount
-    loss: Annotated[float, Field(ge=-LARGEST, le=LARGEST, allow_inf_nan=False)]
 
 
 class Description(BaseModel):

@@ -1,1 +1,1 @@
-"""What both halves of a method need: its shared options, its exchanges and its equations. Internal."""
+"""What the server's half and the sites' half of each method share, and the table of all methods."""

@@ -6,24 +6,60 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from can_flower.config import Settings
 from can_flower.messages import Bundle
-from can_flower.messages.exchange import Expected, Layout, Question
+from can_flower.messages.exchange import QUERY, Exchange, Expected, Layout, Reveals
+from can_flower.messages.training import OwnUpdate
 
 
-class Profile(Question, name="profile", required=False):
-    """A forgetting weight for each old task, measured on the probe, which has so many images of each."""
+class Profile(Exchange):
+    """A forgetting weight for each old task, measured on synthetic images (CAN, Eq. 7)."""
+
+    name = "profile"
+    combine = None
+    reveals = Reveals.SCORES
+    required = False
 
     probe: Bundle
     probe_sizes: list[int]
+
+    @classmethod
+    def needed_by(cls, settings: Settings) -> str | None:
+        return "method.adaptive_budgets=true" if settings.method.get("adaptive_budgets") else None
 
     def layout(self) -> Layout:
         return {"weights": Expected([len(self.probe_sizes)], torch.float64, low=1)}
 
 
-class Expertise(Question, name="expertise", required=False, with_model=False):
-    """The score of the site's own model, which comes with the request, on each class; 0 if it is no candidate."""
+class LocalModel(OwnUpdate):
+    """A site's own model, from a round that is not averaged, if the task's last round did not choose the site."""
+
+    name = "local_model"
+    required = False
+    kind = QUERY
+
+    @classmethod
+    def needed_by(cls, settings: Settings) -> str | None:
+        return "method.experts=true" if settings.method.get("experts") else None
+
+    def minimum_learnt(self) -> int | None:
+        return None
+
+
+class Expertise(Exchange):
+    """The accuracy of the site's own model on each class, or 0 where it is no candidate (CAN, Eq. 2)."""
+
+    name = "expertise"
+    combine = None
+    reveals = Reveals.SCORES
+    required = False
+    with_model = False
 
     classes: int
+
+    @classmethod
+    def needed_by(cls, settings: Settings) -> str | None:
+        return LocalModel.needed_by(settings)
 
     def layout(self) -> Layout:
         return {"scores": Expected([self.classes], torch.float64, 0, 1)}

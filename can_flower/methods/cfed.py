@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from can_flower.config import Positive, Section, Weight
+from can_flower.messages.training import OwnUpdate
 
 
 class ReviewOptions(Section):
@@ -11,6 +12,12 @@ class ReviewOptions(Section):
     """The weight of distillation."""
     temperature: Positive = 2
     """The temperature of distillation."""
+
+
+class CfedRound(OwnUpdate):
+    """A round's weights, from a site that has either learnt or reviewed. The server may distil from each."""
+
+    may_be_late = False
 
 
 def review_loss(student: Tensor, teacher: Tensor, options: ReviewOptions) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from can_flower.config import Count, Section
 from can_flower.imports import require_extra
 from can_flower.messages import Bundle
-from can_flower.messages.exchange import Expected, Layout, Question
+from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals
 from can_flower.models.hub import load_pretrained, require_vocabulary
 
 FIRST_WORD = "sculpture"
@@ -29,8 +29,13 @@ class DiffusionOptions(Section):
     """The hidden width of the contrastive head."""
 
 
-class Embeddings(Question, name="inversion", combined="sum", with_model=False):
+class Embeddings(Exchange):
     """The table of the task's classes after a site's steps of inversion, with zeros for the classes that it lacks."""
+
+    name = "inversion"
+    combine = "sum"
+    reveals = Reveals.IMAGE_LIKENESS
+    with_model = False
 
     embeddings: Bundle
 

@@ -12,7 +12,8 @@ from torch.nn import functional
 from can_flower.config import Positive, Section, Settings
 from can_flower.data.images import Batch, normalisation
 from can_flower.messages import Tensors
-from can_flower.messages.exchange import Expected, Question, checked, like
+from can_flower.messages.exchange import Expected, Reveals, checked, like
+from can_flower.messages.training import OwnUpdate
 from can_flower.models.classifier import Classifier
 from can_flower.replay.losses import divergence
 from can_flower.training.loop import descend
@@ -71,10 +72,12 @@ class GanParts(nn.Module):
         self.judge = nn.Linear(model.width, 1)
 
 
-class Repertoire(Question):
-    """With each round's reply: the classes that the site's generator knows, and its last task's generator if any."""
+class FedcilRound(OwnUpdate):
+    """A round's weights with the site's generator, the classes that it knows, and its last task's generator."""
 
-    settings: Settings
+    reveals = Reveals.IMAGE_LIKENESS
+    may_be_late = False
+
     classes: int
 
     def check(self, answer: Tensors) -> Tensors:

@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
-from can_flower.messages.exchange import Expected, Layout, Question
+from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals
+from can_flower.messages.training import Train
 from can_flower.models.classifier import Classifier
 
 
-class Masks(Question, combined="sum"):
-    """With each round's reply, which channels of these layers the site sends. The others are zeros in its model."""
+class FedweitRound(Train):
+    """A round's weights, and which channels of each layer the site sends. The others are zeros."""
+
+    may_be_late = False
 
     shapes: dict[str, tuple[int, ...]]
 
@@ -16,8 +19,12 @@ class Masks(Question, combined="sum"):
         return {name: Expected(shape[:1], torch.uint8, 0, 1) for name, shape in self.shapes.items()}
 
 
-class Adaptives(Question, name="end"):
+class Adaptives(Exchange):
     """The site's sparse weights for the task, in these layers."""
+
+    name = "end"
+    combine = None
+    reveals = Reveals.WEIGHTS
 
     shapes: dict[str, tuple[int, ...]]
 

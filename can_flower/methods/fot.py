@@ -4,12 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower.messages import Bundle
-from can_flower.messages.exchange import MOST_IMAGES, Expected, Layout, Question
+from can_flower.messages import MOST_IMAGES, Bundle
+from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals
 
 
-class Sketch(Question, name="sketch", combined="sum"):
+class Sketch(Exchange):
     """For some layers, a sketch X*·G of this shape, and ρ = ‖X*‖/‖X‖ times the site's number of images."""
+
+    name = "sketch"
+    combine = "sum"
+    reveals = Reveals.FEATURE_SUMS
 
     shapes: dict[str, tuple[int, int]]
     bases: Bundle

@@ -7,11 +7,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.messages import Bundle
-from can_flower.messages.exchange import Expected, Layout, Question
+from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals
 
 
-class Prototypes(Question, name="prototypes", required=False):
+class Prototypes(Exchange):
     """A gradient through the encoder for each of the task's classes that the site has."""
+
+    name = "prototypes"
+    combine = None
+    reveals = Reveals.IMAGE_LIKENESS
+    required = False
 
     classes: int
     encoder: Bundle

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from can_flower.config import Section, Weight
 from can_flower.errors import InputError
-from can_flower.messages.exchange import Expected, Layout, Question
+from can_flower.messages.exchange import Expected, Layout
+from can_flower.messages.training import Train
 from can_flower.models.hub import load_pretrained, require_vocabulary
 
 ELEMENT_SIZE = 9.7 / math.sqrt(512)
@@ -25,8 +26,10 @@ class BoundOptions(Section):
     """The weight of the bounding loss."""
 
 
-class FirstEpoch(Question, combined="sum"):
-    """With each round's reply, the mean loss of its first epoch."""
+class LanderRound(Train):
+    """A round's weights, and the mean loss of its first epoch."""
+
+    may_be_late = False
 
     def layout(self) -> Layout:
         return {"loss": Expected((), torch.float64)}

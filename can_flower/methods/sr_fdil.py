@@ -6,14 +6,19 @@ import torch
 from torch import nn
 
 from can_flower.messages import Bundle
-from can_flower.messages.exchange import Expected, Layout, Question, like
+from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals, like
 
 GAN_SIZE = 32
 """Larger images are shrunk to this for the GAN."""
 
 
-class Gan(Question, name="gan", combined="mean", with_model=False):
+class Gan(Exchange):
     """The discriminator after some steps against the site's own generator."""
+
+    name = "gan"
+    combine = "mean"
+    reveals = Reveals.WEIGHTS
+    with_model = False
 
     discriminator: Bundle
 
@@ -21,8 +26,13 @@ class Gan(Question, name="gan", combined="mean", with_model=False):
         return like(self.discriminator.tensors())
 
 
-class Importance(Question, name="importance", required=False):
-    """The mean score of the site's images, under the discriminator that comes with the request."""
+class Importance(Exchange):
+    """The mean over the site's images of a feature that the server chooses: its discriminator's score."""
+
+    name = "importance"
+    combine = None
+    reveals = Reveals.FEATURE_SUMS
+    required = False
 
     def layout(self) -> Layout:
         return {"score": Expected((), torch.float32, 0, 1)}

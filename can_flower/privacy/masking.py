@@ -10,8 +10,9 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
+from can_flower.errors import LayoutError, NotFiniteError
 from can_flower.messages import Tensors
-from can_flower.messages.exchange import Layout, LayoutError
+from can_flower.messages.exchange import Layout
 
 STEP = 2.0**-28
 """Of floating numbers. Integers are summed as they are."""
@@ -26,8 +27,9 @@ def to_fixed_point(tensors: Tensors, sites: int, weight: int = 1) -> Tensors:
         scale = weight / STEP if tensor.is_floating_point() else weight
         largest = max(abs(float(each)) for each in tensor.aminmax()) if tensor.numel() else 0
         if not largest * scale < 2**62 / sites:
-            beyond = f"a number beyond {2**62 / sites / scale:.3g}, the range of secure sums"
-            raise LayoutError(f"{name} holds {beyond if tensor.isfinite().all() else 'NaN or infinity'}")
+            if not tensor.isfinite().all():
+                raise NotFiniteError(f"{name} holds NaN or infinity")
+            raise LayoutError(f"{name} holds a number beyond {2**62 / sites / scale:.3g}, the range of secure sums")
         scaled = tensor.double().mul(scale).round_() if tensor.is_floating_point() else tensor.long() * weight
         fixed[name] = scaled.long().contiguous()
     return fixed

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
@@ -56,10 +57,11 @@ def secret_normal(count: int) -> Tensor:
     return torch.special.ndtri(torch.from_numpy((whole + 0.5) / 2**52))
 
 
-def with_noise(tensors: Tensors, variance: float) -> Tensors:
+def with_noise(tensors: Tensors, sensitivity: Mapping[str, float], variance: float) -> Tensors:
     """Rounded to a step far above that of the noise's own floating numbers, whose last bits can betray a value."""
     noisy = {}
     for name, each in tensors.items():
-        noise = COARSENESS[name] * math.sqrt(variance) * secret_normal(each.numel()).view(each.shape)
+        deviation = sensitivity[name] * COARSENESS[name] * math.sqrt(variance)
+        noise = deviation * secret_normal(each.numel()).view(each.shape)
         noisy[name] = (each + noise).div(STEP).round().mul(STEP)
     return noisy

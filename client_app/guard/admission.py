@@ -1,82 +1,78 @@
-"""Whether a message asks for more than the site's policy, or the run's own promises, allow.
+"""Refusing a message that asks for more than the site's policy, or the run's own settings, allow.
 
 Every message has the run's settings, so the first one is refused, before any work.
 """
 
-from importlib.util import find_spec
-
+from can_flower.config import Settings
+from can_flower.config.conflicts import conflicts, defeats_masks
 from can_flower.errors import RefusalError
-from can_flower.head.exchanges import Moments
-from can_flower.imports import import_object
-from can_flower.messages import Payload
+from can_flower.head.exchanges import FeatureSums
 from can_flower.messages.envelope import Envelope
-from can_flower.privacy.coverage import uncovered
-from client_app.guard.policy import BUILT_IN, Policy
-
-WITHOUT_IMAGES = ("query.describe", "query.close")
-"""In a private run, these kinds are answered without a look at any image."""
-
-
-def learner_of(method: str) -> str:
-    """The address of a method's learner, as the code that is installed here has it."""
-    if method not in BUILT_IN:
-        return import_object(method).learner_address
-    name = "can" if method == "can-plus" else method
-    module = f"client_app.learners.methods.{name.replace('-', '_')}"
-    return (
-        f"{module}:{name.title().replace('-', '')}Learner" if find_spec(module) else "client_app.learners.base:Learner"
-    )
+from can_flower.messages.exchange import Exchange, Reveals
+from can_flower.messages.reports import Confidence, ModelScores
+from can_flower.methods.table import method_of
+from client_app.guard.policy import Policy
 
 
-def admit(policy: Policy | None, kind: str, envelope: Envelope, request: Payload) -> None:
-    if policy:
-        _require_listed(policy, envelope)
-        _require_protection(policy, envelope)
-        if not envelope.settings.privacy.epsilon:  # Noise stands in for the minimum.
-            _require_minimum(policy, kind, envelope, request)
-    if envelope.settings.privacy.epsilon:
-        _require_covered(kind, envelope)
-
-
-def _require_listed(policy: Policy, envelope: Envelope) -> None:
-    name = str(envelope.settings.method.get("name"))
-    if name not in policy.methods:
-        raise RefusalError.by_policy("methods", f"it does not list {name}")
-    if envelope.learner != learner_of(name):
-        raise RefusalError.by_policy(
-            "methods", f"the learner that the server names is not the one that {name} has here"
-        )
-
-
-def _require_protection(policy: Policy, envelope: Envelope) -> None:
+def admit(policy: Policy | None, kind: str, envelope: Envelope) -> type[Exchange]:
+    """Return the site's own class for the exchange that a message names, or raise ``RefusalError``."""
     settings = envelope.settings
-    if policy.epsilon and not settings.privacy.epsilon:
+    name = str(settings.method.get("name"))
+    if policy and name not in policy.methods:  # Before anything that the name stands for is imported.
+        raise RefusalError.by_policy("methods", f"it does not list {name}")
+    method = method_of(settings)
+    if method.digest != envelope.declarations:
+        raise RefusalError("its copy of the run's method declares other exchanges than the server's.")
+    exchanges = list(method.exchanges_under(settings))
+    if policy:
+        _require_protection(policy, settings, exchanges)
+    if found := conflicts(settings):
+        raise RefusalError(found[0])
+    if envelope.split.held_out and not any(issubclass(exchange, ModelScores) for exchange in exchanges):
+        raise RefusalError("the server keeps images out of training, but the run neither scores nor calibrates.")
+    for exchange in exchanges:
+        if (exchange.kind, exchange.label()) == (kind, envelope.exchange):
+            _require_masks(policy, exchange, envelope)
+            return exchange
+    raise RefusalError(f"the server asks for {envelope.exchange or kind!r}, which the run's method does not declare.")
+
+
+def admit_request(policy: Policy | None, request: Exchange) -> None:
+    """Refuse a request for sums over fewer images than the policy allows. Noise stands in for that minimum."""
+    over_a_subset = not isinstance(request, Confidence) or request.set_aside
+    if policy and over_a_subset and not request.sensitivity():
+        _require_minimum(policy, getattr(request, "minimum_count", policy.minimum_count))
+
+
+def _require_protection(policy: Policy, settings: Settings, exchanges: list[type[Exchange]]) -> None:
+    private, masked = settings.privacy.epsilon, settings.federation.secure_sums
+    if policy.epsilon and not private:
         raise RefusalError.by_policy("epsilon", "the run needs privacy.epsilon")
-    if settings.federation.secure_sums:
-        return
-    if policy.secure_sums:
+    if policy.secure_sums and not masked:
         raise RefusalError.by_policy("secure_sums", "the run needs federation.secure_sums=true")
-    if not policy.individual_models and settings.method["name"] != "closed-form":
-        raise RefusalError.by_policy(
-            "individual_models", "the run needs federation.secure_sums=true, or method.name=closed-form"
-        )
+    if not (policy.individual_models or masked) and any(each.reveals >= Reveals.WEIGHTS for each in exchanges):
+        cause = "the run needs federation.secure_sums=true, or a method that trains nothing"
+        raise RefusalError.by_policy("individual_models", cause)
+    if not private and any(issubclass(exchange, FeatureSums) for exchange in exchanges):
+        _require_minimum(policy, int(settings.method.get("minimum_count", 0)))
 
 
-def _require_minimum(policy: Policy, kind: str, envelope: Envelope, request: Payload) -> None:
-    method, values = envelope.settings.method, request.values
-    sums = method.get("head") == "gaussian" or envelope.settings.federation.defence == "robust"
-    asked = [method.get("minimum_count", 0)] if sums else []
-    if "minimum_count" in values and (kind != "query.calibrate" or values.get("set_aside")):
-        asked.append(values["minimum_count"])
-    if (lowest := min(map(int, asked), default=policy.minimum_count)) < policy.minimum_count:
-        raise RefusalError.by_policy(
-            "minimum_count", f"method.minimum_count is {lowest}, and must be at least {policy.minimum_count}"
-        )
+def _require_minimum(policy: Policy, asked: int) -> None:
+    if asked < policy.minimum_count:
+        cause = f"method.minimum_count is {asked}, and must be at least {policy.minimum_count}"
+        raise RefusalError.by_policy("minimum_count", cause)
 
 
-def _require_covered(kind: str, envelope: Envelope) -> None:
-    if cause := uncovered(envelope.settings):
-        raise RefusalError(cause)
-    sums = (kind, envelope.exchange, envelope.round) == ("query.exchange", Moments.terms.name, 0)
-    if envelope.split.held_out or not (sums or kind in WITHOUT_IMAGES):
-        raise RefusalError("privacy.epsilon covers the sums of the Gaussian head, and the server asks for more.")
+def _require_masks(policy: Policy | None, exchange: type[Exchange], envelope: Envelope) -> None:
+    """Refuse to leave the masks off a sum of a masked run, or to put them on what is no sum."""
+    if envelope.masks and not exchange.combine:
+        raise RefusalError(f"the server asks for masks on {exchange.name!r}, which is no sum.")
+    needs_masks = exchange.combine or defeats_masks(exchange)
+    if envelope.masks or not (needs_masks and envelope.settings.federation.secure_sums):
+        return
+    cause = f"the server asks for its own answer to {exchange.name!r}, unmasked"
+    if policy and not policy.individual_models and exchange.reveals >= Reveals.WEIGHTS:
+        raise RefusalError.by_policy("individual_models", cause)
+    if policy and policy.secure_sums:
+        raise RefusalError.by_policy("secure_sums", cause)
+    raise RefusalError(f"federation.secure_sums is on, but {cause}.")

@@ -11,13 +11,30 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from can_flower.console import say
 from can_flower.errors import RefusalError
-from can_flower.messages import FEWEST_IN_A_SUM
+from can_flower.messages import FEWEST_IN_A_SUM, Bundle, Payload
+from can_flower.messages.exchange import Exchange
+from can_flower.privacy.masking import add_masks, to_fixed_point
 from can_flower.storage.files import write_atomically, write_json
 from client_app.guard.policy import Policy
+from client_app.site.context import Site
+
+
+def masked(site: Site, request: Exchange, reply: Payload) -> Payload:
+    """Return the reply as the site's masked part of a secure sum."""
+    envelope, terms = site.envelope, site.envelope.masks
+    assert terms
+    summands = request.summands(reply)
+    parts = {name: to_fixed_point(tensors, len(terms.keys), weight) for name, (tensors, weight) in summands.items()}
+    total = [envelope.run, envelope.stage, site.task.index, request.kind, envelope.round, request.label()]
+    context = claim_context(site.secrets, [*total, envelope.repeat, terms.part], terms.attempt, terms.keys, site.policy)
+    tensors = [part[name] for _, part in sorted(parts.items()) for name in sorted(part)]
+    keys = {name: bytes.fromhex(key) for name, key in terms.keys.items()}
+    add_masks(tensors, site.name, own_key(site.secrets), keys, context)
+    return Payload(bundles={name: Bundle.of(part) for name, part in parts.items()})
 
 
 def own_key(folder: Path) -> X25519PrivateKey:
-    """It is made at first need, in a folder that only this user can open."""
+    """Return the site's masking key. It is made at first need, in a folder that only this user can open."""
     path = folder / "masks/private.key"
     if not path.exists():
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -38,7 +55,7 @@ def own_fingerprint(folder: Path) -> str:
 
 
 def require_known(folder: Path, site: str, keys: dict[str, str], policy: Policy | None, *, pin: bool) -> None:
-    """The sites of a sum must be enough, and have the keys that the policy lists or that they had at first sight."""
+    """Refuse a sum with too few sites, or with other keys than the policy lists or than were seen first."""
     if keys.get(site) != public_key(folder):
         raise RefusalError("the server has another masking key for it than its own.")
     if len(set(keys.values())) < max(len(keys), FEWEST_IN_A_SUM):
@@ -64,7 +81,7 @@ def _pin(path: Path, seen: dict[str, str]) -> None:
 
 
 def claim_context(home: Path, total: Any, attempt: str, keys: dict[str, str], policy: Policy | None) -> bytes:
-    """What a mask is derived from, once that is on record: no mask may hide two values. ``total`` names the sum."""
+    """Record a mask as used, and return what it derives from. No mask may hide two values. ``total`` names the sum."""
     name, sites = (hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest() for each in (total, keys))
     path = home / "masks/used" / name[:2]
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,20 +8,19 @@ from pydantic import AfterValidator, Field
 
 from can_flower.config import Count, Delta, Epsilon, Section, yaml_text
 from can_flower.errors import InputError, suggestion
+from can_flower.messages.exchange import Reveals
+from can_flower.methods.table import METHODS
 
-REBUILD_NO_IMAGE = (
-    *("can", "can-plus", "closed-form", "finetune", "joint", "ewc", "lwf", "fot", "cfed", "target", "lander", "mfcl"),
-    *("af-fcl", "cache", "re-fed", "sr-fdil", "fedweit", "pfeddil"),
-)
-BUILT_IN = (*REBUILD_NO_IMAGE, "dddr", "fedcil", "glfc")
+DEFAULT_METHODS = tuple(name for name, method in METHODS.items() if method.reveals < Reveals.IMAGE_LIKENESS)
+_LEFT_OUT = ", ".join(name for name in METHODS if name not in DEFAULT_METHODS)
 
 TEMPLATE = f"""\
 # What this site lets the server ask for. It is read for every message, so a change needs no restart.
 
-# The methods that may run. dddr, fedcil and glfc are left out, since they let images or their likeness be rebuilt.
+# The methods that may run. Those that let images or their likeness be rebuilt are left out: {_LEFT_OUT}.
 # List a method of your own as the server names it: package.module:METHOD or /FOLDER/FILE.py:METHOD.
 methods: [
-{textwrap.fill(", ".join(REBUILD_NO_IMAGE), 118, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)}
+{textwrap.fill(", ".join(DEFAULT_METHODS), 118, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)}
 ]
 
 # Whether this site's own weights may leave unmasked.
@@ -49,8 +48,8 @@ delta: 0.00001
 
 def _method(name: str) -> str:
     place = name.rpartition(":")[0]
-    if not place and name not in BUILT_IN:
-        raise ValueError(f"there is no method {name!r}.{suggestion(name, BUILT_IN)}")
+    if not place and name not in METHODS:
+        raise ValueError(f"there is no method {name!r}.{suggestion(name, METHODS)}")
     if place.endswith(".py") and not Path(place).is_absolute():
         raise ValueError(f"{place} must be an absolute path.")
     return name
@@ -64,7 +63,7 @@ def _fingerprint(text: str) -> str:
 
 
 class Policy(Section):
-    methods: tuple[Annotated[str, AfterValidator(_method)], ...] = REBUILD_NO_IMAGE
+    methods: tuple[Annotated[str, AfterValidator(_method)], ...] = DEFAULT_METHODS
     individual_models: bool = True
     minimum_count: Count = 5
     secure_sums: bool = False

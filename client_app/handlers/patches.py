@@ -1,4 +1,4 @@
-"""A site's part in fitting patch filters."""
+"""A site's sums for fitting patch filters."""
 
 import zlib
 from collections.abc import Iterator
@@ -8,50 +8,68 @@ from torch import Tensor
 
 from can_flower.data.images import ImageSet
 from can_flower.head import patch_fitting
-from can_flower.head.patch_exchanges import AboutLayer, PatchClusters, PatchSpread
+from can_flower.head.exchanges import LayerSums, PatchClusters, PatchMoments, UsableImages
 from can_flower.messages import Tensors
+from can_flower.messages.exchange import answers
 from can_flower.models.patches import Patches
 from client_app.handlers.moments import usable
+from client_app.site.context import Site
 
 
-def network_of(asked: AboutLayer, data: ImageSet) -> Patches:
-    """As far as it has been fitted."""
-    network = Patches(asked.network, data.pixels.shape[1])
-    network.load_state_dict(asked.fitted.tensors(), strict=False)
-    return network.work_on(data.compute)
+@answers(UsableImages)
+def usable_images(site: Site, request: UsableImages) -> Tensors:
+    """Count the images that may enter a sum."""
+    return {"count": torch.tensor(len(usable(site.training_images, request.minimum_count)))}
 
 
-def fold_of(data: ImageSet, asked: AboutLayer) -> ImageSet:
-    """An image's own pixels choose its fold, whichever site has it. A fold below the minimum count is left out."""
-    data = usable(data, asked.minimum_count)
-    pixels = data.pixels.cpu().numpy()
-    checksums = (zlib.crc32(pixels[row].tobytes()) for row in data.rows.tolist())
-    chosen = [index for index, checksum in enumerate(checksums) if checksum % asked.folds == asked.fold]
-    return data.subset(chosen if len(chosen) >= asked.minimum_count else [])
-
-
-def _inputs(data: ImageSet, network: Patches, asked: AboutLayer) -> Iterator[Tensor]:
-    return (network.maps_below(asked.layer, batch.images) for batch in fold_of(data, asked).in_order())
-
-
-def spread_sums(data: ImageSet, network: Patches, asked: PatchSpread) -> Tensors:
-    sums = patch_fitting.no_spread_sums(asked.length, data.compute.device)
-    for maps in _inputs(data, network, asked):
-        vectors = maps if asked.vectors == "channels" else network.layers[asked.layer].patches(maps)
-        patch_fitting.add_spread(sums, vectors.reshape(-1, asked.length).double())
+@answers(PatchMoments)
+def patch_moments(site: Site, request: PatchMoments) -> Tensors:
+    """Return the moments of a layer's input channels, or of its patches."""
+    images = site.training_images
+    network = _network(request, images)
+    sums = patch_fitting.no_spread_sums(request.length, images.compute.device)
+    for maps in _inputs(images, network, request):
+        vectors = maps if request.vectors == "channels" else network.layers[request.layer].patches(maps)
+        patch_fitting.add_spread(sums, vectors.reshape(-1, request.length).double())
     return sums
 
 
-def cluster_sums(data: ImageSet, network: Patches, asked: PatchClusters) -> Tensors:
-    """A filter whose patches are from fewer than ``minimum_count`` images gets zeros: its sum might be one patch."""
-    layer, device = network.layers[asked.layer], data.compute.device
-    sums = torch.zeros(asked.filters, asked.length, dtype=torch.float64, device=device)
-    responses, images = sums.new_zeros(2, asked.filters)
-    for maps in _inputs(data, network, asked):
+@answers(PatchClusters)
+def patch_clusters(site: Site, request: PatchClusters) -> Tensors:
+    """Return a step of k-means. A filter with patches of too few images gets zeros: its sum might be one patch."""
+    images = site.training_images
+    network = _network(request, images)
+    layer = network.layers[request.layer]
+    sums = torch.zeros(request.filters, request.length, dtype=torch.float64, device=images.compute.device)
+    responses, images_by_filter = sums.new_zeros(2, request.filters)
+    for maps in _inputs(images, network, request):
         patches = layer.patches(maps)
         chosen, strengths = patch_fitting.nearest(layer.responses(patches), signless=layer.recipe.signless)
         sums.index_add_(0, chosen.flatten(), (patches * strengths.double()[..., None]).flatten(0, 1))
         responses.index_add_(0, chosen.flatten(), strengths.double().flatten())
-        images += sums.new_zeros(len(chosen), asked.filters).scatter_(1, chosen, 1).sum(0)
-    enough = images >= asked.minimum_count
+        images_by_filter += sums.new_zeros(len(chosen), request.filters).scatter_(1, chosen, 1).sum(0)
+    enough = images_by_filter >= request.minimum_count
     return {"sums": sums * enough[:, None], "responses": responses * enough}
+
+
+def fold_of(images: ImageSet, request: LayerSums) -> ImageSet:
+    """Return the fold that is asked for, or nothing if it is below the minimum count.
+
+    An image's own pixels choose its fold, whichever site has it.
+    """
+    images = usable(images, request.minimum_count)
+    pixels = images.pixels.cpu().numpy()
+    checksums = (zlib.crc32(pixels[row].tobytes()) for row in images.rows.tolist())
+    chosen = [index for index, checksum in enumerate(checksums) if checksum % request.folds == request.fold]
+    return images.subset(chosen if len(chosen) >= request.minimum_count else [])
+
+
+def _network(request: LayerSums, images: ImageSet) -> Patches:
+    """Return the network as far as it has been fitted."""
+    network = Patches(request.network, images.pixels.shape[1])
+    network.load_state_dict(request.fitted.tensors(), strict=False)
+    return network.work_on(images.compute)
+
+
+def _inputs(images: ImageSet, network: Patches, request: LayerSums) -> Iterator[Tensor]:
+    return (network.maps_below(request.layer, batch.images) for batch in fold_of(images, request).in_order())

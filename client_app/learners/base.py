@@ -12,16 +12,14 @@ from torch.nn import functional
 from can_flower.config import Declared, Half, Section, Settings
 from can_flower.data.images import Batch, ImageSet
 from can_flower.data.tasks import Task
-from can_flower.head.exchanges import LabelCheck, Moments
-from can_flower.head.patch_exchanges import PatchClusters, PatchSpread, UsableImages
-from can_flower.messages import COMPANION, MODEL, Bundle, Payload
+from can_flower.messages import ANSWER, COMPANION, MODEL, Bundle, Payload, Tensors
 from can_flower.messages.envelope import MissingError
+from can_flower.messages.exchange import Exchange, answers, handler_name
+from can_flower.messages.training import Train
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.descriptor import DescriptorOptions
 from can_flower.training import loop
 from can_flower.training.compute import Compute, Module
-from client_app.handlers.moments import Thinned, part_of, task_moments, usable
-from client_app.handlers.patches import cluster_sums, network_of, spread_sums
 from client_app.site import process_cache
 
 
@@ -42,7 +40,7 @@ class Job:
 
 
 class Learner:
-    """Lives for one message. What it leaves in ``state`` is there for the next."""
+    """A method's hooks at a site. It lives for one message, and what it leaves in ``state`` is there for the next."""
 
     class Options(Section):
         cross_entropy: Literal["new", "all"] = "new"
@@ -58,6 +56,7 @@ class Learner:
         return cast(Declared, self.Options.pick(self.settings.method))
 
     def training_images(self) -> ImageSet:
+        """Return the images to train on, which become ``data``."""
         return self.job.data
 
     @cached_property
@@ -67,26 +66,27 @@ class Learner:
         return self.job.model
 
     def loss(self, batch: Batch) -> Tensor:
+        """Return the loss of one step."""
         return self.cross_entropy(self.model(batch.images), batch.labels)
 
     def batches(self) -> Iterator[Batch]:
-        """A round's batches."""
+        """Return a round's batches."""
         return self.data.epochs(self.settings.training.epochs, self.settings, self.job.random)
 
     def train(self) -> Payload:
-        """One round of local training, and the reply."""
+        """Train for one round, and return the reply."""
         trained = nn.ModuleList([self.model, self.companion])
         return self.round_reply(loop.train(trained, self.loss, self.batches(), self.round_lr, self.job.compute))
 
     def round_reply(self, loss: float) -> Payload:
-        """The model as it stands, and the companion if there is one."""
+        """Return the reply with the model as it stands, and the companion if there is one."""
         bundles = {MODEL: self.model.pack(self.settings.federation.transport)}
         if self.companion is not None:
             bundles[COMPANION] = Bundle.of(self.companion.state_dict())
         return Payload({"examples": len(self.data), "loss": loss}, bundles)
 
     def build_companion(self) -> nn.Module | None:
-        """The network whose weights the strategy keeps as its companion."""
+        """Return the network whose weights the strategy keeps as its companion."""
         return None
 
     @cached_property
@@ -96,7 +96,7 @@ class Learner:
         return None if network is None else self.load_received(COMPANION, network)
 
     def load_received(self, name: str, network: Module) -> Module:
-        """A network, on the device, with the weights that the strategy sent under this name."""
+        """Return the network, on the device, with the weights that the strategy sent under this name."""
         network.load_state_dict(self.job.request.bundles[name].tensors())
         return self.job.compute.place(network)
 
@@ -110,46 +110,32 @@ class Learner:
         settings = self.settings.training
         return loop.learning_rate(settings, (self.job.round or settings.rounds) - 1)
 
-    def answer(self, exchange: str) -> Payload:
-        """Answer a strategy's ``sites.ask``, by default with the method ``answer_<exchange>``."""
-        return getattr(self, f"answer_{exchange}")()
+    def round_answer(self) -> Tensors:
+        """Return what the method's own subclass of ``Train`` declares besides the weights, after ``train``."""
+        return {}
 
-    def answer_moments(self) -> Payload:
-        """Sums of features for the Gaussian head."""
-        asked = Moments.of(self.job.request)
-        new = self.frozen("describer", asked.descriptor).backbone
-        old = self.frozen("old_describer", asked.descriptor).backbone if asked.old_describer else None
-        data = part_of(self.data, asked.part, asked.set_aside, asked.minimum_count)
-        return asked.answer(task_moments(data, self.task, new, old, asked.width, asked.minimum_count))
+    @answers(Train)
+    def _round(self, request: Train) -> Payload:
+        reply = self.train()
+        answer = self.round_answer()
+        return reply | Payload(bundles={ANSWER: Bundle.of(answer)}) if answer else reply
 
-    def answer_label_check(self) -> Payload:
-        """Sums of a few features of the site's own images, whatever else the method trains on."""
-        asked = LabelCheck.of(self.job.request)
-        describer = Thinned(self.frozen("describer", asked.descriptor).backbone, asked.width)
-        return asked.answer(task_moments(self.job.data, self.task, describer, None, asked.width, asked.minimum_count))
+    @classmethod
+    def handler_of(cls, exchange: type[Exchange]) -> str | None:
+        """Return the name of the method that is marked as answering this exchange."""
+        members = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
+        return handler_name(exchange, members)
 
-    def answer_usable_images(self) -> Payload:
-        asked = UsableImages.of(self.job.request)
-        return asked.answer({"count": torch.tensor(len(usable(self.data, asked.minimum_count)))})
+    def answer(self, request: Exchange) -> Any:
+        """Return what that method answers."""
+        return getattr(self, str(self.handler_of(type(request))))(request)
 
-    def answer_patch_spread(self) -> Payload:
-        asked = PatchSpread.of(self.job.request)
-        return asked.answer(spread_sums(self.data, network_of(asked, self.data), asked))
-
-    def answer_patch_clusters(self) -> Payload:
-        asked = PatchClusters.of(self.job.request)
-        return asked.answer(cluster_sums(self.data, network_of(asked, self.data), asked))
-
-    def frozen(self, name: str, descriptor: DescriptorOptions | None = None) -> Classifier:
-        """A model that the strategy sent under this name, ready for inference."""
-        bundle, settings, compute = self.job.request.bundles[name], self.settings, self.job.compute
-        slot, key = ("frozen", name), (bundle.digest, descriptor, settings, compute)
-        return process_cache.keep(
-            slot, key, lambda: freeze(Classifier(settings, descriptor).load(bundle.tensors()), compute)
-        )
+    def frozen(self, name: str) -> Classifier:
+        """Return a model that the strategy sent under this name, ready for inference."""
+        return frozen_model(name, self.job.request.bundles[name], self.settings, self.job.compute)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """CE_new or CE_all, with the logits adjusted for this site's skew if the settings say so."""
+        """Return the cross-entropy over the new classes or over all, adjusted for this site's skew if that is set."""
         if self.settings.training.logit_adjustment:
             logits = logits + self._log_counts
         first = self.task.old_count
@@ -161,3 +147,14 @@ class Learner:
     @cached_property
     def _log_counts(self) -> Tensor:
         return self.data.class_counts(len(self.task.names)).log1p()
+
+
+def frozen_model(
+    slot: str, weights: Bundle, settings: Settings, compute: Compute, descriptor: DescriptorOptions | None = None
+) -> Classifier:
+    """Return a model with these weights, ready for inference. The process keeps the last one of each slot."""
+
+    def build() -> Classifier:
+        return freeze(Classifier(settings, descriptor).load(weights.tensors()), compute)
+
+    return process_cache.keep(("frozen", slot), (weights.digest, descriptor, settings, compute), build)

@@ -1,6 +1,7 @@
 """How a simulated site misbehaves, by the settings ``bad_sites``. A deployed site has dropped those on arrival."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,9 +11,13 @@ from can_flower.data.tasks import Task
 from can_flower.head import gaussian
 from can_flower.head.exchanges import Moments
 from can_flower.head.triangles import add_product, diagonal
-from can_flower.messages import ANSWER, EVERY_ROUND, LOCAL_MODEL, Bundle, Payload, Tensors
-from can_flower.messages.envelope import Envelope
+from can_flower.messages import ANSWER, EVERY_ROUND, Bundle, Payload, Tensors
+from can_flower.messages.exchange import QUERY, Exchange, Reveals
+from can_flower.messages.training import Train
 from can_flower.training import seeds
+
+if TYPE_CHECKING:
+    from client_app.site.context import Site
 
 FACTORS = {"flipped": -1, "scaled": 100, "inflated": 1000, "shifted": 0.5}
 """The kinds that alter a reply, and by how much unless ``bad_sites.factor`` says."""
@@ -34,25 +39,24 @@ def mislabelled(images: ImageSet, settings: Settings, task: Task, site: str | No
     return images
 
 
-def tampered(reply: Payload, request: Payload, envelope: Envelope) -> Payload:
-    """The reply as this site sends it. It answers the defence's check of labels truly, as a hostile site would."""
-    bad = envelope.settings.bad_sites
-    if (kind := bad.kind_of(envelope.site)) not in FACTORS:
+def tampered(site: "Site", request: Exchange, reply: Payload) -> Payload:
+    """Return the reply as this site sends it. It answers the defence's check of labels truly, as an attacker would."""
+    bad = site.settings.bad_sites
+    if bad.kind not in FACTORS:
         return reply
-    factor = bad.factor or FACTORS[kind]
-    if envelope.round or envelope.exchange == LOCAL_MODEL:
-        if kind == "inflated":
-            return reply | Payload({"examples": max(1, round(factor * reply.values["examples"]))})
+    factor = bad.factor or FACTORS[bad.kind]
+    if isinstance(request, Train) and bad.kind == "inflated":
+        return reply | Payload({"examples": max(1, round(factor * reply.values["examples"]))})
+    if isinstance(request, Train):
+        sent = site.request.bundles
         trained = [name for name in EVERY_ROUND if name in reply.bundles]
-        return reply | Payload(
-            bundles={name: _weights(reply.bundles[name], request.bundles[name], kind, factor) for name in trained}
-        )
-    if envelope.exchange == Moments.terms.name:
-        return Payload(bundles={ANSWER: Bundle.of(altered_sums(reply.bundles[ANSWER].tensors(), kind, factor))})
-    if kind == "scaled" and envelope.exchange in ("expertise", "profile"):
-        ((name, figures),) = reply.bundles[ANSWER].tensors().items()
-        scaled = (factor * figures).clamp(max=1) if name == "scores" else (factor * figures).clamp(min=1)
-        return Payload(bundles={ANSWER: Bundle.of({name: scaled})})
+        return reply | Payload(bundles={n: _weights(reply.bundles[n], sent[n], bad.kind, factor) for n in trained})
+    if request.name == Moments.name:
+        return Payload(bundles={ANSWER: Bundle.of(altered_sums(request.read(reply), bad.kind, factor))})
+    if bad.kind == "scaled" and request.reveals == Reveals.SCORES and request.kind == QUERY:
+        bounds, scores = request.layout(), request.read(reply)
+        scaled = {name: (factor * each).clamp(bounds[name].low, bounds[name].high) for name, each in scores.items()}
+        return request.reply(scaled)
     return reply
 
 

@@ -299,7 +299,7 @@ def verify(directory: Directory) -> None:
 @app.command()
 def methods() -> None:
     """List the methods, what each needs, and what leaves a site."""
-    from server_app.methods import METHODS
+    from can_flower.methods.table import METHODS
 
     for name, method in METHODS.items():
         print(f"{name:<12} {method.summary}. Needs: {method.needs}. Leaves a site: {method.leaves_a_site}.")

@@ -1,6 +1,6 @@
 """``classes``: rename, merge and drop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,13 +9,13 @@ from can_flower.console import printable, say, warn
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.head import gaussian
-from can_flower.messages import Bundle, Payload
+from can_flower.methods.table import method_of
 from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_model
 from server_app.editing import names
 from server_app.editing.mend import CALIBRATION, head_state, mending, note, store, store_head
 from server_app.runs.directory import RunDirectory
 from server_app.runs.transactions import files_of
-from strategies.heads.gaussian import is_share, pooled_shares
+from strategies.heads.state import GaussianState
 
 
 def rename(path: Path, old: str, new: str) -> None:
@@ -47,7 +47,7 @@ def merge(path: Path, name: str, others: Sequence[str], backbone: str | None = N
         # The label that came first goes on, so that every task with one of the classes can have it.
         first, *rest = sorted(group, key=lambda each: [each in task for task in tasks].index(True))
         kept, *folded = map(registry(tasks).index, (first, *rest))
-        _change_gaussians(state, partial(gaussian.fold, into=kept, others=folded))
+        GaussianState(state).change(partial(gaussian.fold, into=kept, others=folded))
         retired = names.retire(run, rest, "merged")
         names.name_labels(run, {first: name} | retired, dict.fromkeys(rest, name))
         names.redirect_folders(run.manifest, dict.fromkeys(others, name))
@@ -60,8 +60,8 @@ def merge(path: Path, name: str, others: Sequence[str], backbone: str | None = N
 def drop(path: Path, name: str, backbone: str | None = None) -> None:
     with mending(path) as run:
         name, state = names.find_class(run, name), head_state(run)
-        _change_gaussians(state, partial(gaussian.without, label=registry(run.manifest.tasks).index(name)))
-        if not state.bundles["gaussians"].tensors()["counts"].any():
+        GaussianState(state).change(partial(gaussian.without, label=registry(run.manifest.tasks).index(name)))
+        if not GaussianState(state).counts.any():
             raise InputError(f"{name!r} is the only class that the model can predict, so it cannot be dropped.")
         names.name_labels(run, names.retire(run, [name], "dropped"))
         note(run, "drop", classes=[name], accuracy_before=run.checkpoint.overall_accuracy[-1])
@@ -80,17 +80,8 @@ def _require_free(run: RunDirectory, old: str, new: str) -> None:
         raise InputError(f"The run has a class {taken!r} already. {advice}")
 
 
-def _change_gaussians(state: Payload, change: Callable[[gaussian.Gaussians], gaussian.Gaussians]) -> None:
-    """Where shares are kept, each is changed, so that a later ``withdraw`` or ``extend`` keeps the change."""
-    shares = list(filter(is_share, state.bundles))
-    for name in shares or ["gaussians"]:
-        state.bundles[name] = Bundle.of(change(gaussian.Gaussians(**state.bundles[name].tensors()))._asdict())
-    if shares:
-        state.bundles["gaussians"] = Bundle.of(pooled_shares(state)._asdict())
-
-
 def _say_what_stays(run: RunDirectory, fate: str) -> None:
-    if run.manifest.settings.method["name"] != "closed-form":
+    if method_of(run.manifest.settings).round:
         say(f"Only the published head has changed. The backbone and the method's state, at the sites too, {fate}.")
     if run.checkpoint.task > 1:
         say("The models of earlier tasks, in tasks/, stay as they were.")

@@ -8,7 +8,7 @@ from typing import Any
 from can_flower.console import say
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
-from can_flower.messages import Payload
+from can_flower.messages import GAUSSIANS, Payload
 from can_flower.models.predictor import serialise, with_named_backbone
 from can_flower.storage.files import write_atomically
 from can_flower.storage.model_file import MODEL_FILE
@@ -16,7 +16,7 @@ from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, model_after, opened
 from server_app.runs.results import write_results
 from server_app.runs.transactions import REPORT, changing, files_of
-from strategies.heads.gaussian import stored_head
+from strategies.heads.gaussian import GaussianHead
 
 CALIBRATION = "The temperature and the novelty threshold, if the model has them, are not fitted again."
 
@@ -35,7 +35,7 @@ def note(run: RunDirectory, change: str, **details: Any) -> None:
 
 
 def head_state(run: RunDirectory) -> Payload:
-    if "gaussians" not in run.checkpoint.bundles:
+    if GAUSSIANS not in run.checkpoint.bundles:
         raise InputError(
             f"The model in {run.path} has a trained head, whose classes can only be renamed. "
             "merge and drop need a run with method.head=gaussian, such as one of can-plus or closed-form."
@@ -46,7 +46,9 @@ def head_state(run: RunDirectory) -> Payload:
 def store_head(run: RunDirectory, state: Payload, backbone: str | None, withdrawn: str | None = None) -> None:
     """Store the run with the model that ``state`` gives. No figure of the model before it stays current."""
     checkpoint, settings = run.checkpoint, with_named_backbone(run.manifest.settings, backbone, run.path)
-    model = run.without_retired(serialise(stored_head(settings, state), registry(run.manifest.tasks), settings))
+    model = run.without_retired(
+        serialise(GaussianHead(settings, state).stored_model(), registry(run.manifest.tasks), settings)
+    )
     last = checkpoint.task - 1
     checkpoint.accuracy[last], checkpoint.overall_accuracy[last] = [None] * checkpoint.task, None
     checkpoint.top_k_accuracy[last] = checkpoint.task_id_accuracy[last] = None

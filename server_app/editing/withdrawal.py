@@ -6,15 +6,17 @@ from can_flower.config import PATCH_NETWORKS
 from can_flower.console import say
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError, suggestion
-from can_flower.messages import Bundle
+from can_flower.messages import Payload
 from server_app.editing import names
-from server_app.editing.mend import CALIBRATION, head_state, mending, note, store_head
-from strategies.heads.gaussian import SHARE, is_share, pooled_shares
+from server_app.editing.mend import CALIBRATION, mending, note, store_head
+from strategies.heads.state import GaussianState
 
 
 def withdraw(path: Path, site: str, backbone: str | None = None) -> None:
     with mending(path) as run:
-        sites = [name.removeprefix(SHARE) for name in run.checkpoint.bundles if is_share(name)]
+        state = Payload(run.checkpoint.values, run.bundles())
+        head = GaussianState(state)
+        sites = head.sites
         if not sites:
             raise InputError(
                 f"The run in {path} has not kept the sites' shares apart. "
@@ -22,13 +24,13 @@ def withdraw(path: Path, site: str, backbone: str | None = None) -> None:
             )
         if site not in sites:
             raise InputError(f"The model in {path} has no share of a site {site!r}.{suggestion(site, sites)}")
-        state, classes = head_state(run), registry(run.manifest.tasks)
-        before = state.bundles["gaussians"].tensors()["counts"].tolist()
-        del state.bundles[SHARE + site]
-        if len(sites) == 1 or not (pooled := pooled_shares(state)).counts.any():
+        classes = registry(run.manifest.tasks)
+        before = head.counts.tolist()
+        head.remove_site(site)
+        if len(sites) == 1 or not (pooled := head.pooled()).counts.any():
             raise InputError(f"No other site has images in the model. To remove those of {site}, delete {path}.")
         gaussians = pooled.padded(len(classes))
-        state.bundles["gaussians"] = Bundle.of(gaussians._asdict())
+        head.gaussians = gaussians
         lost = [name for name, was, now in zip(classes, before, gaussians.counts, strict=True) if was and not now]
         names.name_labels(run, names.retire(run, lost, "withdrawn"))
         for stage in (stage for stage in run.manifest.stages if stage.settings.data.site_folders):
@@ -39,7 +41,7 @@ def withdraw(path: Path, site: str, backbone: str | None = None) -> None:
     say(f"The share of {site} is gone. So are the models of earlier tasks and all that undo could bring back.")
     if lost:
         say(f"No other site had {', '.join(map(repr, lost))}, which the model no longer has.")
-    if run.manifest.settings.model.name in PATCH_NETWORKS or state.values["descriptor"].get("patches"):
+    if run.manifest.settings.model.name in PATCH_NETWORKS or head.descriptor.get("patches"):
         say("The patch filters stay as the first task's sites shaped them. Only a new run removes that.")
     say(f"{CALIBRATION} They and the earlier figures were computed with the help of {site}.")
     say(f"Copies and exports of the model keep the share. If {site} takes part in a later extend, it gets a new one.")

@@ -1,20 +1,22 @@
 """results.json and the closing table, both derived from the last checkpoint."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from rich.table import Column, Table
 
 from can_flower.console import console, printable, say, warn
+from can_flower.data.tasks import Task
 from can_flower.evaluation import metrics
 from can_flower.messages import CALIBRATION
+from can_flower.methods.table import METHODS
+from can_flower.privacy import noise
 from can_flower.storage.files import write_json
-from server_app.methods import METHODS
 from server_app.runs import migrations
 from server_app.runs.directory import RunDirectory
 from server_app.runs.state import FORMAT
 from server_app.runs.transactions import RESULTS
-from server_app.settings.protection import spent
 from strategies.defence.suspects import DEFENDED, suspects_of
 
 
@@ -42,7 +44,7 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "sites": checkpoint.sites,
         "suspects": suspects_of(checkpoint.values),
         "defended": checkpoint.values.get(DEFENDED, {}),
-        "privacy": spent(run),
+        "privacy": _privacy_spent(run),
         "temperature": (checkpoint.values.get(CALIBRATION) or {}).get("temperature"),
         "left_out": checkpoint.left_out or None,
         "top_k": settings.report.top_k,
@@ -54,6 +56,20 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "bytes": {way: sum(phase.get(way, 0) for phase in checkpoint.traffic.values()) for way in ("up", "down")},
         "bytes_by_phase": checkpoint.traffic,
     }
+
+
+def _privacy_spent(run: RunDirectory) -> dict[str, Any]:
+    """Return what the run has cost an image. Only partitions of one source can learn one again in a later stage."""
+    stages, privacy = run.manifest.stages, run.manifest.settings.privacy
+    secure = {"secure_sums": all(stage.settings.federation.secure_sums for stage in stages)}
+    if not privacy.epsilon:
+        return {"epsilon": None, "delta": None, **secure}
+    repeating = [stage for stage in stages if stage.fingerprints and not stage.settings.data.site_folders]
+    cells = [cell for stage in repeating for cells in Task(stage.tasks, stage.domains).cells for cell in cells]
+    epsilon = privacy.epsilon
+    if (uses := max(Counter(cells).values(), default=1)) > 1:
+        epsilon = noise.epsilon_of(uses * noise.cost_of(noise.deviation_for(epsilon, privacy.delta)), privacy.delta)
+    return {"epsilon": epsilon, "delta": privacy.delta, **secure}
 
 
 def figures_of(results: Mapping[str, Any]) -> dict[str, Any]:

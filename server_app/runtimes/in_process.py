@@ -20,10 +20,10 @@ from can_flower.config import Settings, is_own_backbone
 from can_flower.console import warn
 from can_flower.data.resources import memory_limit
 from can_flower.hosting import flower
+from can_flower.methods.table import METHODS
 from can_flower.training.compute import Compute, parallel_sites
 from client_app.app import app
 from client_app.site import process_cache
-from server_app.methods import METHODS
 from server_app.runtimes.helpers import Helper
 from server_app.training.runner import Runner
 

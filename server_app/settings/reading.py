@@ -8,10 +8,9 @@ from typing import Any
 
 import configs
 from can_flower.config import HUGGING_FACE, Settings, is_own_backbone, yaml_text
-from can_flower.errors import InputError, suggestion
-from server_app.methods import METHODS, check_options, find_method
-from server_app.settings.lateness import check_lateness
-from server_app.settings.protection import protected
+from can_flower.config.conflicts import conflicts, with_implied
+from can_flower.errors import InputError, UnsupportedError, suggestion
+from can_flower.methods.table import DEFAULT_METHOD, METHODS, find_method, method_of
 
 PRESETS = {
     path.stem: path
@@ -125,8 +124,8 @@ def source_of(path: Path) -> str:
 
 def build(layers: Sequence[Layer]) -> Settings:
     """Lay each layer over those before it, and check the result."""
-    names = list(accumulate(layers, lambda name, layer: layer.get("method.name", name), initial="can"))
-    merged: Layer = {"method.name": "can"}
+    names = list(accumulate(layers, lambda name, layer: layer.get("method.name", name), initial=DEFAULT_METHOD))
+    merged: Layer = {"method.name": DEFAULT_METHOD}
     for name, layer in zip(names[1:], layers, strict=True):
         # A later layer that switches the method takes over only the options that its method has.
         foreign = _option_keys(name) - _option_keys(names[-1]) if name != names[-1] else set()
@@ -143,10 +142,18 @@ def build(layers: Sequence[Layer]) -> Settings:
             if not isinstance(place, dict):
                 raise InputError(f"{group} is a group of settings, such as {key}; it takes no value of its own.")
         place[last] = value
-    settings = Settings.parse(nested)
-    settings = settings.model_copy(update={"method": check_options(settings.method)})
-    check_lateness(settings)
-    return protected(find_method(settings.method["name"]).strategy_class.adapt_settings(settings))
+    return _checked(Settings.parse(nested))
+
+
+def _checked(settings: Settings) -> Settings:
+    """Return the settings with the method's options filled in, or refuse those that do not combine."""
+    method = method_of(settings)
+    options = method.options.parse({**method.defaults, **settings.method}, "method.")
+    settings = settings.model_copy(update={"method": options.model_dump(mode="json")})
+    settings = with_implied(method.strategy_class.adapt_settings(settings))
+    if found := conflicts(settings):
+        raise UnsupportedError(found[0])
+    return settings
 
 
 def _backbone_defaults(layer: Layer) -> Layer:

@@ -15,8 +15,8 @@ from can_flower.console import say, warn
 from can_flower.data.tasks import registry
 from can_flower.errors import FederationError, InputError, ResumableError
 from can_flower.imports import require_extra
+from can_flower.methods.table import find_method
 from can_flower.models.classifier import with_published
-from server_app.methods import find_method
 from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, locked, opened, require_unused
 from server_app.runs.results import show_results, write_results

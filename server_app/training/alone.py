@@ -52,7 +52,7 @@ def _train_stage(run: RunDirectory, settings: Settings, name: str, whole: Stage,
             run.begin(stage, undoable=False)
         for task, title in trainer.remaining_tasks(f"{site} alone, task"):
             trainer.learn(task, title)
-            predictor = next(iter(trainer.strategy.predictors()))
+            predictor = next(iter(trainer.predictors(task)))
             trainer.publish(task, serialise(predictor, task.names, trainer.settings))
 
 

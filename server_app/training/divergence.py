@@ -3,6 +3,7 @@
 from can_flower.config import Settings
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import Tensors
+from strategies.federation.attempt import DivergedError
 
 LARGEST_LOSS = 50
 LARGEST_WEIGHT = 20
@@ -15,11 +16,9 @@ def require_converging(weights: Tensors, loss: float, settings: Settings, place:
         raise InputError(f"Training diverged in {place}, with a loss of {loss:.3g}. {_advice(settings)}")
 
 
-def explained(error: FederationError, settings: Settings) -> FederationError:
-    """A missed quorum, with the likely cause if replies were dropped for numbers that are not finite."""
-    if "NaN or infinity" in str(error) or "loss: " in str(error):
-        return FederationError(f"{error}\nTraining seems to have diverged. {_advice(settings)}")
-    return error
+def explained(error: DivergedError, settings: Settings) -> FederationError:
+    """Return the error of a missed quorum, with its likely cause."""
+    return FederationError(f"{error}\nTraining seems to have diverged. {_advice(settings)}")
 
 
 def _advice(settings: Settings) -> str:

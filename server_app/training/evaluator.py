@@ -16,15 +16,16 @@ from can_flower.data.partition import site_folders
 from can_flower.data.tasks import Cell, Task
 from can_flower.errors import InputError
 from can_flower.evaluation import classification, metrics, scoring
-from can_flower.messages import Bundle, Payload
-from can_flower.messages.scores import Hits
+from can_flower.messages import Bundle
+from can_flower.messages.reports import Hits
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.predictor import Predictor
 from can_flower.training.compute import Compute
 from can_flower.training.loop import outputs
 from server_app.runs.directory import RunDirectory
 from server_app.runs.state import place_of
-from strategies.federation.sites import Sites
+from strategies.federation.loop import Federation
+from strategies.federation.totals import Contribution
 
 DEPLOYED_HOLDOUT = 0.1
 SHARED = ""
@@ -105,10 +106,10 @@ class Evaluator:
             return self.data.holdout
         return 0 if simulated or self.tests else DEPLOYED_HOLDOUT
 
-    def source(self, sites: Sites) -> str | None:
+    def source(self, sites: Federation) -> str | None:
         return "held-out" if self.scoring_fraction(simulated=sites.roster.simulated) else "test" if self.tests else None
 
-    def outcome(self, model: Classifier, task: Task, sites: Sites) -> Outcome:
+    def outcome(self, model: Classifier, task: Task, sites: Federation) -> Outcome:
         return self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
 
     def accuracy_alone(self, predictor: Predictor, task: Task, site: str) -> float | None:
@@ -143,10 +144,15 @@ class Evaluator:
         evaluation = classification.summary(classification.joined(predictions), task.names)
         return Outcome(torch.stack(tallies).sum(0), torch.stack(checksums).sum(0).tolist(), by_site, evaluation)
 
-    def _ask(self, model: Classifier, task: Task, sites: Sites) -> Outcome:
+    def _ask(self, model: Classifier, task: Task, sites: Federation) -> Outcome:
         sites.roster.refresh()
-        asked = dict.fromkeys(sites.roster.nodes, Payload())
-        totals, by_site = sites.total_and_each(Hits.about(model, task), "tally", asked)
+        by_site: dict[str, Tensor] = {}
+
+        def note_tally(contribution: Contribution) -> None:
+            if len(contribution.sites) == 1:
+                by_site[contribution.name] = contribution.answer["tally"]
+
+        totals = sites.total(Hits.about(model, task), list(sites.roster.nodes), observe=note_tally)
         if not totals:
             return _nothing(task)
         evaluation = classification.summary_of_sums(totals, task.names) if "confusion" in totals else None

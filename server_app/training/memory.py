@@ -17,11 +17,11 @@ from can_flower.errors import InputError
 from can_flower.head import gaussian
 from can_flower.head.triangles import triangle_size
 from can_flower.messages.envelope import Description
+from can_flower.methods.table import method_of
 from can_flower.models.backbones import FROM_SCRATCH, Backbone
 from can_flower.models.classifier import Classifier
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
 from can_flower.training.compute import OUT_OF_MEMORY, Compute
-from server_app.methods import find_method
 from server_app.settings.reading import as_layer
 
 PROBED_SIDE = 32
@@ -124,7 +124,7 @@ def lowered_batch_sizes(before: Settings, after: Settings) -> list[str]:
 
 
 def _backbone_learns(settings: Settings, model: Classifier) -> bool:
-    has_rounds = find_method(settings.method["name"]).strategy_class.rounds != 0
+    has_rounds = method_of(settings).round is not None
     return has_rounds and any(each.requires_grad for each in model.backbone.parameters())
 
 

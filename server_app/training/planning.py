@@ -38,7 +38,9 @@ def plan_stage(settings: Settings, trainer: Trainer, evaluator: Evaluator) -> St
     check_new_classes(run, tasks)
     scoring = evaluator.scoring_fraction(simulated=roster.simulated)
     count = roster.kind.count_images(roster.descriptions, registry(tasks))
-    split = DataSplit(scoring=scoring) if scoring else _calibration_split(settings, count, trainer.strategy.SETS_ASIDE)
+    split = (
+        DataSplit(scoring=scoring) if scoring else _calibration_split(settings, count, trainer.head.calibrates_itself)
+    )
     return Stage(
         settings=settings,
         name=trainer.stage_name,

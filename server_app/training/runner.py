@@ -56,7 +56,6 @@ class Runner:
                 self.run.begin(planning.plan_stage(self.requested, trainer, evaluator))
             split = self.run.manifest.stages[-1].split(evaluator.scoring_fraction(simulated=roster.simulated))
             roster.delivery.envelope.split = split
-            trainer.strategy.set_aside = split.head_calibration
             write_results(self.run, "running")
             if self.settings.report.alone:
                 self._train_each_site_alone(roster, grid)
@@ -126,7 +125,7 @@ class Runner:
         """Record the scores of the strategy's predictors, and return the model file of the first."""
         trainer = self.trainer
         outcomes, model = [], b""
-        for predictor in trainer.strategy.predictors():
+        for predictor in trainer.predictors(task):
             trainer.journal.charge("after_task")
             if not model:
                 model = serialise(self._calibrated(predictor), task.names, self.settings)
@@ -140,7 +139,7 @@ class Runner:
         if self.run.manifest.stages[-1].held_back and self.settings.data.calibration != 0:
             tasks = planning.tasks_holding_back(self.run.manifest, sites.task.index)
             calibrate(predictor, sites, strategy.state, sites.roster.nodes, held_tasks=tasks)
-        elif not strategy.SETS_ASIDE:  # Training has changed the model that they were for.
+        elif not self.trainer.head.calibrates_itself:  # Training has changed the model that they were for.
             strategy.state.values.pop(CALIBRATION, None)
             strategy.state.bundles.pop(CALIBRATION, None)
         return calibrated(predictor, strategy.state)

@@ -1,7 +1,7 @@
 """The one loop: a stage's tasks, rounds and checkpoints."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,24 +12,26 @@ from can_flower.console import track, warn
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
+from can_flower.head.exchanges import NoisyMoments
 from can_flower.imports import users_line
 from can_flower.messages import Bundle, Payload
 from can_flower.messages.envelope import Envelope
+from can_flower.methods.table import method_of
 from can_flower.models.classifier import Classifier
 from can_flower.training import seeds
 from can_flower.training.compute import Compute
-from server_app.methods import find_method
 from server_app.runs import migrations
 from server_app.runs.directory import RunDirectory
 from server_app.runs.journal import Journal
 from server_app.training import divergence
 from strategies.continual import ContinualStrategy
+from strategies.federation.attempt import DivergedError
 from strategies.federation.delivery import Delivery
+from strategies.federation.loop import Federation
 from strategies.federation.roster import Roster
-from strategies.federation.round import QuorumError
 from strategies.federation.site_kinds import with_site_count
-from strategies.federation.sites import Sites
-from strategies.heads import absences
+from strategies.heads import head_for
+from strategies.heads.state import ContributionLog
 
 QUIETLY_LEFT_OUT = 0.05
 """The fraction of a task's images that the Gaussian head may miss without a warning."""
@@ -47,7 +49,7 @@ class Trainer:
     All that can fail without the sites fails when it is built, before any runtime starts.
     """
 
-    sites: Sites
+    sites: Federation
     journal: Journal
 
     def __init__(self, run: RunDirectory, settings: Settings, stage_name: str, started: float) -> None:
@@ -55,13 +57,14 @@ class Trainer:
         self.settings = settings = with_site_count(settings)
         self.progress = run.checkpoint.model_copy(deep=True)
         self.compute = Compute.choose(settings.training)
-        self.method = find_method(settings.method["name"])
+        self.method = method_of(settings)
         torch.manual_seed(seeds.derive_seed(settings.seed, "backbone"))
         self.model = self.compute.place(Classifier(settings) if self.progress.model else Classifier.initial(settings))
         self.strategy: ContinualStrategy = self.method.strategy_class(settings, self.model, self.compute)
         if self.progress.model:
             self.model.load(run.bundle(self.progress.model).tensors())
             self.strategy.state = Payload(self.progress.values, run.bundles())
+        self.head = head_for(settings, self.strategy.state)
         self.weights = self.model.pack()
 
     @contextmanager
@@ -70,7 +73,8 @@ class Trainer:
         self.compute.activate()
         delivery = Delivery(grid, self._envelope(split), lambda: self.run.checkpoint.site_states)
         roster = Roster(delivery, self.progress.holders)
-        self.sites = self.strategy.sites = Sites(roster, self.model, self.strategy.state)
+        self.strategy.connect(roster)
+        self.sites = self.strategy.sites
         self.journal = Journal(self.run.path, self.run.checkpoint, self.settings, delivery.traffic, self.started)
         try:
             roster.connect()
@@ -104,6 +108,10 @@ class Trainer:
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "after"))
         self.strategy.after_task()
 
+    def predictors(self, task: Task) -> Iterable[Classifier]:
+        """Return the models to score after a task, of which the first is the one to publish."""
+        return self.head.fit(self.model, task, self.sites, self.sites.roster.delivery.envelope.split)
+
     def publish(self, task: Task, model: bytes) -> None:
         """Store the task's model file, and a checkpoint in which the task is finished."""
         self.progress.task = task.index + 1
@@ -114,12 +122,12 @@ class Trainer:
 
     def _envelope(self, split: DataSplit) -> Envelope:
         # A noisy answer that was lost has cost its images all the same.
-        uncounted = {} if self.settings.privacy.epsilon else absences.uncounted(self.progress.values)
+        uncounted = {} if NoisyMoments.needed_by(self.settings) else ContributionLog(self.progress.values).uncounted()
         return Envelope(
             settings=self.settings,
             run=self.run.manifest.run,
             session=uuid.uuid4().hex,
-            learner=self.method.learner_address,
+            declarations=self.method.digest,
             directory=str(self.run.path),
             stage=self.stage_name,
             earlier_stages=migrations.recorded_stages(self.run.finished_stages),
@@ -129,8 +137,8 @@ class Trainer:
         )
 
     def _prepare(self, task: Task) -> None:
-        if self.strategy.options.head == "gaussian" and not self.settings.privacy.epsilon:
-            self._count_left_out(task, self.strategy.options.minimum_count)
+        if self.head.minimum_count:
+            self._count_left_out(task, self.head.minimum_count)
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "head"))
         self.model.head.grow(len(task.names))
         self.strategy.before_task()
@@ -157,7 +165,7 @@ class Trainer:
         sent = self.weights if transport == "float32" else self.model.pack(transport)
         try:
             weights, figures = self.strategy.run_round(number, sent)
-        except QuorumError as error:
+        except DivergedError as error:
             raise divergence.explained(error, self.settings) from None
         tensors = weights.tensors()
         divergence.require_converging(tensors, figures["loss"], self.settings, f"task {task.index + 1}, round {number}")

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from can_flower.messages import MODEL, Tensors
+from can_flower.messages.training import Update
 from strategies.defence.suspects import MIN_SITES, Finding
-from strategies.federation.totals import Update
 
 COUNT_CAPPED, COUNT_NAMED = 4, 20
 """Above these multiples of the reference size, an image count is capped, and its site is named."""
@@ -84,19 +84,24 @@ def peak_norms(peaks: Mapping[str, Norms], norms: Mapping[str, Norms]) -> dict[s
 def norm_findings(
     norms: Mapping[str, Norms], peaks: Mapping[str, Norms], images: Mapping[str, int]
 ) -> dict[str, Finding]:
-    """Name the sites whose update is far too large.
+    """Name the sites whose update is far too large."""
+    return {
+        site: Finding("long", f"its change to the {group} is {ratio:,.0f} times as long as the others'")
+        for site, (ratio, group) in _outsized(norms, peaks, images).items()
+    }
 
-    A site with k times the reference count of images takes more steps, and may go k times as far.
-    """
-    if len(peaks.keys() | norms.keys()) < MIN_SITES:
-        return {}
-    reference_count = reference_size(images.values())
-    findings = {}
-    for site, ratios in _relative_norms(norms, peaks).items():
-        ratio, group = max(((ratio, group) for group, ratio in ratios.items()), default=(0, ""))
-        if ratio > NORM_NAMED * max(1, images[site] / reference_count):
-            findings[site] = Finding("long", f"its change to the {group} is {ratio:,.0f} times as long as the others'")
-    return findings
+
+def tensor_norms(tensors: Tensors) -> Norms:
+    """Return the norm of each tensor."""
+    return {name: float(tensor.double().norm()) for name, tensor in tensors.items()}
+
+
+def sum_findings(norms: Mapping[str, Norms], images: Mapping[str, int]) -> dict[str, Finding]:
+    """Name the sites that send a far larger sum than their images would give."""
+    return {
+        site: Finding("large", f"its {name!r} is {ratio:,.0f} times as large as the others'")
+        for site, (ratio, name) in _outsized(norms, norms, images).items()
+    }
 
 
 def norm_scales(norms: Mapping[str, Norms], peaks: Mapping[str, Norms]) -> dict[str, dict[str, float]]:
@@ -146,6 +151,24 @@ def _trained(update: Update, part: str) -> Tensors:
 
 def _group(part: str, name: str) -> str:
     return ("" if part == MODEL else "companion's ") + ("statistics" if is_statistic(name) else "weights")
+
+
+def _outsized(
+    norms: Mapping[str, Norms], peaks: Mapping[str, Norms], images: Mapping[str, int]
+) -> dict[str, tuple[float, str]]:
+    """Return the largest relative norm of each site where it is far too large, with its group.
+
+    A site with k times the reference count of images may go k times as far.
+    """
+    if len(peaks.keys() | norms.keys()) < MIN_SITES:
+        return {}
+    reference_count = reference_size(images.values())
+    outsized = {}
+    for site, ratios in _relative_norms(norms, peaks).items():
+        ratio, group = max(((ratio, group) for group, ratio in ratios.items()), default=(0, ""))
+        if ratio > NORM_NAMED * max(1, images[site] / reference_count):
+            outsized[site] = ratio, group
+    return outsized
 
 
 def _relative_norms(norms: Mapping[str, Norms], peaks: Mapping[str, Norms]) -> dict[str, Norms]:

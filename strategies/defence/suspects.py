@@ -1,7 +1,9 @@
 """The record of which sites look wrong, and of what the defence did about it, kept in the strategy's state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+from can_flower.messages import Tensors
 
 MIN_SITES = 3
 """The fewest sites among which one is named. Of two sites that differ, either may be the wrong one."""
@@ -17,6 +19,10 @@ class Finding(NamedTuple):
     rule: str
     reason: str
     excludes: bool = True
+
+
+Rule = Callable[[str, Tensors], Finding | None]
+"""Says why one site's answer cannot be true, if it cannot."""
 
 
 def record(values: dict[str, Any], site: str, finding: Finding, task: int) -> bool:

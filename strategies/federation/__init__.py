@@ -1,1 +1,1 @@
-"""Who is there, how messages reach them, and the round. Internal."""
+"""How the server reaches the sites: who is there, and the one loop through which every exchange goes."""

@@ -1,19 +1,24 @@
-"""Replies as they come in, while later rounds have begun: from deployed sites, or after simulated delays."""
+"""Sending an attempt's messages, and waiting for the replies."""
 
 import time
-from random import Random
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flwr.app import Message
 
+from can_flower.console import warn
+from can_flower.errors import FederationError, InputError, NotFiniteError
 from can_flower.messages import EVERY_ROUND, Bundle, Payload
-from can_flower.training.seeds import derive_seed
-from strategies.federation.round import SENDINGS, Round
-from strategies.federation.sites import Requests, Sites
+from strategies.federation.attempt import Attempt, Requests
+from strategies.federation.delivery import MALFORMED, ShortageError, WorkerDiedError, open_reply
+from strategies.federation.roster import Roster
 
-UNDER_WAY = "model/under way"
-"""In a method's state, the simulated replies that have not arrived yet."""
-JITTER = 0.1
+ATTEMPTS = 3
+SENDINGS = 3
+"""A site may first ask for bundles that it has lost, and then for the model."""
+
+Reader = Callable[[Payload], Any]
+"""Turns a reply into an answer, or raises ``ValueError`` to drop it."""
 
 
 class Reply(NamedTuple):
@@ -26,124 +31,156 @@ class Reply(NamedTuple):
 
 
 class Invitation(NamedTuple):
-    round: Round[Payload]
+    attempt: Attempt
     site: str
     request: Payload
-    deadline: float
     sendings: int = 1
+    sent_at: float = 0
 
 
-class DeployedArrivals:
-    """Nothing here is stored: after a resume, a site whose reply was under way is invited again."""
+class Punctual:
+    """Waits for every invited site until the deadline. A reply that comes later never counts."""
 
-    def __init__(self, sites: Sites) -> None:
-        self.sites, self.delivery = sites, sites.roster.delivery
-        self.faults: list[str] = []
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+
+    def attempts(self, attempt: Attempt) -> int:
+        """Return how often a missed quorum is tried. A simulated site that fails would fail again."""
+        return 1 if self.roster.simulated else ATTEMPTS
+
+    def collect(self, attempt: Attempt, requests: Requests, read: Reader) -> Iterator[tuple[str, Any]]:
+        """Yield the usable answers in order of site name, and note the others in the attempt."""
+        for reply in self.replies(attempt, requests):
+            try:
+                answer = read(reply.payload)
+            except MALFORMED as error:
+                attempt.drop(reply.site, error.with_traceback(None))
+                continue
+            site, attempt.states[reply.site] = reply.site, reply.state
+            del reply
+            yield site, answer
+            del answer
+
+    def replies(self, attempt: Attempt, requests: Requests) -> Iterator[Reply]:
+        """Yield the replies in order of site name, each as soon as none before it is awaited."""
+        outbox = Outbox(self.roster)
+        outbox.send(attempt, requests)
+        arrived: dict[str, Reply] = {}
+        while outbox.busy:
+            arrived |= {reply.site: reply for reply in outbox.wait(attempt)}
+            first_awaited = min(outbox.busy, default=None)
+            for site in sorted(arrived):
+                if first_awaited is None or site < first_awaited:
+                    yield arrived.pop(site)
+
+    def end_round(self) -> dict[str, Any]:
+        """Return what the round's line in rounds.jsonl says of its arrivals."""
+        return {}
+
+    def end_task(self) -> float | None:
+        """Return the time that the task's rounds took, if a simulated clock has measured it."""
+        return None
+
+
+class Delivered(Punctual):
+    """The replies to messages that the caller has delivered itself, by the node that each came from."""
+
+    def __init__(self, roster: Roster, messages: Iterable[Message]) -> None:
+        super().__init__(roster)
+        self.messages = list(messages)
+
+    def attempts(self, attempt: Attempt) -> int:
+        return 1
+
+    def replies(self, attempt: Attempt, requests: Requests) -> Iterator[Reply]:
+        messages, self.messages = self.messages, []
+        sites = {self.roster.nodes.get(site): site for site in requests}
+        replies = {}
+        for message in messages:
+            try:
+                payload, receipt = open_reply(message)
+                replies[receipt.site] = Reply(receipt.site, attempt.round, {}, payload, receipt.state)
+            except (InputError, FederationError, NotFiniteError) as error:
+                attempt.lose(sites.get(message.metadata.src_node_id, "a site"), error)
+        return (replies[site] for site in sorted(replies.keys() & requests.keys()))
+
+
+class Outbox:
+    """The messages that await a reply. A site that lacks a bundle is sent its message again."""
+
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self.delivery = roster.delivery
+        self.deadline = roster.federation.deadline
         self._waiting: dict[str, Invitation] = {}
 
     @property
-    def busy(self) -> dict[str, int]:
-        """The round that each site is working on."""
-        return {each.site: each.round.fields["round"] for each in self._waiting.values()}
+    def busy(self) -> set[str]:
+        """The sites that are at work."""
+        return {invitation.site for invitation in self._waiting.values()}
 
-    def invite(self, number: int, requests: Requests) -> None:
-        asking = self.sites.round("train", lambda reply: reply, True, round=number)
-        asking.faults, deadline = self.faults, time.monotonic() + self.sites.settings.federation.deadline
-        self._send([Invitation(asking, site, request, deadline) for site, request in requests.items()])
+    def send(self, attempt: Attempt, requests: Requests) -> None:
+        """Send the requests. The largest sites get theirs first, so that those which share cores end together."""
+        present = [site for site in requests if site in self.roster.nodes]
+        for site in requests.keys() - present:
+            attempt.lose(site, "absent")
+        if attempt.round:
+            present.sort(key=lambda site: -sum(self.roster.descriptions[site].images_of(attempt.task)))
+        self._push(attempt, [Invitation(attempt, site, requests[site]) for site in present])
 
-    def wait(self) -> list[Reply]:
-        """The replies that are in, or else none, after a short pause."""
-        now, messages = time.monotonic(), self.delivery.pull(self._waiting)
-        replies = [self._open(self._waiting.pop(identifier), message) for identifier, message in messages.items()]
-        for identifier in [identifier for identifier, each in self._waiting.items() if now > each.deadline]:
-            overdue = self._waiting.pop(identifier)
-            overdue.round.miss_deadline(overdue.site)
+    def wait(self, attempt: Attempt) -> list[Reply]:
+        """Return the replies that are in, or none after a short pause. Failures are noted in this attempt."""
+        now = time.monotonic()
+        messages = self.delivery.pull(self._wanted(attempt, now))
+        replies = [self._open(attempt, self._waiting.pop(key), message) for key, message in messages.items()]
+        for key in [key for key, each in self._waiting.items() if now - each.sent_at > self.deadline]:
+            attempt.lose(self._waiting.pop(key).site, f"no reply within {self.deadline:g} s (federation.deadline)")
         if not messages:
             self.delivery.pause()
         return [reply for reply in replies if reply]
 
-    def _send(self, invitations: list[Invitation]) -> None:
-        identifiers = self.delivery.push([each.round.message(each.site, each.request) for each in invitations])
-        for identifier, invitation in zip(identifiers, invitations, strict=True):
-            if identifier:
-                self._waiting[identifier] = invitation
+    def _wanted(self, attempt: Attempt, now: float) -> Mapping[str, Invitation] | list[str]:
+        """Replies expire soon after the deadline, so from half-way a slow site no longer holds up the others."""
+        oldest = min(each.sent_at for each in self._waiting.values())
+        if attempt.in_turn and now - oldest < self.deadline / 2:
+            return [min(self._waiting, key=lambda key: self._waiting[key].site)]
+        return self._waiting
+
+    def _push(self, attempt: Attempt, invitations: list[Invitation]) -> None:
+        keys = self.delivery.push([each.attempt.message(each.site, each.request) for each in invitations])
+        for key, invitation in zip(keys, invitations, strict=True):
+            if key:
+                self._waiting[key] = invitation._replace(sent_at=time.monotonic())
             else:
-                invitation.round.fail(invitation.site, "absent")
+                attempt.lose(invitation.site, "absent")
 
-    def _open(self, invitation: Invitation, message: Message) -> Reply | None:
-        asking, site, request, _, sendings = invitation
-        asking.receive(message, site)
-        if site not in asking.replies:
+    def _open(self, attempt: Attempt, invitation: Invitation, message: Message) -> Reply | None:
+        site = invitation.site
+        try:
+            payload, receipt = open_reply(message)
+            if receipt.site != site:
+                raise FederationError("its reply is not from that site")
+        except WorkerDiedError:  # Flower does not replace it, and it would fail most later messages.
+            raise FederationError(f"The Ray process that played {site} died, perhaps for lack of memory.") from None
+        except (InputError, FederationError, NotFiniteError) as error:
+            if isinstance(error, ShortageError) and self.roster.simulated:  # Or the run would go on without it.
+                raise ShortageError(f"{site} ran out of memory: {error}") from None
+            attempt.lose(site, error.with_traceback(None))
             return None
-        payload, receipt = asking.take(site)
-        if not receipt.missing:
-            return Reply(site, asking.fields["round"], _trained_parts(request), payload, receipt.state)
-        if sendings < SENDINGS:
-            self.delivery.held.pop(site, None)
-            self._send([invitation._replace(sendings=sendings + 1)])
+        if receipt.missing:
+            self._send_again(attempt, invitation, receipt.missing)
+            return None
+        if receipt.note:
+            warn(f"{site}: {receipt.note}.")
+        sent = {name: bundle for name, bundle in invitation.request.bundles.items() if name in EVERY_ROUND}
+        return Reply(site, invitation.attempt.round, sent, payload, receipt.state)
+
+    def _send_again(self, attempt: Attempt, invitation: Invitation, missing: str) -> None:
+        if invitation.sendings == SENDINGS:
+            attempt.lose(invitation.site, "it keeps asking for what it was sent")
+            return
+        if missing == "model":
+            invitation = invitation._replace(request=attempt.global_model() | invitation.request)
         else:
-            asking.fail(site, "it keeps asking for what it was sent")
-        return None
-
-
-class SimulatedArrivals:
-    """A site works at once, and its reply waits in the method's ``state`` until the simulated clock reaches it."""
-
-    def __init__(self, sites: Sites, state: Payload) -> None:
-        self.sites, self._state = sites, state
-        self.faults: list[str] = []
-
-    @property
-    def _stored(self) -> dict[str, Any]:
-        return self._state.values.setdefault(UNDER_WAY, {"clock": 0, "replies": {}})
-
-    @property
-    def busy(self) -> dict[str, int]:
-        return {site: each["round"] for site, each in self._stored["replies"].items()}
-
-    def invite(self, number: int, requests: Requests) -> None:
-        """A site's state counts only once its reply has."""
-        asking = self.sites.round("train", lambda reply: reply, False, round=number)
-        asking.faults = self.faults
-        for site in asking.collect(dict(requests)):
-            payload, receipt = asking.take(site)
-            arrives = self._stored["clock"] + duration(self.sites, number, site)
-            entry = {"round": number, "arrives": arrives, "values": payload.values, "state": receipt.state}
-            self._stored["replies"][site] = entry
-            for way, bundles in (("sent", _trained_parts(requests[site])), ("reply", payload.bundles)):
-                self._state.bundles |= {f"{UNDER_WAY}/{way}/{site}/{name}": each for name, each in bundles.items()}
-
-    def wait(self) -> list[Reply]:
-        """The next replies to arrive."""
-        replies = self._stored["replies"]
-        now = self._stored["clock"] = min(each["arrives"] for each in replies.values())
-        return [self._arrive(site) for site in sorted(replies) if replies[site]["arrives"] == now]
-
-    def pass_round(self, number: int, invited: list[str]) -> None:
-        """The time of a round that has waited for every site."""
-        self._stored["clock"] += max(duration(self.sites, number, site) for site in invited)
-
-    def end_task(self) -> float:
-        """The time that its rounds took."""
-        return self._state.values.pop(UNDER_WAY)["clock"]
-
-    def _arrive(self, site: str) -> Reply:
-        entry = self._stored["replies"].pop(site)
-        sent, bundles = (self._take(f"{UNDER_WAY}/{way}/{site}/") for way in ("sent", "reply"))
-        return Reply(site, entry["round"], sent, Payload(entry["values"], bundles), entry["state"])
-
-    def _take(self, prefix: str) -> dict[str, Bundle]:
-        bundles = self._state.bundles
-        return {name.removeprefix(prefix): bundles.pop(name) for name in list(bundles) if name.startswith(prefix)}
-
-
-def duration(sites: Sites, number: int, site: str) -> float:
-    """Of a simulated site's round: about 1, or ``federation.slowdown`` for the first ``slow_sites`` by name."""
-    settings, federation = sites.settings, sites.settings.federation
-    slow = site in sorted(sites.roster.nodes)[: federation.slow_sites]
-    random = Random(derive_seed(settings.seed, sites.task.index, number, site, "delay"))
-    return (federation.slowdown if slow else 1) * random.lognormvariate(0, JITTER)
-
-
-def _trained_parts(request: Payload) -> dict[str, Bundle]:
-    return {name: bundle for name, bundle in request.bundles.items() if name in EVERY_ROUND}
+            self.delivery.held.pop(invitation.site, None)
+        self._push(attempt, [invitation._replace(sendings=invitation.sendings + 1)])

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from flwr.app import Message
+from flwr.app import Error, Message
 from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
-from can_flower.errors import FederationError, InputError
-from can_flower.messages import BAD_INPUT, EVERY_ROUND, Payload, decode, encode, size_of, with_frozen_apart
+from can_flower.errors import FederationError, InputError, NotFiniteError
+from can_flower.messages import BAD_INPUT, EVERY_ROUND, NOT_FINITE, Payload, decode, encode, size_of, with_frozen_apart
 from can_flower.messages.envelope import PROTOCOL, Envelope, Receipt
+from can_flower.training.compute import OUT_OF_MEMORY
 
 MALFORMED = (KeyError, TypeError, ValueError, OverflowError, RecursionError, SafetensorError)
 
@@ -19,11 +20,18 @@ TTL_GRACE_SECONDS = 5
 """A message outlives the deadline a little, so that the cause we report is ours and not Flower's expiry."""
 
 
+class ShortageError(FederationError):
+    """A site has run out of memory."""
+
+
+class WorkerDiedError(FederationError):
+    """The Ray process that played a site has died."""
+
+
 def open_reply(reply: Message) -> tuple[Payload, Receipt]:
-    """A reply's content, or else the site's failure as an exception."""
+    """Return a reply's content, or raise the site's failure."""
     if reply.has_error():
-        reason = reply.error.reason or f"Flower error {reply.error.code}"
-        raise (InputError if reply.error.code == BAD_INPUT else FederationError)(reason)
+        raise _failure(reply.error)
     try:
         payload, receipt = decode(reply.content)
         if receipt["protocol"] != PROTOCOL:
@@ -44,8 +52,6 @@ class Delivery:
         """The hash of each site's last accepted state."""
         self.held: dict[str, dict[str, str]] = {}
         """The hashes of the bundles that each site should have."""
-        self.images: dict[str, int] = {}
-        """Of each site's last round. The largest sites get their messages first, so that shared cores end together."""
 
     def message(self, node: int, kind: str, payload: Payload, site: str | None = None, **fields: Any) -> Message:
         """``fields`` are those of the envelope. Bundles that the site has already are left out."""
@@ -81,3 +87,13 @@ class Delivery:
 
     def pause(self) -> None:
         time.sleep(self.interval)
+
+
+def _failure(error: Error) -> Exception:
+    """Return the exception for an error reply. Ray's and torch's failures reach the server only as text."""
+    reason = error.reason or f"Flower error {error.code}"
+    if "ActorDied" in reason:
+        return WorkerDiedError(reason)
+    if OUT_OF_MEMORY.search(reason):
+        return ShortageError(reason)
+    return {BAD_INPUT: InputError, NOT_FINITE: NotFiniteError}.get(error.code, FederationError)(reason)

@@ -9,10 +9,11 @@ from flwr.app import Message
 
 from can_flower.console import say, warn
 from can_flower.data.tasks import Cell, Task
-from can_flower.errors import FederationError, InputError
+from can_flower.errors import FederationError, InputError, NotFiniteError
 from can_flower.messages import BAD_INPUT, Payload
 from can_flower.messages.envelope import PROTOCOL, Description
-from strategies.federation.delivery import MALFORMED, Delivery, open_reply
+from can_flower.messages.reports import Describe
+from strategies.federation.delivery import MALFORMED, Delivery, WorkerDiedError, open_reply
 from strategies.federation.site_kinds import Deployed, SiteKind, simulated_sites
 
 FIRST_RETRY_SECONDS = 20
@@ -55,10 +56,6 @@ class Roster:
     @property
     def simulated(self) -> bool:
         return self.kind.simulated
-
-    @property
-    def shares(self) -> dict[str, int]:
-        return self.kind.partitions
 
     def holders_of(self, task: int, cells: list[Cell]) -> list[str]:
         """Return the sites known to have images of a task, whether or not they are present."""
@@ -140,8 +137,8 @@ class Roster:
     def announce(self, name: str, description: Description, news: str) -> None:
         """Tell the user the news of a site, what it holds, and its warnings."""
         images, classes = sum(description.counts.values()), len(description.counts)
-        has_true_counts = not self.delivery.envelope.settings.privacy.epsilon
-        holding = f" with {images:,} images of {classes} classes" if has_true_counts else ""
+        counted = Describe.needed_by(self.delivery.envelope.settings)
+        holding = f" with {images:,} images of {classes} classes" if counted else ""
         say(f"{name} {news}{holding}, on {description.device}.")
         for note in description.notes:
             warn(f"{name} {note}")
@@ -165,14 +162,14 @@ class Roster:
         for each in (self._unknown[node] for node in due):
             each.next_probe = time.monotonic() + each.patience
             each.patience = min(2 * each.patience, max(self.federation.deadline, FIRST_RETRY_SECONDS))
-        probes = self.delivery.push([self.delivery.message(node, "query.describe", Payload()) for node in due])
+        probes = self.delivery.push([self.delivery.message(node, Describe.kind, Payload()) for node in due])
         self._probes |= {identifier: node for identifier, node in zip(probes, due, strict=True) if identifier}
 
     def _read_description(self, node: int, reply: Message) -> None:
         try:
             self._admit(node, open_reply(reply)[0])
-        except (InputError, FederationError) as error:
-            ours = not reply.has_error() or reply.error.code >= BAD_INPUT or "ActorDied" in str(error)
+        except (InputError, FederationError, NotFiniteError) as error:
+            ours = not reply.has_error() or reply.error.code >= BAD_INPUT or isinstance(error, WorkerDiedError)
             if ours and not self._connected:
                 raise
             if self._unknown[node].complaint != str(error):
@@ -190,8 +187,6 @@ class Roster:
             self._simulated_node = description
             self.kind = simulated_sites(self.delivery.envelope.settings)
             return
-        if self.federation.secure_sums and not description.public_key:
-            raise InputError(f"{name} has sent no key for secure sums.")
         if name in self.nodes:
             raise InputError(f"Two sites are named {name!r}: the nodes {self.nodes[name]} and {node}.")
         self.delivery.interval = 0.05

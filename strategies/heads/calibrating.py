@@ -1,4 +1,4 @@
-"""The server's part in calibrating a model."""
+"""Fitting a model's temperature and its threshold for unknown images, from the sites' sums."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,14 +7,14 @@ import torch
 
 from can_flower.evaluation.calibration import Calibration
 from can_flower.messages import CALIBRATION, Bundle, Payload
-from can_flower.messages.scores import Confidence
+from can_flower.messages.reports import Confidence
 from can_flower.models.classifier import Classifier
-from strategies.federation.sites import Sites
+from strategies.federation.loop import Federation
 
 
-def calibrate(model: Classifier, sites: Sites, state: Payload, asked: Iterable[str], **which: Any) -> None:
+def calibrate(model: Classifier, sites: Federation, state: Payload, asked: Iterable[str], **which: Any) -> None:
     """Bring the calibration in ``state`` up to date. A task whose images are gone keeps the sums that it had."""
-    totals = sites.total(Confidence.about(model, sites.task, **which), dict.fromkeys(asked, Payload()))
+    totals = sites.total(Confidence.about(model, sites.task, **which), list(asked))
     if not totals:
         return
     if CALIBRATION in state.bundles:
@@ -27,6 +27,7 @@ def calibrate(model: Classifier, sites: Sites, state: Payload, asked: Iterable[s
 
 
 def calibrated(model: Classifier, state: Payload) -> Classifier:
+    """Give the model the calibration that ``state`` has, or none."""
     stored = state.values.get(CALIBRATION)
     model.calibration = Calibration(**stored) if stored else None
     return model

@@ -1,163 +1,174 @@
-"""The server's part of the Gaussian head, which any strategy can use."""
+"""``GaussianHead``: a linear discriminant on the backbone's features, solved from the sites' sums."""
 
 import math
-from functools import partial, reduce
-from typing import Any, Literal, cast
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, cast
 
 import torch
 
-from can_flower.config import Count, Positive, Settings
-from can_flower.console import warn
+from can_flower.config import Settings
+from can_flower.console import say, warn
+from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError
 from can_flower.evaluation.calibration import set_aside_count
 from can_flower.head import gaussian
-from can_flower.head.exchanges import Moments, NoisyMoments, OwnMoments
-from can_flower.messages import FEWEST_IN_A_SUM, RETIRED, Bundle, Payload, under
+from can_flower.head.exchanges import HeadOptions, Moments, NoisyMoments, OwnMoments
+from can_flower.head.gaussian import Gaussians
+from can_flower.messages import RETIRED, Payload, Tensors, under
+from can_flower.methods.table import method_of
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
-from can_flower.privacy.noise import coarse_deviation_for
-from strategies.federation.sites import Requests, Sites
-from strategies.heads import absences
+from strategies.federation.loop import Federation
+from strategies.heads.base import Head
 from strategies.heads.calibrating import calibrate, calibrated
 from strategies.heads.patch_filters import FilterFitting
-
-SHARE = "share/"
-"""Starts the name of the bundle with one site's own Gaussians."""
-NOISE = "model/noise"
-"""The variance of the noise that each entry of the scatter has gathered, in a private run."""
+from strategies.heads.state import ContributionLog, GaussianState, merged
 
 
-class HeadOptions(DescriptorOptions):
-    head: Literal["trained", "gaussian"] = "trained"
-    """``trained``, or the ``gaussian`` head. The personal methods take only the first, and ``closed-form`` only the
-    second."""
-    minimum_count: Count = 5
-    """A site sends no feature sums of a class of which it has fewer images."""
-    drift_ridge: Positive = 0.01
-    """The pull of the Gaussian head's drift map towards the identity, times trace/d."""
-    shrinkage: Positive = 0.05
-    """Added to the diagonal of the Gaussian head's covariance, times trace/d. Lower it when images far outnumber d."""
-    cosine: bool = False
-    """The Gaussian head scores by angle instead of distance."""
+class GaussianHead(Head):
+    """Under a backbone that trains, the old classes' Gaussians follow the features' drift."""
 
+    def __init__(self, settings: Settings, state: Payload) -> None:
+        self.settings = settings
+        self.options = HeadOptions.pick(settings.method)
+        self.run_state = state
+        self.state = GaussianState(state)
+        self.exchange = next(kind for kind in (NoisyMoments, OwnMoments, Moments) if kind.needed_by(settings))
+        self.calibrates_itself = method_of(settings).round is None
+        self.minimum_count = None if self.exchange is NoisyMoments else self.options.minimum_count
+        # Only where the backbone stays do sums fit whenever they come.
+        self.log = ContributionLog(state.values) if self.calibrates_itself else None
 
-def solve_head(
-    model: Classifier, options: HeadOptions, settings: Settings, state: Payload, sites: Sites, set_aside: float = 0
-) -> Classifier:
-    """Bring the Gaussians in ``state`` up to this task, and return the model's backbone under their discriminant.
+    def fit(self, model: Classifier, task: Task, federation: Federation, split: DataSplit) -> Iterable[Classifier]:
+        """Bring the Gaussians up to this task. Images that calibrate the head enter it only after they have."""
+        solved = self._feature_extractor(model, federation)
+        request = self._request(solved, task)
+        aside: dict[str, Any] = {"set_aside": split.head_calibration}
+        if federation.groups.smallest == 1 and federation.roster.kind.own_images:
+            self._add_late_sums(request.model_copy(update=aside), task, federation)
+        calibrating = self._calibrating_sites(federation, split)
+        if calibrating:
+            gaussians = self._add(request.model_copy(update=aside | {"part": "fitted"}), federation)
+            predictor = self._discriminant(solved, gaussians)
+            calibrate(predictor, federation, self.run_state, calibrating, minimum_count=request.minimum_count, **aside)
+            request = request.model_copy(update=aside | {"part": "aside"})
+        gaussians = self._add(request, federation, calibrating or None)
+        self._require_classes(gaussians, task)
+        self.state.feature_extractor = request.feature_extractor
+        return [self._discriminant(solved, gaussians)]
 
-    The share ``set_aside`` of the images enters only after it has calibrated the head that the others give.
-    """
-    # Where training never flips an image, its mirror may be another class.
-    chosen = dict(options) | {"mirror": options.mirror and settings.data.augmentation.flip}
-    descriptor = state.values.setdefault("descriptor", DescriptorOptions.pick(chosen).model_dump())
-    solved = Classifier(settings, DescriptorOptions.pick(descriptor)).with_backbone_of(model)
-    old_describer = state.bundles.get("describer")
-    if patches := cast(Descriptor, solved.backbone).patches:
-        if old_describer:
-            patches.load_state_dict(under("backbone.patches.", old_describer.tensors()))
+    def stored_model(self) -> Classifier:
+        """Return the model that the stored Gaussians give, without asking any site."""
+        extractor, gaussians = self.state.feature_extractor, self.state.gaussians
+        assert extractor and gaussians
+        solved = assemble(self.settings, {"descriptor": self.state.descriptor}, extractor.tensors())
+        return calibrated(self._discriminant(solved, gaussians), self.run_state)
+
+    def _feature_extractor(self, model: Classifier, federation: Federation) -> Classifier:
+        """Return the model's backbone as the head sees it, with patch filters that the first task has fitted."""
+        if not self.state.descriptor:
+            # Where training never flips an image, its mirror may be another class.
+            mirror = self.options.mirror and self.settings.data.augmentation.flip
+            self.state.descriptor = DescriptorOptions.pick(dict(self.options) | {"mirror": mirror}).model_dump()
+        solved = Classifier(self.settings, DescriptorOptions.pick(self.state.descriptor)).with_backbone_of(model)
+        if patches := cast(Descriptor, solved.backbone).patches:
+            if stored := self.state.feature_extractor:
+                patches.load_state_dict(under("backbone.patches.", stored.tensors()))
+            else:
+                FilterFitting(patches, federation, self.options.minimum_count).fit()
+        return solved
+
+    def _request(self, solved: Classifier, task: Task) -> Moments:
+        new, old = solved.pack(), self.state.feature_extractor
+        return self.exchange(
+            descriptor=DescriptorOptions.pick(self.state.descriptor),
+            classes=len(task.classes),
+            width=solved.width,
+            minimum_count=self.options.minimum_count,
+            feature_extractor=new,
+            old_feature_extractor=None if old == new else old,
+        )
+
+    def _calibrating_sites(self, federation: Federation, split: DataSplit) -> list[str]:
+        """Return the sites that have enough images to set some aside, if together they can give a sum."""
+        aside = partial(set_aside_count, share=split.head_calibration, minimum_count=self.options.minimum_count)
+        sites = [site for site, counts in federation.images().items() if any(map(aside, counts))]
+        return sites if len(sites) >= federation.groups.smallest else []
+
+    def _add_late_sums(self, request: Moments, now: Task, federation: Federation) -> None:
+        """Add what the sites that are here now have not given to this stage's earlier tasks."""
+        if not self.log:
+            return
+        roster = federation.roster
+        roster.refresh()
+        for index in self.log.tasks_of(roster.delivery.envelope.stage):
+            if index >= now.index:
+                continue
+            task = Task(now.history[: index + 1], now.domain_history[: index + 1])
+            for site in sorted(roster.nodes.keys() & roster.holders_of(index, task.cells[-1])):
+                for subset in self.log.missing(index, site):
+                    missing = request.model_copy(update={"classes": len(task.classes), "part": subset})
+                    self._add(missing, federation, [site], task)
+                    if federation.answered:
+                        say(f"{site} has added what it owed of its sums for task {index + 1}.")
+
+    def _add(
+        self, request: Moments, federation: Federation, to: list[str] | None = None, earlier: Task | None = None
+    ) -> Gaussians:
+        """Ask these sites, or all, for their sums of this task or an earlier one, and add those to the Gaussians."""
+        task = earlier or federation.task
+        if request.combine:
+            gaussians = self._with_total(request, federation.total(request, to, task=earlier), task, federation)
         else:
-            FilterFitting(patches, sites, options.minimum_count).fit()
-    describer = solved.pack()
-    drift = old_describer not in (None, describer)
-    question = (NoisyMoments if settings.privacy.epsilon else Moments)(
-        descriptor=descriptor,
-        classes=len(sites.task.classes),
-        width=solved.width,
-        minimum_count=options.minimum_count,
-        describer=describer,
-        old_describer=old_describer if drift else None,
-    )
-    add: absences.Add = (
-        _added_shares if settings.method.get("keep_shares") else partial(_added, ridge=options.drift_ridge)
-    )
-    rule: dict[str, Any] = {"set_aside": set_aside, "minimum_count": options.minimum_count}
-    if settings.method["name"] == "closed-form":  # Its backbone stays, so sums fit whenever they come.
-        add = absences.noting(add)
-        if not (settings.federation.secure_sums or sites.roster.shares):
-            absences.catch_up(add, question.model_copy(update=rule), sites, state)
-    aside = partial(set_aside_count, share=set_aside, minimum_count=options.minimum_count)
-    asked = [site for site, counts in sites.images().items() if any(map(aside, counts))]
-    if settings.federation.secure_sums and len(asked) < FEWEST_IN_A_SUM:
-        asked = []
-    if asked:
-        gaussians = add(question.model_copy(update=rule | {"part": "fitted"}), sites, state, None)
-        state.bundles["gaussians"] = Bundle.of(gaussians._asdict())
-        calibrate(_under_head(solved, gaussians, options, state), sites, state, asked, **rule)
-        question = question.model_copy(update=rule | {"part": "aside"})
-    gaussians = add(question, sites, state, dict.fromkeys(asked, Payload()) or None)
-    retired, counts = state.values.get(RETIRED, ()), zip(sites.task.names, gaussians.counts, strict=True)
-    if lacking := [name for name, count in counts if not count and name not in retired]:
-        cause = f"No site sent {options.minimum_count} images' worth (method.minimum_count) of {lacking}"
-        if len(lacking) == len(sites.task.names):
-            raise FederationError(f"{cause}.")
-        warn(f"{cause}, so the model never predicts them.")
-    state.bundles |= {"describer": describer, "gaussians": Bundle.of(gaussians._asdict())}
-    return _under_head(solved, gaussians, options, state)
+            for site, moments in federation.each(request, to, task=earlier).items():
+                self.state.store_site(site, self._updated(self.state.of_site(site), moments, task))
+            gaussians = self.state.pooled()
+        self.state.gaussians = gaussians
+        if self.log:
+            stage, asked = federation.roster.delivery.envelope.stage, to or federation.roster.holders
+            self.log.record(stage, task.index, request.part, asked, federation.answered)
+        return gaussians
 
+    def _with_total(self, request: Moments, moments: Tensors, task: Task, federation: Federation) -> Gaussians:
+        stored = self.state.gaussians
+        if not moments:
+            assert stored
+            return stored
+        if isinstance(request, NoisyMoments):
+            noisy_contributions = set(federation.answered.values()) - federation.defence.excluded(task)
+            self.state.noise_variance += len(noisy_contributions) * request.deviation(self.settings) ** 2
+            moments["counts"].clamp_(min=1)
+        return self._updated(stored, moments, task)
 
-def stored_head(settings: Settings, state: Payload) -> Classifier:
-    """The model that the Gaussians in ``state`` give, without asking any site."""
-    solved = assemble(settings, {"descriptor": state.values["descriptor"]}, state.bundles["describer"].tensors())
-    gaussians = gaussian.Gaussians(**state.bundles["gaussians"].tensors())
-    return calibrated(_under_head(solved, gaussians, HeadOptions.pick(settings.method), state), state)
+    def _updated(self, stored: Gaussians | None, moments: Tensors, task: Task) -> Gaussians:
+        """Return the stored Gaussians, moved by the features' drift, and pooled with those of a task's moments."""
+        for name in ("counts", "sums"):  # From a row for each of the task's classes to one for every class so far.
+            rows = moments[name].new_zeros(len(task.names), *moments[name].shape[1:])
+            moments[name] = rows.index_copy_(0, torch.tensor(task.classes), moments[name])
+        if stored is None:
+            return gaussian.gaussians_of(moments)
+        if "cross" in moments and moments["counts"].any():
+            stored = gaussian.move(stored, gaussian.fit_drift(moments, ridge=self.options.drift_ridge))
+        return merged(stored, gaussian.gaussians_of(moments))
 
+    def _require_classes(self, gaussians: Gaussians, task: Task) -> None:
+        """Warn of the classes that have no images, and stop if none has any."""
+        retired = self.run_state.values.get(RETIRED, ())
+        counts = zip(task.names, gaussians.counts, strict=True)
+        if lacking := [name for name, count in counts if not count and name not in retired]:
+            cause = f"No site sent {self.options.minimum_count} images' worth (method.minimum_count) of {lacking}"
+            if len(lacking) == len(task.names):
+                raise FederationError(f"{cause}.")
+            warn(f"{cause}, so the model never predicts them.")
 
-def pooled_shares(state: Payload) -> gaussian.Gaussians:
-    """The Gaussians of all the sites whose shares are in ``state``. A site that was away lacks the later classes."""
-    shares = (gaussian.Gaussians(**state.bundles[name].tensors()) for name in sorted(state.bundles) if is_share(name))
-    return reduce(_merged, shares)
-
-
-def is_share(name: str) -> bool:
-    return name.startswith(SHARE)
-
-
-def _under_head(solved: Classifier, gaussians: gaussian.Gaussians, options: HeadOptions, state: Payload) -> Classifier:
-    if variance := state.values.get(NOISE):
-        gaussians = gaussian.denoised(gaussians, deviation=math.sqrt(variance))
-    solved.head.assign(*gaussian.discriminant(gaussians, shrinkage=options.shrinkage, cosine=options.cosine))
-    solved.head.centres = gaussians.means.to(solved.head.weight)
-    return solved
-
-
-def _by_label(moments: gaussian.Moments, task: Task) -> gaussian.Moments:
-    """From a row for each of the task's classes to one for every class so far."""
-    for name in ("counts", "sums"):
-        rows = moments[name].new_zeros(len(task.names), *moments[name].shape[1:])
-        moments[name] = rows.index_copy_(0, torch.tensor(task.classes), moments[name])
-    return moments
-
-
-def _updated(stored: Bundle | None, moments: gaussian.Moments, ridge: float = 0) -> gaussian.Gaussians:
-    if stored is None:
-        return gaussian.gaussians_of(moments)
-    old = gaussian.Gaussians(**stored.tensors())
-    if "cross" in moments and moments["counts"].any():
-        old = gaussian.move(old, gaussian.fit_drift(moments, ridge=ridge))
-    return _merged(old, gaussian.gaussians_of(moments))
-
-
-def _merged(*both: gaussian.Gaussians) -> gaussian.Gaussians:
-    return gaussian.merge(*sorted(both, key=lambda each: len(each.counts)))
-
-
-def _added(question: Moments, sites: Sites, state: Payload, to: Requests | None, ridge: float) -> gaussian.Gaussians:
-    moments, privacy = sites.total(question, to), sites.settings.privacy
-    if not moments:
-        return gaussian.Gaussians(**state.bundles["gaussians"].tensors())
-    if privacy.epsilon:
-        noises = 1 if sites.settings.federation.secure_sums else len(set(sites.summed) - sites.watch.left_out)
-        variance = noises * coarse_deviation_for(privacy.epsilon, privacy.delta) ** 2
-        state.values[NOISE] = state.values.get(NOISE, 0) + variance
-        moments["counts"].clamp_(min=1)
-    return _updated(state.bundles.get("gaussians"), _by_label(moments, sites.task), ridge)
-
-
-def _added_shares(question: Moments, sites: Sites, state: Payload, to: Requests | None) -> gaussian.Gaussians:
-    for site, moments in sites.watch.each(sites.each(OwnMoments(**dict(question)), to)).items():
-        share = _updated(state.bundles.get(SHARE + site), _by_label(moments, sites.task))
-        state.bundles[SHARE + site] = Bundle.of(share._asdict())
-    return pooled_shares(state)
+    def _discriminant(self, solved: Classifier, gaussians: Gaussians) -> Classifier:
+        """Put the Gaussians' discriminant on the feature extractor."""
+        if variance := self.state.noise_variance:
+            gaussians = gaussian.denoised(gaussians, deviation=math.sqrt(variance))
+        weight, bias = gaussian.discriminant(gaussians, shrinkage=self.options.shrinkage, cosine=self.options.cosine)
+        solved.head.assign(weight, bias)
+        solved.head.centres = gaussians.means.to(solved.head.weight)
+        return solved

@@ -11,12 +11,12 @@ from torch.nn import functional
 from can_flower.console import track
 from can_flower.errors import FederationError
 from can_flower.head import patch_fitting
-from can_flower.head.patch_exchanges import PatchClusters, PatchSpread, UsableImages
+from can_flower.head.exchanges import PatchClusters, PatchMoments, UsableImages
 from can_flower.head.patch_fitting import Spread
 from can_flower.messages import Bundle, Tensors
 from can_flower.models.patches import Patches, PatchLayer, rounded
 from can_flower.training import seeds
-from strategies.federation.sites import Sites
+from strategies.federation.loop import Federation
 
 PASSES = 3
 """No image is in two passes: the difference of their sums would be the few patches that changed filter."""
@@ -25,7 +25,7 @@ PATCHES_IN_A_FOLD = 200_000
 
 
 class FilterFitting:
-    def __init__(self, network: Patches, sites: Sites, minimum_count: int) -> None:
+    def __init__(self, network: Patches, sites: Federation, minimum_count: int) -> None:
         self.network, self.sites, self.minimum_count = network, sites, minimum_count
         self.fitted: Tensors = {}
         self.repeats = count()
@@ -56,8 +56,8 @@ class FilterFitting:
 
     def _spread(self, index: int, vectors: Literal["channels", "patches"], length: int) -> Spread:
         folds = self._folds(self.network.layers[index])
-        question = PatchSpread(vectors=vectors, fold=0, folds=folds, **self._about(index, length))
-        total = self.sites.total(question, repeat=next(self.repeats))
+        request = PatchMoments(vectors=vectors, fold=0, folds=folds, **self._about(index, length))
+        total = self.sites.total(request, repeat=next(self.repeats))
         if not total["count"]:
             raise FederationError(f"No site has {self.minimum_count} images of a class (method.minimum_count).")
         return patch_fitting.spread_of(total)

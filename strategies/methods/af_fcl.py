@@ -14,13 +14,12 @@ class AfFclStrategy(ContinualStrategy):
         pass
 
     FROZEN = ("flow_width",)
-    REFUSES = "model.frozen", "af-fcl trains layers between the backbone and the head, which model.frozen stops."
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:
         """Replayed features need layers above them to train."""
         model = settings.model.model_copy(update={"hidden_layers": settings.model.hidden_layers or HIDDEN_LAYERS})
-        return super().adapt_settings(settings).model_copy(update={"model": model})
+        return settings.model_copy(update={"model": model})
 
     def before_task(self) -> None:
         self.share_companion(Flow(self.model.width, self.options.flow_width, len(self.task.names)))

@@ -1,6 +1,6 @@
 """CAN on the server: a budget for each site before a task, and synthesis guided by experts after it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -11,9 +11,12 @@ from torch.nn import functional
 from can_flower.config import Positive, Share, Weight
 from can_flower.console import track
 from can_flower.data.images import Batch, ImageSet
-from can_flower.messages import LOCAL_MODEL, MODEL, Bundle, Payload, Tensors
+from can_flower.messages import MODEL, Bundle, Payload, Tensors
+from can_flower.messages.exchange import Exchange
+from can_flower.messages.training import Update
 from can_flower.methods.can import (
     Expertise,
+    LocalModel,
     Profile,
     expert_map,
     expertise,
@@ -28,9 +31,7 @@ from can_flower.training.graphs import Graphed
 from can_flower.training.loop import at_fixed_length, descend
 from can_flower.training.transfers import move
 from strategies.continual import ContinualStrategy
-from strategies.defence.suspects import Finding
-from strategies.federation.sites import Exchange
-from strategies.federation.totals import Update
+from strategies.defence.suspects import Finding, Rule
 from strategies.replay.buffers import Buffers
 from strategies.replay.inversion import Inversion, InversionOptions, Schedule
 from strategies.teacher import teacher_and
@@ -138,6 +139,9 @@ class CanStrategy(ContinualStrategy):
     Options = CanOptions
     buffers = cached_property(Buffers)
 
+    def rules(self) -> Mapping[type[Exchange], Rule]:
+        return {Expertise: self._check_expertise, Profile: self._check_forgetting}
+
     def before_task(self) -> None:
         sites = self.sites.names
         weights = self._profile(sites) if self.task.old_count and self.options.adaptive_budgets else {}
@@ -163,7 +167,7 @@ class CanStrategy(ContinualStrategy):
         if self.options.experts and self.settings.federation.participation < 1:
             local |= self._train_once([site for site in self.sites.names if site not in local])
         requests = {site: self.payload(site) | Payload(bundles={MODEL: model}) for site, model in local.items()}
-        answers = self._believed(self.sites.each(Expertise(classes=len(self.task.names)), requests), self._boast)
+        answers = self.sites.each(Expertise(classes=len(self.task.names)), requests) if self.options.experts else {}
         scores = {site: [score or None for score in answer["scores"].tolist()] for site, answer in answers.items()}
         experts = expert_map(scores, len(self.task.names))
         self.record("expertise", scores)
@@ -174,25 +178,18 @@ class CanStrategy(ContinualStrategy):
 
     def _train_once(self, sites: list[str]) -> dict[str, Bundle]:
         """Local models from the sites that the last round left out, so that every site can be an expert."""
-        model = self.sites.global_model()
-        read = self.update_reader(model.bundles[MODEL])
-        updates = self.sites.ask(Exchange(LOCAL_MODEL, read), {site: self.payload(site) | model for site in sites})
-        return {site: Bundle.of(update.weights) for site, update in self.screened(updates, self.rounds).items()}
+        request = LocalModel(settings=self.settings, model=self.sites.global_model().bundles[MODEL])
+        updates = self.sites.each(request, {site: self.payload(site) for site in sites})
+        return {site: Bundle.of(update.weights) for site, update in updates.items()}
 
     def _profile(self, sites: list[str]) -> dict[str, list[float]]:
         """Forgetting weights, measured on images outside the even buffer (Eqs. 6 and 7)."""
         buffer, probe, sizes = self.buffers.pool.for_profiling()
         replay = teacher_and(self) | Payload(bundles={"buffer": buffer})
         answers = self.sites.each(Profile(probe=probe, probe_sizes=sizes), dict.fromkeys(sites, replay))
-        return {site: answer["weights"].tolist() for site, answer in self._believed(answers, self._overstated).items()}
+        return {site: answer["weights"].tolist() for site, answer in answers.items()}
 
-    def _believed(
-        self, answers: dict[str, Tensors], fault: Callable[[str, Tensors], Finding | None]
-    ) -> dict[str, Tensors]:
-        self.sites.watch.name({site: found for site, answer in answers.items() if (found := fault(site, answer))})
-        return dict(self.sites.watch.trusted(answers.items()))
-
-    def _boast(self, site: str, answer: Tensors) -> Finding | None:
+    def _check_expertise(self, site: str, answer: Tensors) -> Finding | None:
         """A score is smoothed, so it cannot pass that of a site which gets all its images of the class right."""
         if (counts := self.sites.images().get(site)) is None:
             return None
@@ -203,7 +200,7 @@ class CanStrategy(ContinualStrategy):
                 return Finding("expertise", f"it claims more expertise on '{name}' than its images could show")
         return None
 
-    def _overstated(self, site: str, answer: Tensors) -> Finding | None:
+    def _check_forgetting(self, site: str, answer: Tensors) -> Finding | None:
         (most,), claimed = forgetting_weights([0], epsilon=self.settings.method["epsilon"]), answer["weights"].max()
         reason = f"it claims a forgetting weight of {claimed:.3g}, and method.epsilon allows {most:.3g}"
         return Finding("forgetting", reason) if claimed > most else None

@@ -12,12 +12,13 @@ from can_flower.data.images import Batch, ImageSet, normalisation
 from can_flower.data.public import public_images
 from can_flower.errors import InputError
 from can_flower.messages import MODEL, Payload, Tensors
+from can_flower.messages.training import Update
 from can_flower.methods.cfed import ReviewOptions, review_loss
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.training import seeds
 from can_flower.training.loop import learning_rate, train
 from strategies.continual import ContinualStrategy
-from strategies.federation.totals import Totals, Update
+from strategies.federation.totals import Totals
 from strategies.teacher import keep_teacher, teacher_and
 
 

@@ -18,7 +18,6 @@ class ClosedFormStrategy(ContinualStrategy):
         """The server keeps each site's sums apart, so that a site can withdraw."""
 
     FROZEN = ("keep_shares",)
-    SETS_ASIDE = True
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:
@@ -28,8 +27,6 @@ class ClosedFormStrategy(ContinualStrategy):
             raise UnsupportedError(f"{settings.model.name} takes no model.hidden_layers, since none would be trained.")
         # Their features are the pooled maps of every stage already.
         return settings.model_copy(update={"method": settings.method | {"descriptor": "features"}})
-
-    rounds = 0
 
     def before_task(self) -> None:
         if self.task.index:

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from can_flower.config import Whole
 from can_flower.data.images import Batch
-from can_flower.messages import ANSWER, COMPANION, Bundle, Tensors, under
-from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, Repertoire, draw_labels
+from can_flower.messages import COMPANION, Bundle, Tensors, under
+from can_flower.messages.training import Update
+from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, draw_labels
 from can_flower.models.classifier import Classifier
 from strategies.continual import ContinualStrategy
-from strategies.federation.totals import Update
 
 Offer = tuple[ConditionalGenerator, Sequence[int]]
 """A site's generator, and the classes that it has learnt."""
@@ -36,8 +37,8 @@ class FedcilStrategy(ContinualStrategy):
     def before_task(self) -> None:
         self.share_companion(self._parts())
 
-    def round_question(self) -> Repertoire:
-        return Repertoire(settings=self.settings, classes=len(self.task.names))
+    def round_fields(self) -> dict[str, Any]:
+        return {"classes": len(self.task.names)}
 
     def combine(self, updates: dict[str, Update]) -> Tensors:
         options, device, mean = self.options, self.compute.device, super().combine(updates)
@@ -45,7 +46,7 @@ class FedcilStrategy(ContinualStrategy):
             return mean
         model, parts = self.compute.place(Classifier(self.settings).load(mean)), self._parts()
         parts.load_state_dict(self.state.bundles[COMPANION].tensors())
-        replies = [(update.parts[COMPANION], update.parts[ANSWER]) for update in updates.values()]
+        replies = [(update.parts[COMPANION], update.answer) for update in updates.values()]
         current = [(self._generator(under("generator.", gan)), own["classes"].tolist()) for gan, own in replies]
         pasts = [own for _, own in replies if len(own["past_classes"])]
         frozen = [(self._generator(under("past/", own)), own["past_classes"].tolist()) for own in pasts]

@@ -1,16 +1,14 @@
 """FedWeIT (Yoon et al., ICML 2021) on the server: a base averaged by channel, and a store of task weights."""
 
-from collections.abc import Iterator
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from can_flower.messages import ANSWER, MODEL, Bundle, Payload, Tensors
-from can_flower.methods.fedweit import Adaptives, Masks, body_shapes, by_channel
-from can_flower.models.classifier import Classifier
+from can_flower.methods.fedweit import Adaptives, body_shapes, by_channel
 from strategies.continual import ContinualStrategy
 from strategies.federation.totals import Totals
-from strategies.heads.committee import CommitteeOptions, committees
 
 
 def masked_mean(total: Tensor, senders: Tensor) -> Tensor:
@@ -19,14 +17,14 @@ def masked_mean(total: Tensor, senders: Tensor) -> Tensor:
 
 
 class FedweitStrategy(ContinualStrategy):
-    Options = CommitteeOptions
-    REFUSES = "model.frozen", "fedweit decomposes the backbone's weights, and with model.frozen none is trained."
+    class Options(ContinualStrategy.Options):
+        head: Literal["trained"] = "trained"
 
     def payload(self, site: str) -> Payload:
         return Payload(bundles={"adaptives": self.state.bundles["adaptives"]} if self.task.index else {})
 
-    def round_question(self) -> Masks:
-        return Masks(shapes=body_shapes(self.model))
+    def round_fields(self) -> dict[str, Any]:
+        return {"shapes": body_shapes(self.model)}
 
     def next_weights(self, totals: Totals) -> Tensors:
         sums, senders = totals.sum(MODEL), totals.sum(ANSWER)
@@ -38,6 +36,3 @@ class FedweitStrategy(ContinualStrategy):
         answers = self.sites.each(Adaptives(shapes=shapes), requests).values()
         stacked = {name: torch.stack([each[name] for each in answers]) for name in shapes}
         self.state.bundles["adaptives"] = Bundle.of(stacked)
-
-    def predictors(self) -> Iterator[Classifier]:
-        return committees(self.sites, gated=False)

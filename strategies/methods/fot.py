@@ -41,8 +41,6 @@ class FotStrategy(ContinualStrategy):
         message_megabytes: Count = 64
         """Sketches are split into messages of this size."""
 
-    REFUSES = "model.frozen", "fot protects the backbone's layers, and with model.frozen there is none to train."
-
     def next_weights(self, totals: Totals) -> Tensors:
         """Project the mean update. What that cannot protect, such as BatchNorm, stays as the first task left it."""
         mean = totals.mean(MODEL)

@@ -4,8 +4,8 @@ import torch
 
 from can_flower.config import Count
 from can_flower.console import track
-from can_flower.head.exchanges import End
 from can_flower.messages import MODEL, TEACHER, Bundle, Payload, Tensors
+from can_flower.messages.training import End
 from can_flower.methods import glfc
 from can_flower.models.classifier import Classifier, freeze
 from strategies.continual import ContinualStrategy
@@ -19,8 +19,6 @@ class GlfcStrategy(ContinualStrategy):
         """L-BFGS steps that rebuild each image."""
         rebuild_kept: Count = 20
         """How many of the last iterates join the set on which the teacher is chosen."""
-
-    REFUSES = "data.domains", "glfc acts only when new classes arrive, so it cannot learn domains. Use `cache`."
 
     def before_task(self) -> None:
         """Rebuild one image for each class at each site, to score this task's global models on.

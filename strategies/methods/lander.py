@@ -12,7 +12,7 @@ from can_flower.console import track
 from can_flower.data.images import Batch, ImageSet
 from can_flower.imports import require_extra
 from can_flower.messages import ANSWER, COMPANION, MODEL, Bundle, Payload, Tensors
-from can_flower.methods.lander import BoundOptions, FirstEpoch, TextEncoder, bounding_loss, class_words
+from can_flower.methods.lander import BoundOptions, TextEncoder, bounding_loss, class_words
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.generator import CODE_LENGTH, Decoder
 from can_flower.replay.losses import adversarial_loss, distillation_loss
@@ -143,9 +143,6 @@ class LanderStrategy(ContinualStrategy):
     def payload(self, site: str) -> Payload:
         names = ["anchors", "teacher's projector"] if self.task.old_count else ["anchors"]
         return self.buffers.payload() | Payload(bundles={name: self.state.bundles[name] for name in names})
-
-    def round_question(self) -> FirstEpoch:
-        return FirstEpoch()
 
     def next_weights(self, totals: Totals) -> Tensors:
         """Remember the model that was sent out in the round on whose first epoch the sites did best."""

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from can_flower.config import Count
-from can_flower.head.exchanges import End
 from can_flower.messages import Bundle, Payload
+from can_flower.messages.training import End
 from can_flower.methods.sr_fdil import Gan, Importance, discriminator
 from strategies.continual import ContinualStrategy
 
@@ -34,8 +34,8 @@ class SrFdilStrategy(ContinualStrategy):
         bundles = self.state.bundles
         bundles.setdefault("discriminator", Bundle.of(discriminator().state_dict()))
         for number in range(self.options.gan_rounds):
-            question, present = Gan(discriminator=bundles["discriminator"]), dict.fromkeys(self.sites.names, Payload())
-            bundles["discriminator"] = Bundle.of(self.sites.total(question, present, number))
+            request = Gan(discriminator=bundles["discriminator"])
+            bundles["discriminator"] = Bundle.of(self.sites.total(request, self.sites.names, repeat=number))
         self.sites.each(End(), self._with_discriminator())
 
     def _with_discriminator(self) -> dict[str, Payload]:

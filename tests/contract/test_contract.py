@@ -9,7 +9,7 @@ from safetensors.torch import load
 from can_flower import load_model
 from can_flower.errors import UnsupportedError
 from can_flower.messages import decode
-from server_app.methods import METHODS
+from can_flower.methods.table import METHODS
 from server_app.runtimes.in_process import InProcessGrid
 from tests import support
 from tests.support.grids import Counting, Hosts, Killed, Recording

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from can_flower.errors import FederationError, InputError
-from can_flower.messages import Bundle, Payload, decode
+from can_flower.messages import Payload, decode
+from can_flower.messages.exchange import Exchange, Expected, Reveals, answers
 from client_app.learners.base import Learner
 from server_app.methods import Method
 from strategies.continual import ContinualStrategy
-from strategies.federation.sites import Exchange
 from tests import support
 from tests.support.grids import Killed, Recording
 
@@ -28,19 +28,37 @@ class Scaling(Learner):
         return self.job.request.values["scale"] * super().loss(batch)
 
 
+class HeadSum(Exchange):
+    name = "head_sum"
+    combine = None
+    reveals = Reveals.NOTHING
+    with_model = False
+
+    def layout(self):
+        return {"sum": Expected(())}
+
+
 class Asking(ContinualStrategy):
     def after_task(self):
-        exchange = Exchange("digest", lambda reply: reply.values["digest"], required=True)
-        answers = self.sites.ask(exchange, dict.fromkeys(self.sites.names, Payload()))
-        self.record("has the global model", [each == self.model.pack().digest for each in answers.values()])
+        sums = [answer["sum"] for answer in self.sites.each(HeadSum()).values()]
+        self.record("has the global model", [each.equal(self.model.head.weight.sum()) for each in sums])
 
 
-class Digesting(Learner):
-    def answer_digest(self):
-        return Payload({"digest": Bundle.of(self.model.state_dict()).digest})
+class Summing(Learner):
+    @answers(HeadSum)
+    def head_sum(self, request):
+        return {"sum": self.model.head.weight.sum()}
 
 
-DRAWING, ASKING = Method(strategy=Drawing, learner=Scaling), Method(strategy=Asking, learner=Digesting)
+class Chatty(Learner):
+    def train(self):
+        return super().train() | Payload({"remark": "hello"})
+
+
+DRAWING = Method(strategy=Drawing, learner=Scaling)
+ASKING = Method(strategy=Asking, learner=Summing, exchanges=[HeadSum])
+UNDECLARED = Method(strategy=Asking)
+CHATTY = Method(learner=Chatty)
 
 
 def test_draws_in_choose_sites_and_payload_are_the_same_after_a_resume(config, tmp_path):
@@ -64,6 +82,16 @@ def test_an_answer_to_a_request_without_a_model_has_the_global_one(config, tmp_p
     results = support.train(config, tmp_path, f"method.name={__name__}:ASKING", *BRIEF)
 
     assert results["has the global model"] == [[True] * 3]
+
+
+def test_an_exchange_that_the_method_does_not_list_is_never_sent(config, tmp_path):
+    with pytest.raises(InputError, match="HeadSum, which is not among its `exchanges`"):
+        support.train(config, tmp_path, f"method.name={__name__}:UNDECLARED", *BRIEF)
+
+
+def test_nothing_undeclared_leaves_with_a_round(config, tmp_path):
+    with pytest.raises(FederationError, match="holds 'remark', which is not declared"):
+        support.train(config, tmp_path, f"method.name={__name__}:CHATTY", *BRIEF)
 
 
 FAULTY = """\

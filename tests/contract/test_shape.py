@@ -5,13 +5,12 @@ from collections import Counter
 import pytest
 from safetensors.torch import load
 
-from can_flower.imports import import_object
 from can_flower.messages import ANSWER, COMPANION, MODEL, Bundle, Payload, decode, size_of
 from can_flower.methods.can import Expertise
 from can_flower.methods.sr_fdil import Gan
+from can_flower.methods.table import METHODS
 from client_app.guard import outbound
 from client_app.learners.base import Learner
-from server_app.methods import METHODS
 from strategies.continual import ContinualStrategy
 from strategies.federation import delivery
 from tests import support
@@ -23,13 +22,13 @@ BRIEF = ("tasks.classes=[[red,green],[blue,pink]]", "training.epochs=1")
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method_has_one_level_of_inheritance(name):
-    halves = {METHODS[name].strategy_class: ContinualStrategy, import_object(METHODS[name].learner_address): Learner}
+    halves = {METHODS[name].strategy_class: ContinualStrategy, METHODS[name].learner_class: Learner}
 
     assert all(half is base or half.__bases__ == (base,) for half, base in halves.items())
 
 
 def test_every_file_of_a_method_has_the_name_of_one():
-    files = [path for path in support.ROOT.glob("[cs]*/**/methods/*.py") if path.stem != "__init__"]
+    files = [path for path in support.ROOT.glob("[cs]*/**/methods/*.py") if path.stem not in ("__init__", "table")]
 
     counts = Counter(path.stem.replace("_", "-") for path in files)
 
@@ -64,17 +63,19 @@ def test_each_reply_passes_the_gate_and_is_decoded_once(method, config, tmp_path
 
 
 def test_the_parts_of_a_sum_are_not_to_be_had():
-    strategy = strategy_among(["north", "south"], [["a"]], lambda site, *_: doubles(weight=[len(site), site < "o"]))
-    question = Gan(discriminator=Bundle.of(doubles(weight=[0, 0])))
+    strategy = strategy_among(
+        ["north", "south"], [["a"]], lambda site, *_: doubles(weight=[len(site), site < "o"]), declaring=[Gan]
+    )
+    request = Gan(discriminator=Bundle.of(doubles(weight=[0, 0])))
 
-    assert strategy.sites.total(question)["weight"].tolist() == [5, 0.5]
+    assert strategy.sites.total(request)["weight"].tolist() == [5, 0.5]
     with pytest.raises(AssertionError, match="only the mean"):
-        strategy.sites.each(question)
+        strategy.sites.each(request)
 
 
 def test_a_site_checks_its_answer_by_the_declaration_before_it_leaves():
     with pytest.raises(ValueError, match="scores holds 2, which is not between 0 and 1"):
-        Expertise(classes=1).answer(doubles(scores=[2]))
+        Expertise(classes=1).reply(doubles(scores=[2]))
     with pytest.raises(ValueError, match="scores is missing"):
         Expertise(classes=1).read(Payload())
 

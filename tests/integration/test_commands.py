@@ -15,8 +15,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from can_flower import load_model
+from can_flower.methods.table import METHODS
 from server_app.cli.main import execute
-from server_app.methods import METHODS
 from server_app.sweeps import running
 from tests import support
 

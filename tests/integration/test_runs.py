@@ -172,20 +172,6 @@ def test_the_server_says_how_to_show_the_gpu_to_the_sites(config, tmp_path, caps
     assert "client-resources-num-gpus=0.33" in capsys.readouterr().err
 
 
-def test_the_method_in_the_docs_runs(config, tmp_path):
-    page = (support.ROOT / "docs/adding-a-method.md").read_text()
-    (tmp_path / "mine.py").write_text(page.split("```python\n")[1].split("```")[0])
-    runs = {"mine": "method.strength=3", "off": "method.strength=0"}
-
-    for name, strength in runs.items():
-        results = support.train(config, tmp_path / name, f"method.name={tmp_path}/mine.py:METHOD", strength)
-    support.train(config, tmp_path / "finetune", "method.name=finetune")
-
-    mine, off, finetune = (support.weights(tmp_path / name) for name in ("mine", "off", "finetune"))
-    assert mine != off == finetune
-    assert results["prototypes"] == [2, 4, 6]
-
-
 def test_a_round_invites_a_seeded_share_and_every_site_can_still_be_an_expert(config, tmp_path):
     partial = ("federation.sites=5", "federation.participation=0.4", "federation.dirichlet=null", "training.rounds=4")
 

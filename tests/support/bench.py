@@ -5,12 +5,11 @@ from dataclasses import replace
 import torch
 
 from can_flower.data.tasks import Task
-from can_flower.imports import import_object
-from can_flower.messages import ANSWER, Payload
+from can_flower.messages import Payload
+from can_flower.methods.table import find_method
 from can_flower.models.classifier import Classifier
 from can_flower.training.compute import Compute
 from client_app.learners.base import Job
-from server_app.methods import find_method
 from server_app.settings.reading import build
 from tests import support
 
@@ -43,14 +42,10 @@ def strategy_of(settings, model, compute=support.CPU):
     return strategy
 
 
-def answer_of(reply):
-    return reply.bundles[ANSWER].tensors()
-
-
-def ask(learner, question):
+def ask(learner, request):
     """The learner's answer, as the server reads it."""
-    learner.job = replace(learner.job, request=learner.job.request | question.request())
-    return question.read(learner.answer(question.terms.name))
+    learner.job = replace(learner.job, request=learner.job.request | request.request())
+    return request.read(request.reply(learner.answer(request)))
 
 
 def learner_of(method, history=SECOND, *, bundles=None, values=None, state=None, data=None, round=1, **options):
@@ -61,7 +56,7 @@ def learner_of(method, history=SECOND, *, bundles=None, values=None, state=None,
     data = images_of(task.classes * 4) if data is None else data
     model, random = model_of(settings, len(task.names)), torch.Generator().manual_seed(0)
     job = Job("site", settings, task, round, request, model, data, dict(state or {}), support.CPU, random)
-    return import_object(find_method(method).learner_address)(job)
+    return find_method(method).learner_class(job)
 
 
 def placed(learner, settings):

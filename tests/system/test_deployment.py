@@ -13,7 +13,7 @@ from flwr.app import Message
 
 from benchmarks.federation import Federation, StockFederation, wait_for
 from can_flower.messages import Payload, encode
-from server_app.methods import METHODS
+from can_flower.methods.table import METHODS
 from server_app.runtimes.in_process import InProcessGrid
 from tests import support
 from tests.system import by_hand

@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.federation import free_port, kill_marked, marked, wait_for
 from can_flower import offline
-from server_app.methods import METHODS
+from can_flower.methods.table import METHODS
 from server_app.runtimes.simulation import gpu_share
 from tests import support
 

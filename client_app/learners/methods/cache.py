@@ -2,7 +2,8 @@
 
 import torch
 
-from can_flower.messages import Payload
+from can_flower.messages.exchange import answers
+from can_flower.messages.training import End
 from client_app.learners.base import Learner
 from client_app.learners.parts.memory import MemoryOptions, remember_best, with_memory
 
@@ -11,9 +12,9 @@ class CacheLearner(Learner):
     Options = MemoryOptions
     training_images = with_memory
 
-    def answer_end(self) -> Payload:
+    @answers(End)
+    def end_task(self, request: End) -> None:
         """Every image draws one lot in its life. The highest are a uniform sample of all that the site has seen."""
         drawn = torch.rand(len(self.job.data), generator=self.job.random, device=self.job.compute.device).cpu()
         lots = torch.cat([drawn, self.state.get("lots", torch.empty(0))])
         self.state["lots"] = lots[remember_best(self, lots, self.options.buffer_size)]
-        return Payload()

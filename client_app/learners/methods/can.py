@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from can_flower.config import Count, PositiveShare, Weight
 from can_flower.data.images import Batch, ImageSet
-from can_flower.messages import Payload
+from can_flower.messages import Tensors
+from can_flower.messages.exchange import answers
 from can_flower.methods.can import Expertise, Profile, expertise, forgetting_weights
 from can_flower.training import loop
 from client_app.learners.base import Learner
@@ -48,23 +49,21 @@ class CanLearner(Learner):
         classes = self.task.classes if self.options.class_count == "task" else self.task.names
         return self.options.balance(new, previous, self.task.old_count, len(classes)) + self.replay.head_loss(step)
 
-    def answer_profile(self) -> Payload:
+    @answers(Profile)
+    def profile(self, request: Profile) -> Tensors:
         """Train on the even buffer for τ steps, then see what is left of each old task (Eqs. 6 and 7)."""
-        job, asked = self.job, Profile.of(self.job.request)
+        job = self.job
         batches = islice(chain.from_iterable(self.batches() for _ in count()), self.options.profile_steps)
         loop.train(self.model, self.loss, batches, job.settings.training.lr, job.compute)
-        probe = ImageSet.unpack(asked.probe, job.compute)
+        probe = ImageSet.unpack(request.probe, job.compute)
         right = loop.outputs(self.model, probe).argmax(1) == probe.labels if len(probe) else probe.labels
-        by_task = right.split(asked.probe_sizes)
+        by_task = right.split(request.probe_sizes)
         accuracies = [int(each.sum()) / len(each) if len(each) else 1 for each in by_task]
         weights = forgetting_weights(accuracies, epsilon=self.options.epsilon)
-        return asked.answer({"weights": torch.tensor(weights, dtype=torch.float64)})
+        return {"weights": torch.tensor(weights, dtype=torch.float64)}
 
-    def answer_local_model(self) -> Payload:
-        """A round of training that is not averaged, for a site that was not chosen for the last one."""
-        return self.train()
-
-    def answer_expertise(self) -> Payload:
+    @answers(Expertise)
+    def score_classes(self, request: Expertise) -> Tensors:
         """Score this site's last local model: on its own images, and on its buffer for other classes (Eq. 2)."""
         correct, counts = loop.score(self.model, self.data, classes := len(self.task.names))
         if self.task.old_count:
@@ -73,4 +72,4 @@ class CanLearner(Learner):
                 if not counts[label]:
                     correct[label], counts[label] = replayed
         scores = [score or 0 for score in map(expertise, correct, counts)]
-        return Expertise.of(self.job.request).answer({"scores": torch.tensor(scores, dtype=torch.float64)})
+        return {"scores": torch.tensor(scores, dtype=torch.float64)}

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from can_flower.config import Count, Positive, Weight, Whole
 from can_flower.data.images import Batch, ImageSet, crop_and_flip
-from can_flower.messages import Payload
+from can_flower.messages import Tensors
+from can_flower.messages.exchange import answers
 from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings, projection_head
 from can_flower.training.loop import descend
 from client_app.learners.base import Learner
@@ -65,11 +66,11 @@ class DddrLearner(Learner):
         loss = loss + options.replay_weight * replayed + options.distillation_weight * distilled
         return loss + self.replay.head_loss(step)
 
-    def answer_inversion(self) -> Payload:
+    @answers(Embeddings)
+    def invert(self, request: Embeddings) -> Tensors:
         """Move the embeddings of this task's classes so that the frozen model denoises this site's images."""
         job, options, data, device = self.job, self.options, self.data, self.job.compute.device
-        asked = Embeddings.of(job.request)
-        table = asked.embeddings.tensors()["table"].to(device).requires_grad_()
+        table = request.embeddings.tensors()["table"].to(device).requires_grad_()
         matches = data.labels[:, None] == torch.tensor(self.task.classes, device=device)
         rows, optimiser = matches.long().argmax(1), torch.optim.AdamW([table], options.inversion_lr)
         flips = job.settings.data.augmentation.model_copy(update={"padding": 0})
@@ -78,7 +79,7 @@ class DddrLearner(Learner):
             pixels = crop_and_flip(data.read(indices), flips, job.random)
             descend(optimiser, self.diffusion.denoising_loss(pixels, table[rows[indices]], job.random))
         held = matches.any(0)
-        return asked.answer({"table": table * held[:, None], "held": held.byte()})
+        return {"table": table * held[:, None], "held": held.byte()}
 
     def _on_task(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
         contrast = contrastive_loss(self.companion(features), labels)

@@ -8,7 +8,9 @@ from torch.nn import functional
 
 from can_flower.config import Positive, Weight
 from can_flower.data.images import Batch
-from can_flower.messages import Payload, Tensors, prefixed, under
+from can_flower.messages import Tensors, prefixed, under
+from can_flower.messages.exchange import answers
+from can_flower.messages.training import End
 from can_flower.training.transfers import move_all
 from client_app.learners.base import Learner
 
@@ -35,7 +37,8 @@ class EwcLearner(Learner):
         loss = super().loss(batch)
         return loss + self.options.penalty_weight * penalty(self.weights, *self.stored) if self.state else loss
 
-    def answer_end(self) -> Payload:
+    @answers(End)
+    def end_task(self, request: End) -> None:
         """Estimate the Fisher diagonal at the task's final global model, and anchor to that."""
         weights = self.weights
         fisher, steps = {name: torch.zeros_like(each) for name, each in weights.items()}, 0
@@ -53,7 +56,6 @@ class EwcLearner(Learner):
             if name in fisher:
                 fisher[name] = merge_fisher(stored, fisher[name], old_share)
         self.state = prefixed("anchor/", weights) | prefixed("fisher/", fisher)
-        return Payload()
 
     @cached_property
     def weights(self) -> Tensors:

@@ -8,8 +8,8 @@ import torch
 
 from can_flower.config import Weight
 from can_flower.data.images import Batch
-from can_flower.messages import Payload, prefixed, under
-from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, Repertoire, draw_labels
+from can_flower.messages import Payload, Tensors, prefixed, under
+from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOptions, GanParts, draw_labels
 from can_flower.models.classifier import take_over
 from can_flower.training.transfers import on_host
 from client_app.learners.base import Learner
@@ -48,9 +48,11 @@ class FedcilLearner(Learner):
         self.state |= {"last/task": torch.tensor(self.task.index), "last/classes": torch.tensor(classes)}
         own = {"classes": torch.tensor(classes), "past_classes": torch.tensor(self.past_classes, dtype=torch.long)}
         own |= self.past_generator.state_dict(prefix="past/") if self.past_classes else {}
-        own = on_host(own | {"loss": torch.stack(losses).mean()})
-        question = Repertoire(settings=self.settings, classes=len(self.task.names))
-        return self.round_reply(own.pop("loss").item()) | question.answer(own)
+        self.repertoire = on_host(own | {"loss": torch.stack(losses).mean()})  # With the loss, to wait only once.
+        return self.round_reply(self.repertoire.pop("loss").item())
+
+    def round_answer(self) -> Tensors:
+        return self.repertoire
 
     def replayed(self) -> Batch:
         labels = draw_labels(self.past_classes, self.options.gan_batch_size, self.job.compute.device)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from can_flower.config import Positive, Share, Weight
 from can_flower.data.images import Batch
-from can_flower.head.exchanges import OwnPredictor
 from can_flower.messages import Payload, Tensors, prefixed, under
-from can_flower.methods.fedweit import Adaptives, Masks, body_shapes, body_weights, by_channel
+from can_flower.messages.exchange import answers
+from can_flower.messages.training import OwnPredictor
+from can_flower.methods.fedweit import Adaptives, body_weights, by_channel
 from can_flower.models.committee import UNKNOWN, committee_weights
 from can_flower.training.loop import descend
 from can_flower.training.transfers import move_all
@@ -97,19 +98,20 @@ class FedweitLearner(Learner):
                 terms.append(options.retention / 2 * drift.square().sum())
         return torch.stack(terms).sum()
 
-    def answer_end(self) -> Payload:
+    @answers(Adaptives)
+    def end_task(self, request: Adaptives) -> Tensors:
         """A site that was never chosen in this task learns it now, for one round."""
         if self.now not in self.learnt:
             self.train()
         self.drop_state("adam/")
         own = under(f"{self.now}/adaptive/", self.state)
-        adaptives = {name: sparse(each, self.options.sparsity) for name, each in own.items()}
-        return Adaptives.of(self.job.request).answer(adaptives)
+        return {name: sparse(each, self.options.sparsity) for name, each in own.items()}
 
-    def answer_predictor(self) -> Payload:
+    @answers(OwnPredictor)
+    def predictor(self, request: OwnPredictor) -> Tensors:
         """Each class has its logit under its own task's weights, or the mean of those if several tasks had it."""
         if not (tasks := self.learnt):
-            return Payload()
+            return {}
         models, classes = [self._weights_of(task) for task in tasks], len(self.task.names)
         weight, bias = torch.zeros(classes, len(tasks), models[0]["head.weight"].shape[1]), torch.zeros(classes)
         votes = torch.zeros(classes)
@@ -119,7 +121,7 @@ class FedweitLearner(Learner):
             bias[rows] += model["head.bias"][rows]
             votes[rows] += 1
         weight, bias = weight.flatten(1) / votes.clamp(min=1)[:, None], torch.where(votes > 0, bias / votes, UNKNOWN)
-        return OwnPredictor.of(self.job.request, settings=self.settings).answer(committee_weights(models, weight, bias))
+        return committee_weights(models, weight, bias)
 
     @cached_property
     def old_tasks(self) -> list[int]:
@@ -165,13 +167,19 @@ class FedweitLearner(Learner):
         self.state |= prefixed("", self.live | rest | transfers)
 
     def _upload(self, sent: Tensors, loss: float) -> Payload:
-        """The base's channels with the largest masks. What stays at the site goes back as it came."""
-        sizes = {name: self.state[f"{self.now}/mask/{name}"].abs() for name in self.body}
-        masks = {name: each >= each.quantile(self.options.withheld_share) for name, each in sizes.items()}
+        """Return the reply with the base's chosen channels. What stays at the site goes back as it came."""
+        masks = self._sent_channels()
         bases = {name: self.state[f"base/{name}"] * by_channel(mask, self.body[name]) for name, mask in masks.items()}
         self.model.load(sent | bases)
-        sending = {name: each.byte() for name, each in masks.items()}
-        return self.round_reply(loss) | Masks(shapes=body_shapes(self.model)).answer(sending)
+        return self.round_reply(loss)
+
+    def round_answer(self) -> Tensors:
+        return {name: each.byte() for name, each in self._sent_channels().items()}
+
+    def _sent_channels(self) -> Tensors:
+        """Return, for each layer, which channels have the largest masks."""
+        sizes = {name: self.state[f"{self.now}/mask/{name}"].abs() for name in self.body}
+        return {name: each >= each.quantile(self.options.withheld_share) for name, each in sizes.items()}
 
     def _own(self, task: int, name: str) -> Tensor:
         return own_weight(*(self.live[f"{part}/{name}"] for part in ("base", f"{task}/mask", f"{task}/adaptive")))

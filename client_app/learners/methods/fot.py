@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from can_flower.data.images import Batch
-from can_flower.messages import Payload
+from can_flower.messages import Payload, Tensors
+from can_flower.messages.exchange import answers
 from can_flower.methods.fot import Sketch, input_rows, project_out, protected_layers
 from can_flower.models.backbones import input_side
 from client_app.learners.base import Learner
@@ -30,12 +31,13 @@ class FotLearner(Learner):
             self.model.backbone.eval()
         return super().loss(batch)
 
+    @answers(Sketch)
     @torch.no_grad()
-    def answer_sketch(self) -> Payload:
+    def sketch(self, request: Sketch) -> Tensors:
         """X*·G and ‖X*‖/‖X‖ for the layers that were asked about, under the global model."""
-        job, asked, backbone = self.job, Sketch.of(self.job.request), copy.deepcopy(self.model.backbone).eval()
-        shapes, layers, device = asked.shapes, protected_layers(backbone), job.compute.device
-        bases = {name: each.to(device) for name, each in asked.bases.tensors().items() if name in shapes}
+        job, backbone = self.job, copy.deepcopy(self.model.backbone).eval()
+        shapes, layers, device = request.shapes, protected_layers(backbone), job.compute.device
+        bases = {name: each.to(device) for name, each in request.bases.tensors().items() if name in shapes}
         sketches = {name: torch.zeros(shape, device=device) for name, shape in shapes.items()}
         squares = {name: torch.zeros(2, device=device) for name in shapes}
 
@@ -53,4 +55,4 @@ class FotLearner(Learner):
             backbone(batch.images)
         for name, (left, whole) in squares.items():
             sketches[f"outside/{name}"] = (left / whole.clamp(min=1e-30)).sqrt().clamp(max=1).double() * len(self.data)
-        return asked.answer(sketches | {"examples": torch.tensor(len(self.data))})
+        return sketches | {"examples": torch.tensor(len(self.data))}

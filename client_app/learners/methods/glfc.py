@@ -8,7 +8,9 @@ from torch.nn import functional
 
 from can_flower.config import Count, Whole
 from can_flower.data.images import Batch
-from can_flower.messages import Payload
+from can_flower.messages import Tensors
+from can_flower.messages.exchange import answers
+from can_flower.messages.training import End
 from can_flower.methods import glfc
 from can_flower.replay.budgets import take_turns
 from can_flower.training.loop import outputs
@@ -64,7 +66,8 @@ class GlfcLearner(Learner):
         """For each class, whether the site has exemplars of it."""
         return move(self.state["memory/labels"].bincount(minlength=len(self.task.names)) > 0, self.job.compute.device)
 
-    def answer_prototypes(self) -> Payload:
+    @answers(glfc.Prototypes)
+    def prototypes(self, request: glfc.Prototypes) -> Tensors:
         """For each of this task's classes here, the gradient of its most central image, perturbed."""
         data, job = self.job.data, self.job
         network = self.load_received("encoder", glfc.encoder(job.settings.data.image_size, len(self.task.names)))
@@ -77,9 +80,10 @@ class GlfcLearner(Learner):
             loss = functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
             images = (images - job.settings.training.lr / 10 * torch.autograd.grad(loss, images)[0]).detach()
         gradients = [glfc.gradient_of(network, image, label) for image, label in zip(images, labels, strict=True)]
-        return glfc.Prototypes.of(job.request).answer({"gradients": torch.stack(gradients)})
+        return {"gradients": torch.stack(gradients)}
 
-    def answer_end(self) -> Payload:
+    @answers(End)
+    def end_task(self, request: End) -> None:
         """Each class gets an equal share. Stored exemplars are in order of herding, so the last ones go."""
         classes, own = self.data.labels.unique().tolist(), set(self.job.data.labels.tolist())
         share, features = max(1, self.options.buffer_size // len(classes)), outputs(self.model.backbone, self.data)
@@ -89,4 +93,3 @@ class GlfcLearner(Learner):
             parts.append(rows[herd(features[rows], share)] if label in own else rows[:share])
         rows = torch.cat(parts)
         remember(self, rows[take_turns(self.data.labels[rows].tolist(), classes)[: self.options.buffer_size]])
-        return Payload()

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.data.images import Batch
-from can_flower.messages import Payload
-from can_flower.methods.lander import BoundOptions, FirstEpoch, bounding_loss
+from can_flower.messages import Tensors
+from can_flower.methods.lander import BoundOptions, bounding_loss
 from can_flower.training.transfers import move
 from client_app.learners.base import Job, Learner
 from client_app.learners.parts.replay import BalanceOptions, Replay
@@ -37,10 +37,9 @@ class LanderLearner(Learner):
         self.losses.append(loss.detach())
         return loss
 
-    def train(self) -> Payload:
-        reply = super().train()
+    def round_answer(self) -> Tensors:
         first_epoch = self.losses[: math.ceil(len(self.data) / self.settings.training.batch_size)]
-        return reply | FirstEpoch().answer({"loss": torch.stack(first_epoch).mean().double().cpu()})
+        return {"loss": torch.stack(first_epoch).mean().double().cpu()}
 
     def _on_real(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
         bound = bounding_loss(self.companion(features), self.anchors[labels], self.options.radius)

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from can_flower.config import Share, Weight
 from can_flower.data.images import Batch
-from can_flower.head.exchanges import OwnPredictor
 from can_flower.messages import Payload, Tensors, prefixed, under
+from can_flower.messages.exchange import answers
+from can_flower.messages.training import End, OwnPredictor
 from can_flower.models.backbones import input_side
 from can_flower.models.classifier import Classifier, freeze, take_over
 from can_flower.models.committee import UNKNOWN, committee_weights
@@ -73,7 +74,8 @@ class PfeddilLearner(Learner):
         migration = migration_loss(dict(self.model.named_parameters()), self.stored, self.matches)
         return loss + self.options.migration_weight * migration
 
-    def answer_end(self) -> Payload:
+    @answers(End)
+    def end_task(self, request: End) -> None:
         """Store the site's last local model, with a gate that knows this task's images."""
         if not self.local:
             self.train()
@@ -84,18 +86,17 @@ class PfeddilLearner(Learner):
         self.state |= prefixed(f"model/{slot}/", weights)
         self.state[f"gate/{slot}"] = fit_gate(outputs(backbone, self.data).cpu(), negatives.cpu())
         self.drop_state("task/")
-        return Payload()
 
-    def answer_predictor(self) -> Payload:
+    @answers(OwnPredictor)
+    def predictor(self, request: OwnPredictor) -> Tensors:
         if not self.stored:
-            return Payload()
+            return {}
         rows, biases = [], []
         for index, model in enumerate(self.stored):
             unknown, gate = len(self.task.names) - len(model["head.bias"]), self._gate(index)
             rows += [functional.pad(model["head.weight"], (0, 0, 0, unknown)), gate[None, :-1]]
             biases += [functional.pad(model["head.bias"], (0, unknown), value=UNKNOWN), gate[-1:]]
-        weights = committee_weights(self.stored, torch.cat(rows), torch.cat(biases))
-        return OwnPredictor.of(self.job.request, settings=self.settings).answer(weights)
+        return committee_weights(self.stored, torch.cat(rows), torch.cat(biases))
 
     @property
     def current(self) -> str:

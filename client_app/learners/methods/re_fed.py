@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from can_flower.config import Count
 from can_flower.messages import Payload, Tensors, prefixed, under
+from can_flower.messages.exchange import answers
+from can_flower.messages.training import End
 from can_flower.models.backbones import input_side
 from can_flower.training.transfers import move_all
 from client_app.learners.base import Learner
@@ -42,7 +44,8 @@ class ReFedLearner(Learner):
         self.state |= prefixed(f"local/{self.task.index}/", dict(self.model.named_parameters()))
         return reply
 
-    def answer_end(self) -> Payload:
+    @answers(End)
+    def end_task(self, request: End) -> None:
         """The personal model starts from the site's last local one of this task, or else from the global one."""
         shared = {name: each.detach() for name, each in self.model.eval().named_parameters() if each.requires_grad}
         local = move_all(under(f"local/{self.task.index}/", self.state), self.job.compute.device)
@@ -54,7 +57,6 @@ class ReFedLearner(Learner):
             personal = {name: own - lr * (mean[name] + pull * (own - shared[name])) for name, own in personal.items()}
         self.drop_state("local/")
         remember_best(self, importance(history), self.options.buffer_size)
-        return Payload()
 
     def gradients(self, weights: Tensors) -> tuple[Tensor, Tensors]:
         """Each image's squared gradient norm at these weights, and the mean gradient."""

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from can_flower.config import Count, Share
-from can_flower.messages import Payload, prefixed, under
+from can_flower.messages import Tensors, prefixed, under
+from can_flower.messages.exchange import answers
+from can_flower.messages.training import End
 from can_flower.methods.sr_fdil import GAN_SIZE, Gan, Importance, discriminator
 from can_flower.models.generator import CODE_LENGTH, Decoder, GeneratorSettings
 from can_flower.training.loop import descend, outputs
@@ -44,7 +46,8 @@ class SrFdilLearner(Learner):
 
     training_images = with_memory
 
-    def answer_gan(self) -> Payload:
+    @answers(Gan)
+    def train_gan(self, request: Gan) -> Tensors:
         """Train the shared discriminator against a generator that stays here."""
         job, judge = self.job, self.load_received("discriminator", discriminator())
         decoder = Decoder(min(job.settings.data.image_size, GAN_SIZE), GeneratorSettings(width=GAN_WIDTH))
@@ -59,14 +62,15 @@ class SrFdilLearner(Learner):
             descend(judging, (functional.softplus(-judge(real)) + functional.softplus(judge(fake.detach()))).mean())
             descend(generating, functional.softplus(-judge(fake)).mean())
         self.state |= prefixed("generator/", decoder.state_dict())
-        return Gan.of(job.request).answer(judge.state_dict())
+        return judge.state_dict()
 
-    def answer_end(self) -> Payload:
+    @answers(End)
+    def end_task(self, request: End) -> None:
         remember_best(self, self.scores(), self.options.buffer_size)
-        return Payload()
 
-    def answer_importance(self) -> Payload:
-        return Importance().answer({"score": self.scores().mean().clamp(0, 1)})
+    @answers(Importance)
+    def importance(self, request: Importance) -> Tensors:
+        return {"score": self.scores().mean().clamp(0, 1)}
 
     @torch.no_grad()
     def scores(self) -> Tensor:

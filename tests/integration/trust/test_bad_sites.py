@@ -8,8 +8,8 @@ from can_flower.config import Settings
 from can_flower.errors import InputError
 from can_flower.messages import MODEL, Bundle, Payload
 from can_flower.messages.envelope import Envelope
+from can_flower.methods.table import METHODS
 from client_app.simulation.bad_sites import tampered
-from server_app.methods import METHODS
 from server_app.settings.reading import load_settings
 from tests import support
 from tests.support.grids import Hosts

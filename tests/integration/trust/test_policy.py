@@ -2,16 +2,16 @@
 
 import shutil
 import uuid
+from itertools import product
 
 import pytest
 
 from can_flower.config import yaml_text
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import decode, size_of
+from can_flower.methods.table import METHODS
 from client_app.guard import masks
-from client_app.guard.admission import learner_of
-from client_app.guard.policy import BUILT_IN, TEMPLATE, Policy, read_policy
-from server_app.methods import METHODS
+from client_app.guard.policy import TEMPLATE, Policy, read_policy
 from tests import support
 from tests.support import grids
 from tests.support.trust import CLOSED_FORM, DEPLOYED, FOUR, Sites
@@ -33,12 +33,6 @@ def test_the_template_explains_every_key_and_has_the_defaults(tmp_path):
     assert read_policy(tmp_path / "policy.yaml") == Policy()
     assert yaml_text.parse(TEMPLATE, "the template").keys() == Policy.model_fields.keys()
     assert set(METHODS) - set(Policy().methods) == {"dddr", "fedcil", "glfc"}
-
-
-def test_a_site_knows_the_learner_of_every_method():
-    assert {name: learner_of(name) for name in BUILT_IN} == {
-        name: each.learner_address for name, each in METHODS.items()
-    }
 
 
 @pytest.mark.parametrize(
@@ -110,9 +104,15 @@ def test_a_model_does_not_leave_under_the_name_of_closed_form(finished, secure):
         payload.bundles, payload.values = trained.bundles, {}
         envelope.update(exchange="", round=1, digests={})
 
-    for kind in ("train", "query.exchange"):
-        reply = finished.again(finished.sent("north", "query.exchange")[0][0], train, kind)
-        assert "rule `individual_models`" in reply.error.reason
+    for site, kind in product(["north", "south"], ["train", "query.exchange"]):
+        reply = finished.again(finished.sent(site, "query.exchange")[0][0], train, kind)
+        assert "which the run's method does not declare" in reply.error.reason
+
+
+def test_a_site_refuses_a_server_whose_method_declares_other_exchanges(finished):
+    request = finished.sent("south", "query.exchange")[0][0]
+    reply = finished.again(request, lambda payload, envelope: envelope.update(declarations=METHODS["fot"].digest))
+    assert "declares other exchanges" in reply.error.reason
 
 
 @pytest.mark.parametrize(
@@ -153,15 +153,12 @@ def test_only_listed_peers_share_a_sum(secure):
     assert "rule `peers`" in secure.again(request, attempt(stranger=stranger)).error.reason
 
 
-@pytest.mark.parametrize("field", ["learner", "method", "backbone"])
+@pytest.mark.parametrize("field", ["method", "backbone"])
 def test_nothing_that_a_message_names_is_imported(finished, tmp_path, field):
     (code := tmp_path / "code.py").write_text(OWN)
 
     def name_code(payload, envelope):
-        if field == "learner":
-            envelope["learner"] = f"{code}:Own"
-        else:
-            envelope["settings"]["model" if field == "backbone" else field]["name"] = f"{code}:METHOD"
+        envelope["settings"]["model" if field == "backbone" else field]["name"] = f"{code}:METHOD"
 
     reply = finished.again(finished.sent("north", "query.exchange")[0][0], name_code)
     assert ("backbone is code" if field == "backbone" else "rule `methods`") in reply.error.reason

@@ -8,14 +8,14 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from safetensors.torch import load
 
-from can_flower.errors import FederationError, UnsupportedError
+from can_flower.errors import FederationError, LayoutError, UnsupportedError
 from can_flower.messages import ANSWER, MODEL, decode
-from can_flower.messages.exchange import Expected, LayoutError, like
+from can_flower.messages.exchange import Expected, like
+from can_flower.methods.table import METHODS
 from can_flower.privacy import masking
-from server_app.methods import METHODS
 from server_app.settings.reading import load_settings
-from strategies.federation.aggregate import aggregate
-from strategies.federation.masked import MaskedSum
+from strategies.federation import groups
+from strategies.federation.totals import aggregate
 from tests import support
 from tests.support import grids
 from tests.support.trust import CLOSED_FORM, DEPLOYED, FOUR, Sites
@@ -60,12 +60,12 @@ def test_the_total_is_the_plain_one_within_the_step():
 
 @pytest.mark.parametrize(("flags", "fits"), [([1, 1, 1], True), ([1, 1, 2], False)])
 def test_a_sum_may_be_as_large_as_all_its_answers_together(flags, fits):
-    secure = MaskedSum({ANSWER: {"held": Expected((), torch.uint8, 0, 1)}})
+    layouts = {ANSWER: {"held": Expected((), torch.uint8, 0, 1)}}
     parts = {site: {f"{ANSWER}:held": torch.tensor(flag).byte()} for site, flag in zip("abc", flags, strict=True)}
-    secure.gather(masked_parts(parts).items())
+    words = aggregate(masked_parts(parts).items())
 
     with nullcontext() if fits else pytest.raises(FederationError, match="not between 0 and 3"):
-        assert secure.total(ANSWER)["held"] == 3
+        assert groups._unmasked(words, layouts, 3, ANSWER, 1)["held"] == 3
 
 
 def test_masks_change_with_their_context_and_do_not_cancel_without_a_site():

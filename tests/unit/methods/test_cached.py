@@ -4,13 +4,13 @@ from torch.nn import functional
 
 from can_flower.errors import InputError
 from can_flower.messages import Bundle, Payload
+from can_flower.messages.training import End, Update
 from can_flower.methods import glfc
 from can_flower.methods.sr_fdil import discriminator
+from can_flower.methods.table import METHODS
 from client_app.learners.methods.glfc import compensation_weights, herd
 from client_app.learners.methods.re_fed import importance, pull_strength
 from client_app.learners.methods.sr_fdil import fused_scores, local_scores
-from server_app.methods import METHODS
-from strategies.federation.totals import Update
 from tests.support.bench import FIRST, SECOND, images_of, learner_of, settings_of
 from tests.support.made_up import strategy_among
 
@@ -24,7 +24,7 @@ def test_a_site_keeps_its_own_images_within_the_budget_and_trains_on_them(method
         learner = learner_of(method, history, state=state, bundles=judge, buffer_size=5)
         kept = 4 if method == "glfc" else 5  # It gives two or four classes equal shares.
         assert learner.train().values["examples"] == (8 + kept if state else 8)
-        assert learner.answer("end") == Payload()
+        assert learner.answer(End()) is None
         state, seen = learner.state, seen + learner.job.data.pixels.tolist()
 
         assert len(state["memory/labels"]) == kept
@@ -43,7 +43,7 @@ def test_the_cache_is_uniform_over_all_that_the_site_has_seen():
     for seed, (history, count) in enumerate([(FIRST, 1500), (SECOND, 500)]):
         learner = learner_of("cache", history, state=state, data=images_of([2 * seed]).subset([0] * count))
         learner.job.random.manual_seed(seed)
-        learner.answer("end")
+        learner.answer(End())
         state = learner.state
 
     # Three quarters of 300 are 225, with a deviation of 7.

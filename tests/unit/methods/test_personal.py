@@ -1,22 +1,22 @@
 import pytest
 import torch
 
-from can_flower.head.exchanges import OwnPredictor
 from can_flower.messages import MODEL, Bundle, prefixed, under
+from can_flower.messages.training import End, GatedPredictor, OwnPredictor
 from can_flower.methods.fedweit import Adaptives, body_shapes, body_weights
 from can_flower.models.committee import log_gate_weights
 from client_app.learners.methods.fedweit import own_weight, sparse, transfer
 from client_app.learners.methods.pfeddil import migration_loss
 from strategies.methods.fedweit import masked_mean
-from tests.support.bench import FIRST, SECOND, answer_of, ask, images_of, learner_of, model_of, settings_of
+from tests.support.bench import FIRST, SECOND, ask, images_of, learner_of, model_of, settings_of
 
 
 def committee_of(learner):
     settings, task = learner.settings, learner.task
-    gated = settings.method["name"] == "pfeddil"
-    question = OwnPredictor(settings=settings, tasks=len(task.history), classes=len(task.names), gated=gated)
-    weights = ask(learner, question)
-    return question.committee(weights).load(weights).eval()
+    exchange = GatedPredictor if settings.method["name"] == "pfeddil" else OwnPredictor
+    request = exchange(settings=settings, tasks=len(task.history), classes=len(task.names))
+    weights = ask(learner, request)
+    return request.committee(weights).load(weights).eval()
 
 
 def test_a_fedweit_layer_is_the_plain_one_without_task_weights():
@@ -44,7 +44,7 @@ def test_a_fedweit_site_withholds_three_tenths_of_the_channels_and_its_head():
 
     reply = learner.train()
 
-    weights, mask = reply.bundles[MODEL].tensors(), answer_of(reply)[name].bool()
+    weights, mask = reply.bundles[MODEL].tensors(), learner.round_answer()[name].bool()
     assert mask.sum() == 128 - 39  # The 0.3 quantile of 128 values lies at the position 38.1.
     assert not weights[name][~mask].any() and weights[name][mask].equal(learner.state[f"base/{name}"][mask])
     assert weights["head.weight"].equal(sent["head.weight"]) and not learner.state["0/rest/head.weight"].equal(
@@ -89,7 +89,7 @@ def test_the_migration_gradient_is_twice_the_weighted_distances():
 
 def test_with_one_model_the_ensemble_is_that_model():
     first = learner_of("pfeddil", FIRST)
-    first.answer("end")
+    first.answer(End())
     images = next(first.data.in_order()).images
 
     committee = committee_of(learner_of("pfeddil", FIRST, state=first.state))
@@ -108,7 +108,7 @@ def test_pfeddil_starts_from_and_replaces_the_best_match_that_reaches_the_thresh
     learner.batches = list  # Without a step, the round's model is the one that it started from.
 
     started = learner.train().bundles[MODEL].tensors()[name]
-    learner.answer("end")
+    learner.answer(End())
 
     assert started.equal([*models, sent.model.state_dict()][slot][name])
     rows = [len(learner.state.get(f"model/{index}/head.bias", [])) for index in range(3)]
@@ -131,7 +131,7 @@ def test_pfeddil_matches_new_images_to_the_model_that_learnt_their_like():
     state, colours = {}, [[0, 0, 0, 0], [2, 2, 2, 2]]
     for history, labels in zip((FIRST, SECOND), colours, strict=True):
         learner = learner_of("pfeddil", history, state=state, data=images_of(labels * 4), match_threshold=1)
-        learner.answer("end")
+        learner.answer(End())
         state = learner.state
 
     for own, labels in enumerate(colours):
@@ -141,9 +141,9 @@ def test_pfeddil_matches_new_images_to_the_model_that_learnt_their_like():
 @pytest.mark.parametrize(("threshold", "members"), [(0, 1), (1, 2)])
 def test_pfeddil_goes_on_from_a_model_that_matches_and_else_adds_one(threshold, members):
     first = learner_of("pfeddil", FIRST)
-    first.answer("end")
+    first.answer(End())
     second = learner_of("pfeddil", state=first.state, match_threshold=threshold)
-    second.answer("end")
+    second.answer(End())
 
     committee = committee_of(learner_of("pfeddil", SECOND, state=second.state))
 

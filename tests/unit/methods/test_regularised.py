@@ -8,11 +8,11 @@ from can_flower.data.images import ImageSet
 from can_flower.data.public import public_images
 from can_flower.errors import InputError
 from can_flower.messages import MODEL, Bundle, Payload, under
+from can_flower.messages.training import End, Update
 from can_flower.methods.cfed import ReviewOptions, review_loss
 from can_flower.methods.fot import Sketch, extend_basis, input_rows, project_out
 from can_flower.replay.losses import soft_cross_entropy
 from client_app.learners.methods.ewc import merge_fisher, penalty
-from strategies.federation.totals import Update
 from strategies.methods.cfed import reviewer_count
 from strategies.methods.fot import pieces
 from tests import support
@@ -44,14 +44,14 @@ def test_ewc_merges_by_the_share_of_old_classes():
 def test_ewc_pulls_the_model_that_is_trained_and_its_fisher_stays_within_the_limit():
     first = learner_of("ewc", FIRST)
     before = first.model.pack()
-    first.answer("end")
+    first.answer(End())
     gradients = []
     for weight in (0, 1000):
         second = learner_of("ewc", state=first.state, penalty_weight=weight)
         second.model.head.bias.data += 0.5
         second.loss(next(second.batches())).backward()
         gradients.append(second.model.head.bias.grad)
-    second.answer("end")
+    second.answer(End())
 
     assert first.model.pack() == before  # The estimate moves no BatchNorm statistic.
     expected = torch.cat([1000 * first.state["fisher/head.bias"] * 0.5, torch.zeros(2)])

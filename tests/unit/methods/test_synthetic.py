@@ -8,6 +8,7 @@ from torch import nn
 
 from can_flower.errors import InputError
 from can_flower.messages import ANSWER, COMPANION, Bundle, Payload
+from can_flower.messages.training import Update
 from can_flower.methods import mfcl
 from can_flower.methods.af_fcl import Flow
 from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings
@@ -17,8 +18,7 @@ from can_flower.models.generator import Generator, GeneratorSettings
 from can_flower.replay.losses import adversarial_loss, loss_weights
 from client_app.learners.methods.af_fcl import replay_weights
 from client_app.learners.methods.dddr import contrastive_loss
-from strategies.federation.aggregate import aggregate
-from strategies.federation.totals import Update
+from strategies.federation.totals import aggregate
 from strategies.methods.dddr import mean_of_holders
 from strategies.methods.fedcil import balanced_batch
 from strategies.methods.lander import LanderOptions, NoisyLayer
@@ -26,8 +26,8 @@ from strategies.methods.mfcl import diversity_loss, smoothness_loss, statistics_
 from strategies.methods.target import TargetSynthesis
 from tests import support
 from tests.support import stand_ins
-from tests.support.bench import FIRST, SECOND, answer_of, ask, images_of, learner_of, model_of, settings_of, strategy_of
-from tests.support.made_up import doubles, filled, reply, strategy_among
+from tests.support.bench import FIRST, SECOND, ask, images_of, learner_of, model_of, settings_of, strategy_of
+from tests.support.made_up import doubles, filled, reply, run_round, strategy_among
 
 TINY = {"width": 4, "warmup_rounds": 1, "rounds": 3, "steps": 2, "batch_size": 6, "reference_steps": 1}
 SYNTHESIS = {f"method.synthesis.{key}": value for key, value in TINY.items()}
@@ -194,13 +194,13 @@ def test_a_class_that_is_absent_from_the_batch_gets_no_gradient(diffusion_model)
 
 
 def test_inversion_changes_only_the_embeddings(diffusion_model):
-    question = Embeddings(embeddings=Bundle.of({"table": torch.ones(2, 8) * torch.arange(8)}))
+    request = Embeddings(embeddings=Bundle.of({"table": torch.ones(2, 8) * torch.arange(8)}))
     learner = learner_of("dddr", FIRST, data=images_of([1, 1]), inversion_steps=2, **diffusion_model)
     pipeline = learner.diffusion.pipeline
     networks = nn.ModuleList([pipeline.text_encoder, pipeline.unet, pipeline.vae, learner.model])
     before = Bundle.of(networks.state_dict())
 
-    answer = ask(learner, question)
+    answer = ask(learner, request)
 
     assert Bundle.of(networks.state_dict()) == before
     assert answer["held"].tolist() == [0, 1] and (answer["table"][1] - torch.arange(8)).abs().max() > 0.01
@@ -295,7 +295,7 @@ def test_a_reply_with_a_broken_companion_is_dropped(capsys):
         "south": {name: each + 1 for name, each in flow.items()},
     }
 
-    strategy.aggregate_train(1, [reply(site, filled(strategy, 1), companion=each) for site, each in companions.items()])
+    run_round(strategy, 1, [reply(site, filled(strategy, 1), companion=each) for site, each in companions.items()])
 
     assert strategy.accepted == ["south"] and "Dropped the reply of north" in capsys.readouterr().err
     assert strategy.state.bundles[COMPANION] == Bundle.of(companions["south"])
@@ -308,10 +308,12 @@ def test_a_fedcil_site_replays_only_its_own_past_classes():
         return learner_of("fedcil", history, bundles={COMPANION: Bundle.of(parts.state_dict())}, gan_width=8, **given)
 
     first = learner(FIRST, 2, data=images_of([1] * 4))
-    assert answer_of(first.train())["past_classes"].tolist() == []
+    first.train()
+    assert first.round_answer()["past_classes"].tolist() == []
     second = learner(SECOND, 4, state=first.state, round=2)
 
-    answer = answer_of(second.train())
+    second.train()
+    answer = second.round_answer()
 
     assert (answer["past_classes"].tolist(), answer["classes"].tolist()) == ([1], [1, 2, 3])
     assert set(second.replayed().labels.tolist()) == {1}

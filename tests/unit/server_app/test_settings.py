@@ -5,7 +5,7 @@ import pytest
 
 from can_flower.config import Section, Settings
 from can_flower.errors import InputError
-from server_app.methods import METHODS
+from can_flower.methods.table import METHODS
 from server_app.settings.reading import PRESETS, as_layer, build, load_settings
 from tests.support import ROOT
 

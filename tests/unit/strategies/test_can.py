@@ -2,7 +2,7 @@ import torch
 
 from can_flower.messages import MODEL
 from tests.support import image_set
-from tests.support.made_up import doubles, filled, reply, strategy_among
+from tests.support.made_up import doubles, filled, reply, run_round, strategy_among
 
 HISTORY = [["a", "b"], ["c"], ["d"]]
 
@@ -50,7 +50,7 @@ def test_the_expert_is_the_best_sites_own_model_before_averaging():
 
     strategy = can(answer, adaptive_budgets=False)
     strategy.before_task()
-    strategy.aggregate_train(1, [reply("north", filled(strategy, 1)), reply("south", filled(strategy, 3))])
+    run_round(strategy, 1, [reply("north", filled(strategy, 1)), reply("south", filled(strategy, 3))])
 
     experts = strategy.choose_experts()
 
@@ -61,9 +61,9 @@ def test_the_expert_is_the_best_sites_own_model_before_averaging():
 
 def test_with_both_parts_off_no_site_is_asked_anything():
     asked = []
-    strategy = can(lambda *question: asked.append(question), adaptive_budgets=False, experts=False)
+    strategy = can(lambda *request: asked.append(request), adaptive_budgets=False, experts=False)
     strategy.before_task()
-    strategy.aggregate_train(1, [reply("north", filled(strategy, 1))])
+    run_round(strategy, 1, [reply("north", filled(strategy, 1))])
 
     assert strategy.choose_experts() == [None] * 4
     assert buffer_counts(strategy, "north") == [5, 5, 10]

@@ -7,9 +7,9 @@ from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import Strategy
 
 from can_flower.messages import MODEL, decode, from_arrays, to_arrays
+from strategies.federation.attempt import DivergedError, QuorumError
 from strategies.federation.roster import quorum_size
-from strategies.federation.round import QuorumError
-from tests.support.made_up import failure, filled, reply, strategy_among
+from tests.support.made_up import failure, filled, reply, run_round, strategy_among
 
 
 def finetune(**overrides):
@@ -17,7 +17,14 @@ def finetune(**overrides):
 
 
 def aggregate(strategy, replies):
-    arrays, figures = strategy.aggregate_train(1, replies)
+    return run_round(strategy, 1, replies)
+
+
+def through_flowers_interface(strategy, order):
+    """Deliver a round's messages by hand, and give their replies to the strategy in this order."""
+    grid, model = strategy.sites.roster.delivery.grid, to_arrays({MODEL: strategy.model.pack()})
+    replies = grid.send_and_receive(strategy.configure_train(1, model, ConfigRecord(), grid))
+    arrays, figures = strategy.aggregate_train(1, [replies[place] for place in order])
     return from_arrays(arrays)[MODEL].tensors(), figures
 
 
@@ -39,6 +46,19 @@ def test_each_site_is_sent_the_model():
     assert all(payload.bundles == {MODEL: model} for _, payload, _ in sent)
 
 
+def test_flowers_interface_drops_a_reply_and_needs_the_quorum_as_a_run_does(capsys):
+    strategy = finetune()
+    good = [reply("a", filled(strategy, 2), 1), reply("c", filled(strategy, 6), 3)]
+    strategy.made_up_replies = dict([*good, failure("b", "no power")])
+
+    weights, figures = through_flowers_interface(strategy, [2, 1, 0])
+
+    assert weights["head.bias"].tolist() == [5, 5] and figures["examples"] == 4
+    assert "Dropped the reply of b: no power" in capsys.readouterr().err
+    with pytest.raises(QuorumError, match="1 sites gave a usable reply"):
+        through_flowers_interface(strategy, [0])
+
+
 @pytest.mark.parametrize(("weighting", "mean", "whole"), [("images", 6.25, 6), ("uniform", 4.5, 4)])
 def test_the_mean_keeps_every_type_and_shape(weighting, mean, whole):
     # By images: (10 × 1 + 30 × 8) / 40. Uniform: 4.5, which rounds to the even 4.
@@ -57,9 +77,11 @@ def test_the_mean_keeps_every_type_and_shape(weighting, mean, whole):
 
 def test_the_order_of_arrival_changes_no_bit():
     strategy = finetune()
-    replies = [reply(site, filled(strategy, value)) for site, value in [("a", 3e8), ("b", 3), ("c", -3e8)]]
+    values = [("a", 3e8), ("b", 3), ("c", -3e8)]
+    strategy.made_up_replies = dict(reply(site, filled(strategy, value)) for site, value in values)
 
-    means = {aggregate(strategy, order)[0]["head.bias"][0].item() for order in itertools.permutations(replies)}
+    orders = itertools.permutations(range(3))
+    means = {through_flowers_interface(strategy, order)[0]["head.bias"][0].item() for order in orders}
 
     assert len(means) == 1
 
@@ -76,7 +98,7 @@ def test_the_order_of_arrival_changes_no_bit():
         ({"head.bias": torch.full((2,), 1e300, dtype=torch.float64)}, {}, "head.bias holds 1e+300, which is not"),
         ({}, {"examples": 10**400}, "examples: Input should be less than or equal to"),
         ({}, {"loss": 10**400}, "loss: Input should be"),
-        ({}, {"loss": math.nan}, "loss: Input should be a finite number"),
+        ({}, {"loss": math.nan}, "its loss is NaN or infinity"),
     ],
 )
 def test_a_bad_reply_is_dropped_and_named(capsys, change, values, cause):
@@ -94,8 +116,21 @@ def test_a_round_below_the_quorum_fails_with_the_sites_errors():
     strategy = finetune()
 
     with pytest.raises(QuorumError, match=r"quorum is 2\.\n  b: out of memory\n  c: no power"):
-        aggregate(strategy, [failure("c: no power"), reply("a", filled(strategy, 1)), failure("b: out of memory")])
+        aggregate(
+            strategy, [failure("c", "c: no power"), reply("a", filled(strategy, 1)), failure("b", "out of memory")]
+        )
 
 
 def test_the_quorum_rounds_up_but_not_for_floating_point_noise():
     assert [quorum_size(0.5, 3), quorum_size(0.07, 100), quorum_size(0.01, 2)] == [2, 7, 1]
+
+
+def test_a_missed_quorum_says_whether_numbers_were_not_finite():
+    strategy = finetune()
+    diverged = [reply(site, filled(strategy, 1), loss=math.inf) for site in "ab"]
+
+    with pytest.raises(DivergedError):
+        aggregate(strategy, diverged)
+    with pytest.raises(QuorumError) as other:
+        aggregate(strategy, [failure(site, "it says: NaN or infinity") for site in "ab"])
+    assert type(other.value) is QuorumError

@@ -4,14 +4,15 @@ import pytest
 import torch
 from torch import nn
 
-from can_flower.messages import COMPANION, MODEL, from_arrays
+from can_flower.messages import COMPANION, Payload
+from can_flower.messages.exchange import Reveals
+from can_flower.messages.training import Update
 from can_flower.methods.can import Expertise
 from strategies.defence.directions import cosines
 from strategies.defence.sizes import count_findings, count_scales, reference_size
 from strategies.defence.suspects import DEFENDED, suspects_of
-from strategies.federation.totals import Update
 from tests.support import image_set
-from tests.support.made_up import doubles, filled, reply, strategy_among
+from tests.support.made_up import doubles, filled, reply, run_round, strategy_among
 
 SITES = list("abcde")
 WEIGHT, MEAN, VARIANCE = (f"backbone.stages.0.{name}" for name in ("0.weight", "1.running_mean", "1.running_var"))
@@ -31,7 +32,7 @@ def conclude(strategy, changes, number=5, examples=None, **sent):
         reply(site, each if isinstance(each, dict) else filled(strategy, each), (examples or {}).get(site, 100), **sent)
         for site, each in changes.items()
     ]
-    return from_arrays(strategy.aggregate_train(number, replies)[0])[MODEL].tensors()
+    return run_round(strategy, number, replies)[0]
 
 
 def value(weights, name=WEIGHT):
@@ -101,9 +102,9 @@ def test_sites_with_nothing_to_learn_are_no_reference_size():
     strategy = among()
     idle = [reply(site, filled(strategy, 0.01), loss=0.001) for site in "bcde"]
 
-    arrays, _ = strategy.aggregate_train(5, [reply("a", filled(strategy, 1)), *idle])
+    weights, _ = run_round(strategy, 5, [reply("a", filled(strategy, 1)), *idle])
 
-    assert value(from_arrays(arrays)[MODEL].tensors()) == 1.04 / 5 and not suspects(strategy)
+    assert value(weights) == 1.04 / 5 and not suspects(strategy)
 
 
 def test_a_named_site_stays_out_until_the_task_ends():
@@ -138,10 +139,10 @@ def test_a_companion_is_measured_and_shortened_apart():
     own = {"a": 1 + 8.0, "b": 1 + 2.0, "c": 1 - 1.0}
     replies = [reply(site, filled(strategy, 1), companion={"weight": torch.tensor([[own[site]]])}) for site in own]
 
-    arrays, _ = strategy.aggregate_train(5, replies)
+    weights, _ = run_round(strategy, 5, replies)
 
     assert strategy.state.bundles[COMPANION].tensors()["weight"].item() == pytest.approx(1 + (2 + 2 - 1) / 3)
-    assert value(from_arrays(arrays)[MODEL].tensors()) == 1
+    assert value(weights) == 1
 
 
 def test_a_variance_below_zero_is_named():
@@ -155,7 +156,7 @@ def test_a_variance_below_zero_is_named():
 
 def test_cosines_are_to_the_sum_of_the_others_directions():
     changes = {"a": [30, 40], "b": [2, 0], "c": [0, 5], "idle": [-1, 0]}
-    updates = {site: Update(doubles(w=each), 1, float(site != "idle"), None) for site, each in changes.items()}
+    updates = {site: Update(doubles(w=each), 1, float(site != "idle")) for site, each in changes.items()}
 
     found = cosines(updates, doubles(w=[0, 0]))
 
@@ -169,7 +170,7 @@ def test_a_cosine_does_not_grow_with_the_number_of_sites(others):
     axes = torch.eye(others + 2, dtype=torch.float64)
     changes = {str(site): 0.5 * axes[0] + 0.75**0.5 * axes[site + 2] for site in range(others)}
     changes["odd"] = -0.6 * axes[0] + 0.8 * axes[1]
-    updates = {site: Update({"w": each}, 1, 1.0, None) for site, each in changes.items()}
+    updates = {site: Update({"w": each}, 1, 1.0) for site, each in changes.items()}
 
     # Four of the others add up to 2 on the first axis, and to a squared length of 4 + 4 × 0.75.
     assert cosines(updates, {"w": 0 * axes[0]})["odd"] == pytest.approx((-0.6 * 2 / 7**0.5, 0.25))
@@ -241,7 +242,13 @@ def can(defence, answers):
     """Each site has one image of each class, and the buffer has 20."""
     overrides = {"method.name": "can", "method.buffer_size": 20, "training.rounds": 1}
     history = (["p"], ["q"], ["r"])
-    strategy = among(list("abc"), defence, lambda site, *_: doubles(**answers[site]), history, **overrides)
+    strategy = among(
+        list("abc"),
+        defence,
+        lambda site, name, _: Payload() if name == "label_check" else doubles(**answers[site]),
+        history,
+        **overrides,
+    )
     pool = image_set(torch.zeros(90, 8, 8, 3, dtype=torch.uint8), torch.arange(90) % 2)
     strategy.state.bundles |= {"pool": pool.pack(), "teacher": strategy.model.pack()}
     return strategy
@@ -271,15 +278,39 @@ def test_no_forgetting_weight_is_above_one_over_epsilon(defence, budgets):
     assert list(suspects(strategy)) == ["a"]
 
 
+class Summed(Expertise):
+    combine = "sum"
+
+
+class Averaged(Expertise):
+    combine = "mean"
+
+
+class Features(Summed):
+    reveals = Reveals.FEATURE_SUMS
+
+
+def scoring(scores, defence="robust", **more):
+    def answer(site, *_):
+        return doubles(scores=[scores[site]])
+
+    return among(list(scores), defence, answer, declaring=[Expertise, Summed, Averaged, Features], **more)
+
+
 def test_a_site_that_is_left_out_is_in_no_other_answer():
-    strategy = among(list("abc"), answer=lambda site, *_: doubles(scores=[{"a": 1, "b": 0.25, "c": 0.5}[site]]))
+    strategy = scoring({"a": 1, "b": 0.25, "c": 0.5})
     conclude(strategy, {"a": 100, "b": 1, "c": 1})
-
-    class Summed(Expertise, name="summed", combined="sum"):
-        pass
-
-    class Averaged(Expertise, name="averaged", combined="mean"):
-        pass
 
     assert list(strategy.sites.each(Expertise(classes=1))) == ["b", "c"]
     assert [strategy.sites.total(each(classes=1))["scores"].item() for each in (Summed, Averaged)] == [0.75, 0.375]
+
+
+@pytest.mark.parametrize(
+    ("defence", "images", "total", "named"),
+    [("robust", 1, 3 / 32, True), ("none", 1, 1 + 3 / 32, True), ("robust", 2, 1 + 3 / 32, False)],
+)
+def test_any_sum_of_features_is_left_out_from_10_times_what_its_images_would_give(defence, images, total, named):
+    strategy = scoring({"a": 1, "b": 1 / 16, "c": 1 / 32}, defence, holdings={"a": {"cat": 3 * images}})
+
+    assert strategy.sites.total(Features(classes=1))["scores"].item() == total
+    assert ("16 times as large" in suspects(strategy).get("a", "")) == named

@@ -16,7 +16,7 @@ from strategies.defence.suspects import DEFENDED, suspects_of
 from tests.support.made_up import doubles, strategy_among
 
 NAMES = ["cat", "dog", "owl"]
-QUESTION = Moments(descriptor=DescriptorOptions(), classes=3, width=3, minimum_count=1, describer=Bundle.of({}))
+REQUEST = Moments(descriptor=DescriptorOptions(), classes=3, width=3, minimum_count=1, feature_extractor=Bundle.of({}))
 CORNERS = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3).double()
 """Eight points with mean 0, and variance 1 in each of three independent directions."""
 
@@ -128,7 +128,7 @@ BAD = {
 def test_a_bad_site_is_named_and_the_sum_is_that_of_the_others(reason):
     strategy, asked = federation(four_and(BAD[reason]))
 
-    total = strategy.sites.total(QUESTION)
+    total = strategy.sites.total(REQUEST)
 
     assert total["counts"].tolist() == [160] * 3 and total["sums"].equal(160 * 6 * torch.eye(3).double())
     assert total["second"].tolist() == [480 + 160 * 36, 0, 480 + 160 * 36, 0, 0, 480 + 160 * 36]
@@ -139,14 +139,14 @@ def test_a_bad_site_is_named_and_the_sum_is_that_of_the_others(reason):
 def test_without_the_defence_it_is_named_and_counts():
     strategy, asked = federation(four_and(moments_of(*images((1, 0, 2)))), "none")
 
-    assert strategy.sites.total(QUESTION)["sums"][0].tolist() == [160 * 6, 40 * 6, 0] and len(asked) == 5
+    assert strategy.sites.total(REQUEST)["sums"][0].tolist() == [160 * 6, 40 * 6, 0] and len(asked) == 5
     assert suspects_of(strategy.state.values) == {"c": "In task 1, its classes 'cat' and 'dog' look swapped."}
 
 
 def test_a_site_of_another_domain_is_neither_named_nor_asked_again():
     strategy, asked = federation(four_and(moments_of(*images(offset=torch.tensor([9, -4, 0])))))
 
-    assert strategy.sites.total(QUESTION)["counts"].tolist() == [200] * 3
+    assert strategy.sites.total(REQUEST)["counts"].tolist() == [200] * 3
     assert len(asked) == 5 and not strategy.state.values
 
 
@@ -154,14 +154,14 @@ def test_two_bad_sites_of_seven_are_both_named():
     swapped = moments_of(*images((1, 0, 2)))
     strategy, _ = federation(four_and(swapped) | {"f": swapped, "g": moments_of(*images())})
 
-    assert strategy.sites.total(QUESTION)["counts"].tolist() == [200] * 3
+    assert strategy.sites.total(REQUEST)["counts"].tolist() == [200] * 3
     assert list(suspects_of(strategy.state.values)) == ["c", "f"]
 
 
 def test_inflated_sums_are_scaled_to_the_reference_size():
     strategy, _ = federation(four_and(altered_sums(moments_of(*images(offset=1)), "inflated", 1000)))
 
-    total = strategy.sites.total(QUESTION)
+    total = strategy.sites.total(REQUEST)
 
     assert total["counts"].tolist() == pytest.approx([200] * 3)
     assert total["sums"][0].tolist() == pytest.approx([200 * 6 + 40, 40, 40])
@@ -185,7 +185,7 @@ def test_a_site_that_turns_bad_when_asked_again_is_left_out_too():
     overrides = {"method.name": "closed-form", "federation.defence": "robust"}
     strategy = strategy_among(list(answers), [NAMES], answer, **overrides)
 
-    assert strategy.sites.total(QUESTION)["counts"].tolist() == [120] * 3
+    assert strategy.sites.total(REQUEST)["counts"].tolist() == [120] * 3
 
 
 @pytest.mark.parametrize(("places", "count"), [((0, 1, 2), 40), ((0, 2, 1), 0)])
@@ -193,14 +193,16 @@ def test_one_site_alone_is_compared_with_the_stored_gaussians(places, count):
     strategy, _ = federation(four_and(moments_of(*images(places))))
     strategy.state.bundles["gaussians"] = Bundle.of(gaussian.gaussians_of(moments_of(*images(repeats=20)))._asdict())
 
-    assert strategy.sites.total(QUESTION, {"c": Payload()})["counts"].tolist() == [count] * 3
-    assert list(suspects_of(strategy.state.values)) == ([] if count else ["c"]) and strategy.sites.summed == ["c"]
+    assert strategy.sites.total(REQUEST, {"c": Payload()})["counts"].tolist() == [count] * 3
+    assert list(suspects_of(strategy.state.values)) == ([] if count else ["c"]) and list(strategy.sites.answered) == [
+        "c"
+    ]
 
 
 def test_two_sites_are_too_few_to_name_one():
     strategy, _ = federation({"a": moments_of(*images()), "b": moments_of(*images((1, 0, 2)))})
 
-    assert strategy.sites.total(QUESTION)["counts"].tolist() == [80] * 3 and not strategy.state.values
+    assert strategy.sites.total(REQUEST)["counts"].tolist() == [80] * 3 and not strategy.state.values
 
 
 def test_the_second_moments_are_not_held_together(monkeypatch):
@@ -213,7 +215,7 @@ def test_the_second_moments_are_not_held_together(monkeypatch):
         return proceed(moments)
 
     monkeypatch.setattr(sums, "summarise", summarise)
-    strategy.sites.total(QUESTION)
+    strategy.sites.total(REQUEST)
 
     assert len(alive) == 10 and max(alive) <= 2
 

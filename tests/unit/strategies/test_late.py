@@ -8,7 +8,7 @@ from can_flower.errors import FederationError, UnsupportedError
 from can_flower.messages import MODEL, decode
 from server_app.settings.reading import load_settings
 from server_app.training.trainer import Trainer
-from strategies.federation import arrivals
+from strategies.federation import late
 from strategies.federation.late import discount, rebased
 from tests import support
 from tests.support import grids
@@ -21,7 +21,7 @@ FINETUNE = ("method.name=finetune", "tasks.count=2", *SLOW)
 @pytest.fixture
 def punctual(monkeypatch):
     """A round takes exactly 1, or 2.5 at site-1."""
-    monkeypatch.setattr(arrivals, "JITTER", 0)
+    monkeypatch.setattr(late, "JITTER", 0)
 
 
 def test_a_late_change_is_discounted_and_added_to_the_current_model():
@@ -29,7 +29,7 @@ def test_a_late_change_is_discounted_and_added_to_the_current_model():
         return {"weight": torch.tensor(weight), "running_var": torch.tensor(variance), "steps": torch.tensor(steps)}
 
     assert [discount(0), discount(3), discount(8)] == pytest.approx([1, 1 / 2, 1 / 3])
-    moved = rebased(weights(5.0, 1.0, 14), sent=weights(1.0, 9.0, 10), current=weights(2.0, 2.0, 30), share=0.5)
+    moved = rebased(weights(5.0, 1.0, 14), sent=weights(1.0, 9.0, 10), current=weights(2.0, 2.0, 30), scale=0.5)
     assert {name: each.item() for name, each in moved.items()} == {"weight": 4, "running_var": 1.5, "steps": 32}
 
 
@@ -51,15 +51,15 @@ def test_a_slow_site_joins_later_rounds_of_its_own_task(config, tmp_path, punctu
             payload = decode(reply.content)[0]
             head = payload.bundles[MODEL].tensors()["head.weight"]
             replies[envelope["site"], envelope["round"]] = payload.values["examples"], head
-    (images, late), *fresh = replies["site-1", 1], replies["site-2", 3], replies["site-3", 3]
-    change = images * (late - sent[1]) / 3**0.5 + sum(count * (head - sent[3]) for count, head in fresh)
+    (images, tardy), *fresh = replies["site-1", 1], replies["site-2", 3], replies["site-3", 3]
+    change = images * (tardy - sent[1]) / 3**0.5 + sum(count * (head - sent[3]) for count, head in fresh)
     torch.testing.assert_close(sent[4], sent[3] + change / rounds[2]["examples"])
 
 
 def test_a_late_reply_counts_for_the_quorum(config, tmp_path, monkeypatch):
     """Site-2 comes at 1.5, in round 2, which then ends with site-3 at 2 although site-1 has stalled until 101."""
     durations = {(1, "site-2"): 1.5, (2, "site-1"): 100}
-    monkeypatch.setattr(arrivals, "duration", lambda sites, number, site: durations.get((number, site), 1))
+    monkeypatch.setattr(late, "duration", lambda attempt, site: durations.get((attempt.round, site), 1))
     support.train(config, tmp_path, "method.name=finetune", "tasks.count=1", *SLOW, "federation.staleness=5")
 
     assert [line["sites"] for line in support.rounds(tmp_path)][1:4] == [["site-2", "site-3"]] * 3

@@ -4,14 +4,19 @@ import pytest
 import torch
 
 from can_flower import console
-from can_flower.messages.exchange import Expected, Question
+from can_flower.messages.exchange import Exchange, Expected, Reveals
 from tests.support.made_up import doubles, strategy_among
 
 SITES = ["north", "south", "west"]
 EVENTS = []
 
 
-class Number(Question, name="number", combined="sum", with_model=False):
+class Number(Exchange):
+    name = "number"
+    combine = "sum"
+    reveals = Reveals.SCORES
+    with_model = False
+
     def layout(self):
         return {"value": Expected((1,), torch.float64)}
 
@@ -27,7 +32,7 @@ def sites_of(values, **overrides):
         return doubles(value=[values[SITES.index(site)]])
 
     EVENTS.clear()
-    return strategy_among(SITES, [["a"]], answer, **overrides).sites
+    return strategy_among(SITES, [["a"]], answer, declaring=[Number], **overrides).sites
 
 
 def test_each_answer_is_added_before_the_next_is_fetched():

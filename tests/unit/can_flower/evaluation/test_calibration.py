@@ -7,7 +7,7 @@ from can_flower.evaluation import calibration
 from can_flower.evaluation.calibration import CANDIDATES, NOVELTY_EDGES, Calibration, set_aside_count, softened
 from can_flower.models.classifier import LinearHead
 from can_flower.models.committee import Mixture
-from client_app.handlers.moments import part_of
+from client_app.handlers.moments import subset_of
 from tests.support.bench import images_of
 
 
@@ -78,6 +78,6 @@ def test_both_sums_reach_the_minimum_count(images, aside):
 def test_each_image_is_in_one_part():
     data = images_of([0] * 9 + [2] * 30)
 
-    fitted, aside = (part_of(data, part, 0.2, 5).rows.tolist() for part in ("fitted", "aside"))
+    fitted, aside = (subset_of(data, part, 0.2, 5).rows.tolist() for part in ("fitted", "aside"))
 
     assert aside == [9, 14, 19, 24, 29, 34] and sorted(fitted + aside) == list(range(39))

@@ -1,13 +1,14 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from can_flower.head import patch_fitting
-from can_flower.head.patch_exchanges import PatchClusters, PatchSpread
+from can_flower.head.exchanges import PatchClusters, PatchMoments
 from can_flower.messages import Bundle
 from can_flower.models.patches import Patches, cosines, patches_of, windows
-from client_app.handlers.patches import cluster_sums, fold_of, spread_sums
+from client_app.handlers.patches import fold_of, patch_clusters, patch_moments
 from tests import support
 from tests.support.bench import images_of
 
@@ -61,7 +62,9 @@ def test_a_filter_that_few_images_choose_sends_nothing():
     data.labels.zero_()  # One class, so that the rule for small classes plays no part.
 
     def answered(minimum_count):
-        answer = cluster_sums(data, network, PatchClusters(minimum_count=minimum_count, filters=128, **ABOUT))
+        fitted = ABOUT | {"fitted": Bundle.of(network.state_dict())}
+        request = PatchClusters(minimum_count=minimum_count, filters=128, **fitted)
+        answer = patch_clusters(SimpleNamespace(training_images=data), request)
         assert answer["sums"].any(1).equal(answer["responses"] != 0)
         return answer["sums"].any(1).nonzero().flatten().tolist()
 
@@ -69,13 +72,14 @@ def test_a_filter_that_few_images_choose_sends_nothing():
 
 
 def test_each_image_is_in_one_fold_and_a_small_fold_sends_nothing():
-    data, network = images_of([0] * 12), Patches("patches-small", 8)
+    data = images_of([0] * 12)
+    site = SimpleNamespace(training_images=data)
 
     def asked(minimum_count, **place):
-        return PatchSpread(minimum_count=minimum_count, vectors="patches", **ABOUT | place)
+        return PatchMoments(minimum_count=minimum_count, vectors="patches", **ABOUT | place)
 
     rows = [fold_of(data, asked(1, fold=fold, folds=3)).rows.tolist() for fold in range(3)]
 
     assert all(rows) and sorted(row for fold in rows for row in fold) == list(range(12))
-    assert spread_sums(data, network, asked(12))["count"] == 12 * 16
-    assert not any(each.any() for each in spread_sums(data, network, asked(13)).values())
+    assert patch_moments(site, asked(12))["count"] == 12 * 16
+    assert not any(each.any() for each in patch_moments(site, asked(13)).values())

@@ -1,7 +1,9 @@
-"""A user's method that has every hook of the released docs/adding-a-method.md, and records what each one saw.
+"""A user's method that has every hook of "Adding a method" in docs/architecture.md, and records what each one saw.
 
-It uses no name that the page does not list. Never adapt it: it stands for files that users already have.
+It uses no name that the page does not list.
 """
+
+import json
 
 import torch
 from torch import nn
@@ -9,11 +11,22 @@ from torch import nn
 from can_flower.config import Count, Positive, Share, Weight
 from can_flower.errors import UnsupportedError
 from can_flower.messages import Bundle, Payload
+from can_flower.messages.exchange import Exchange, Expected, Reveals, answers
+from can_flower.messages.training import Train
 from client_app.learners.base import Learner
 from server_app.methods import Method
 from strategies.continual import ContinualStrategy
-from strategies.federation.sites import Exchange
 from strategies.teacher import TeacherStrategy
+
+NOTES = {"notes": Expected([range(10_000)], torch.uint8, 0, 255)}
+
+
+def written(notes):
+    return {"notes": torch.tensor(list(json.dumps(notes).encode()), dtype=torch.uint8)}
+
+
+def read(answer):
+    return json.loads(bytes(answer["notes"].tolist()))
 
 
 def describe(task):
@@ -24,12 +37,43 @@ def checksum(module):
     return sum(tensor.double().abs().sum().item() for tensor in module.parameters())
 
 
-def refuse(reply):
-    raise ValueError("the probe refuses this answer")
+class ProbeRound(Train):
+    """The update of site-4 never passes."""
+
+    combine = None
+
+    def layout(self):
+        return NOTES
+
+    def check(self, answer):
+        if read(super().check(answer))["site"] == "site-4":
+            raise ValueError("the probe refuses this update")
+        return answer
+
+
+class Double(Exchange):
+    name = "double"
+    combine = None
+    reveals = Reveals.NOTHING
+    with_model = False
+
+    first: Bundle
+
+    def layout(self):
+        return {"labels": Expected([2], torch.int64)}
+
+
+class Look(Exchange):
+    name = "look"
+    combine = None
+    reveals = Reveals.SCORES
+
+    def layout(self):
+        return NOTES
 
 
 class ProbeStrategy(TeacherStrategy):
-    """It never chooses site-2, and drops every update of site-4."""
+    """It never chooses site-2."""
 
     class Options(TeacherStrategy.Options):
         bias: Positive = 1
@@ -48,15 +92,14 @@ class ProbeStrategy(TeacherStrategy):
         self.state.values["rounds"] = []
         self.state.values["begun"] = self.state.values.get("begun", 0) + 1
         self.state.bundles.setdefault("first", Bundle.of({"labels": torch.tensor(list(self.task.classes))}))
-        exchange = Exchange(name="double", read=lambda reply: reply.bundles["twice"].tensors()["labels"].tolist())
-        request = Payload(values={}, bundles={"first": self.state.bundles["first"]})
+        doubled = self.sites.each(Double(first=self.state.bundles["first"]), to=self.sites.names[1:3])
         seen = {
             "task": describe(self.task),
             "begun": self.state.values["begun"],
             "seed": self.settings.seed,
             "sites": list(self.sites.names),
             "outputs": len(self.model.head.bias),
-            "doubled": self.sites.ask(exchange, dict.fromkeys(self.sites.names[1:3], request)),
+            "doubled": {site: answer["labels"].tolist() for site, answer in doubled.items()},
         }
         self.record("before", seen)
 
@@ -66,10 +109,6 @@ class ProbeStrategy(TeacherStrategy):
     def payload(self, site):
         return Payload({"site": site}, super().payload(site).bundles)
 
-    def check_reply(self, reply):
-        if reply.values["site"] == "site-4":
-            raise ValueError("the probe refuses this update")
-
     def combine(self, updates):
         seen = {
             site: {
@@ -77,7 +116,7 @@ class ProbeStrategy(TeacherStrategy):
                 "loss": update.loss,
                 "whole": update.weights.keys() == self.model.pack().tensors().keys(),
                 "head": update.weights["head.weight"].double().sum().item(),
-                "sent": update.payload.values["seen"],
+                "sent": read(update.answer),
             }
             for site, update in updates.items()
         }
@@ -86,8 +125,9 @@ class ProbeStrategy(TeacherStrategy):
         return weights | {"head.bias": torch.full_like(weights["head.bias"], self.options.bias)}
 
     def after_task(self):
+        looks = self.sites.each(Look(), to={site: self.payload(site) for site in self.sites.names})
         self.record("rounds", self.state.values["rounds"])
-        self.record("after", self.ask_all(Exchange("look", lambda reply: reply.values, required=True)))
+        self.record("after", {site: read(answer) for site, answer in looks.items()})
         self.record("backbone", checksum(self.model.backbone))
         super().after_task()
 
@@ -111,21 +151,25 @@ class ProbeLearner(Learner):
 
     def train(self):
         self.losses = []
-        seen = {"bias": self.model.head.bias.tolist(), "companion before": self.companion.bias.item()}
-        reply = super().train()
+        self.seen = {"bias": self.model.head.bias.tolist(), "companion before": self.companion.bias.item()}
         self.state["rounds"] = self.state.get("rounds", torch.tensor(0)) + 1
-        seen |= {
+        return super().train()
+
+    def round_answer(self):
+        after = {
+            "site": self.job.request.values["site"],
             "losses": self.losses,
             "companion after": self.companion.bias.item(),
             "head": self.model.head.weight.double().sum().item(),
         }
-        return Payload(reply.values | {"site": self.job.request.values["site"], "seen": seen}, reply.bundles)
+        return written(self.seen | after)
 
-    def answer_double(self):
-        labels = self.job.request.bundles["first"].tensors()["labels"]
-        return Payload(bundles={"twice": Bundle.of({"labels": 2 * labels})})
+    @answers(Double)
+    def double(self, request):
+        return {"labels": 2 * request.first.tensors()["labels"]}
 
-    def answer_look(self):
+    @answers(Look)
+    def look(self, request):
         seen = {
             "task": describe(self.task),
             "labels": [label for _, labels in self.data.in_order() for label in labels.tolist()],
@@ -136,25 +180,48 @@ class ProbeLearner(Learner):
             teacher, (images, _) = self.frozen("teacher"), next(iter(self.data.in_order()))
             logits = teacher.head(teacher.backbone(images))
             seen["teacher"] = {"outputs": logits.shape[1], "trains": logits.requires_grad}
-        return Payload(seen)
+        return written(seen)
 
 
-class RefusingStrategy(ContinualStrategy):
+class OptionalLook(Look):
+    name = "optional_look"
+    required = False
+
+
+class AskingStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options):
         required: bool = False
 
     def after_task(self):
-        exchange = Exchange("look", refuse, required=self.options.required)
-        self.record("exchange", [exchange.name, exchange.read is refuse, exchange.required])
-        self.record("answers", self.ask_all(exchange))
+        self.record("answers", self.sites.each(Look() if self.options.required else OptionalLook()))
 
 
-class QuietLearner(Learner):
-    def answer_look(self):
-        return Payload()
+class MumblingLearner(Learner):
+    @answers(Look)
+    def look(self, request):
+        return {"mumble": torch.zeros(1)}
 
 
-METHOD = Method(strategy=ProbeStrategy, learner=ProbeLearner, summary="A probe", needs="sites", leaves_a_site="all")
-REFUSING = Method(strategy=RefusingStrategy, learner=QuietLearner)
-SERVER_HALF = Method(strategy=TeacherStrategy)
-SITE_HALF = Method(learner=QuietLearner)
+class SignedStrategy(TeacherStrategy):
+    def after_task(self):
+        self.record("signed", self.task.index)
+        super().after_task()
+
+
+class IdleLearner(Learner):
+    def loss(self, batch):
+        return 7 + 0 * super().loss(batch)
+
+
+METHOD = Method(
+    strategy=ProbeStrategy,
+    learner=ProbeLearner,
+    round=ProbeRound,
+    exchanges=[Double, Look],
+    summary="A probe",
+    needs="sites",
+    leaves_a_site="all",
+)
+MUMBLING = Method(strategy=AskingStrategy, learner=MumblingLearner, exchanges=[Look, OptionalLook])
+SERVER_HALF = Method(strategy=SignedStrategy)
+SITE_HALF = Method(learner=IdleLearner)

@@ -1,35 +1,21 @@
-"""Methods that users wrote from the released docs/adding-a-method.md keep working."""
+"""Every name under "Adding a method" in docs/architecture.md does what the page says."""
 
-import shutil
-from pathlib import Path
 from statistics import fmean
 
 import pytest
+import torch
 from safetensors.torch import load
 
 from can_flower.errors import FederationError, InputError, UnsupportedError
 from tests import support
-from tests.released import probe
+from tests.support import probe
 
 PROBE = f"method.name={probe.__file__}:METHOD"
 BRIEF = ("tasks.classes=[[red,green]]", "training.rounds=1", "training.epochs=1")
 SITES = ["site-1", "site-2", "site-3", "site-4"]
 TASKS = [[0, ["red", "green"], [0, 1], 0, ["day"]], [1, ["red", "green", "blue"], [1, 2], 2, ["night"]]]
 
-pytestmark = pytest.mark.xdist_group("released methods")
-
-
-def test_the_released_example_learns_and_records_its_prototypes(config, tmp_path):
-    """Never write example.txt again: it is the page's example, as users copied it."""
-    mine = shutil.copy(Path(__file__).with_name("example.txt"), tmp_path / "mine.py")
-    method = (f"method.name={mine}:METHOD", "tasks.count=2", "training.rounds=3")
-
-    results = support.train(config, tmp_path / "on", *method, "method.strength=3")
-    support.train(config, tmp_path / "off", *method, "method.strength=0")
-
-    assert results["prototypes"] == [3, 6]
-    assert results["accuracy"][0][0] > 80 and results["final_task_id_accuracy"] > 60
-    assert support.weights(tmp_path / "on") != support.weights(tmp_path / "off")
+pytestmark = pytest.mark.xdist_group("documented names")
 
 
 @pytest.fixture(scope="module", params=["model.frozen=false", "model.frozen=true"])
@@ -102,18 +88,25 @@ def test_after_a_task_every_site_answers_from_its_images_its_state_and_the_model
 
 
 def test_only_a_required_exchange_needs_answers(config, tmp_path):
-    method = f"method.name={probe.__name__}:REFUSING"
+    method = f"method.name={probe.__name__}:MUMBLING"
 
-    results = support.train(config, tmp_path / "optional", method, *BRIEF)
-
-    assert (results["exchange"], results["answers"]) == ([["look", True, False]], [{}])
-    with pytest.raises(FederationError, match="the probe refuses this answer"):
+    assert support.train(config, tmp_path / "optional", method, *BRIEF)["answers"] == [{}]
+    with pytest.raises(FederationError, match="mumble is missing or not expected"):
         support.train(config, tmp_path / "required", method, *BRIEF, "method.required=true")
 
 
-@pytest.mark.parametrize("name", ["SERVER_HALF", "SITE_HALF"])
-def test_either_half_may_be_left_out(config, tmp_path, name):
-    assert support.train(config, tmp_path, f"method.name={probe.__file__}:{name}", *BRIEF)["status"] == "finished"
+def test_a_strategy_alone_has_sites_that_fine_tune(config, tmp_path):
+    results = support.train(config, tmp_path / "own", f"method.name={probe.__file__}:SERVER_HALF", *BRIEF)
+    support.train(config, tmp_path / "finetune", "method.name=finetune", *BRIEF)
+
+    assert results["signed"] == [0]
+    torch.testing.assert_close(*(load(support.weights(tmp_path / name)) for name in ("own", "finetune")))
+
+
+def test_a_learner_alone_has_a_server_that_averages(config, tmp_path):
+    support.train(config, tmp_path, f"method.name={probe.__file__}:SITE_HALF", *BRIEF)
+
+    assert [(line["loss"], line["examples"]) for line in support.rounds(tmp_path)] == [(7, 60)]
 
 
 def test_a_method_can_refuse_the_settings(config, tmp_path):
@@ -125,10 +118,3 @@ def test_a_method_can_refuse_the_settings(config, tmp_path):
 def test_the_option_types_refuse_what_they_did(config, tmp_path, key, value):
     with pytest.raises(InputError, match=f"method.{key}: Input should be"):
         support.train(config, tmp_path, PROBE, f"method.{key}={value}")
-
-
-def test_a_method_keeps_what_it_was_given():
-    method = probe.METHOD
-
-    assert (method.strategy, method.learner) == (probe.ProbeStrategy, probe.ProbeLearner)
-    assert (method.summary, method.needs, method.leaves_a_site) == ("A probe", "sites", "all")

@@ -1,0 +1,147 @@
+"""The exchanges in which a site reports: on what it holds, and on how well a finished model does there."""
+
+import math
+from typing import Any, Self
+
+import torch
+from pydantic import Field
+
+from can_flower.config import Settings
+from can_flower.data.tasks import Task
+from can_flower.errors import LayoutError
+from can_flower.evaluation import calibration, classification
+from can_flower.messages import MOST_IMAGES, Bundle, Payload, Tensors
+from can_flower.messages.envelope import Description
+from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals
+from can_flower.models.classifier import Classifier
+from can_flower.models.committee import assemble
+
+MOST_CLASSES_CONFUSED = 1000
+"""Beyond them a site sends no confusion matrix, which would have over 8 MB."""
+
+
+class Describe(Exchange):
+    """A site's name and device, and its classes with their image counts."""
+
+    name = "describe"
+    combine = None
+    reveals = Reveals.SCORES
+    required = False
+    with_model = False
+    kind = "query.describe"
+
+    @classmethod
+    def needed_by(cls, settings: Settings) -> str | None:
+        return None if settings.privacy.epsilon else "every run"
+
+    def reply(self, answer: Description) -> Payload:
+        return Payload(answer.model_dump())
+
+    def read(self, reply: Payload) -> Description:
+        return Description.model_validate(reply.values)
+
+
+class DescribePublicly(Describe):
+    """A site's name and device in a private run. It claims every listed class, whatever it holds."""
+
+    reveals = Reveals.NOTHING
+
+    @classmethod
+    def needed_by(cls, settings: Settings) -> str | None:
+        return None if Describe.needed_by(settings) else "a private run"
+
+
+class Close(Exchange):
+    """The run is over, so a site deletes its decoded images. The answer is empty."""
+
+    name = "close"
+    combine = None
+    reveals = Reveals.NOTHING
+    required = False
+    with_model = False
+    kind = "query.close"
+
+
+class ModelScores(Exchange):
+    """Sums of a finished model's scores. Its backbone is apart from its head, so that an unchanged one travels once."""
+
+    combine = "sum"
+    reveals = Reveals.SCORES
+    required = False
+    with_model = False
+
+    tasks: int
+    classes: int
+    blueprint: dict[str, Any]
+    feature_extractor: Bundle = Field(alias="describer")
+    scored_head: Bundle
+
+    @classmethod
+    def about(cls, model: Classifier, task: Task, **fields: Any) -> Self:
+        """Return the request for this model, as it stands after this task."""
+        no_classes = {f"head.{name}": each[:0] for name, each in model.head.named_parameters()}
+        return cls(
+            tasks=task.index + 1,
+            classes=len(task.names),
+            blueprint=model.blueprint,
+            feature_extractor=Bundle.of(model.backbone.state_dict(prefix="backbone.") | no_classes),
+            scored_head=Bundle.of(model.head.state_dict(prefix="head.")),
+            **fields,
+        )
+
+    def model(self, settings: Settings) -> Classifier:
+        """Put the model together again."""
+        return assemble(settings, self.blueprint, self.feature_extractor.tensors() | self.scored_head.tensors())
+
+
+class Hits(ModelScores):
+    """For the held-out images: counts of right answers by task, by pair of classes and by confidence, and checksums."""
+
+    name = "scores"
+    kind = "evaluate"
+
+    @classmethod
+    def needed_by(cls, settings: Settings) -> str | None:
+        return None if settings.data.holdout == 0 else "data.holdout"
+
+    def layout(self) -> Layout:
+        def counts(*shape: int) -> Expected:
+            return Expected(shape, torch.int64, 0, MOST_IMAGES)
+
+        checksums = Expected((self.tasks,), torch.int64, 0, 2**16 * MOST_IMAGES)
+        layout = {"tally": counts(4, self.tasks + 1), "checksums": checksums}
+        if self.classes <= MOST_CLASSES_CONFUSED:
+            layout["confusion"] = counts(self.classes, self.classes)
+            layout["counts"] = layout["hits"] = counts(classification.BINS)
+            layout["confidence"] = Expected((classification.BINS,), torch.float64, 0, MOST_IMAGES)
+        return layout
+
+    def check(self, answer: Tensors) -> Tensors:
+        if (super().check(answer)["tally"] > answer["tally"][0]).any():
+            raise LayoutError("more images are right than there are")
+        return answer
+
+
+class Confidence(ModelScores):
+    """For each task, sums of a loss and a histogram of novelty, over the images that calibrate the model.
+
+    Those are the images of ``held_tasks`` that were kept out of training, or else the fraction ``set_aside`` of this
+    task's images, which have yet to enter the Gaussian head.
+    """
+
+    name = "calibration"
+    kind = "query.calibrate"
+
+    held_tasks: tuple[int, ...] = ()
+    set_aside: float = 0
+    minimum_count: int = 1
+
+    @classmethod
+    def needed_by(cls, settings: Settings) -> str | None:
+        return None if settings.data.calibration == 0 else "data.calibration"
+
+    def layout(self) -> Layout:
+        most = -math.log(calibration.SMALLEST_PROBABILITY) * MOST_IMAGES
+        return {
+            name: Expected((self.tasks, each), torch.float64, 0, most) for name, each in calibration.LENGTHS.items()
+        }

@@ -1,0 +1,45 @@
+"""A site's first answer and its last: what it holds, and clearing up after the run."""
+
+import shutil
+
+from can_flower.console import warn
+from can_flower.messages.envelope import Description
+from can_flower.messages.exchange import answers
+from can_flower.messages.reports import Close, Describe, DescribePublicly
+from client_app.guard import masks, noise
+from client_app.site import process_cache
+from client_app.site.context import Site
+
+
+@answers(Describe)
+def describe(site: Site, request: Describe) -> Description:
+    """Say what the site holds. With ``data.site_folders``, a node has no images until it is told which site to play."""
+    images, compute = site.images, site.compute
+    description = Description(
+        name=site.node.name, device=str(compute), gpu=compute.device.type == "cuda", counts={}, notes=[]
+    )
+    if site.name:
+        description.public_key = masks.public_key(site.secrets)
+    if site.settings.data.site_folders:
+        return description
+    public = isinstance(request, DescribePublicly) and site.name
+    for (domain, name), count in (noise.public_counts(site) if public else images.counts()).items():
+        description.counts[name] = description.counts.get(name, 0) + count
+        if domain:
+            description.domains.setdefault(domain, {})[name] = count
+    if site.node.name:
+        for note in images.summarised_notes():
+            warn(note)
+    if not public:
+        description.notes = images.counted_notes() if site.node.name else images.summarised_notes()
+    if not (public or site.node.name or images.task):
+        description.fingerprints = images.fingerprints()
+    return description
+
+
+@answers(Close)
+def close(site: Site, request: Close) -> None:
+    """Delete every decoded copy of the images, which the operator may now want gone."""
+    process_cache.clear()
+    for folder in (site.images.cache, site.received.directory):
+        shutil.rmtree(folder, ignore_errors=True)
