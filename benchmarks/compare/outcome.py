@@ -42,7 +42,7 @@ class StoredRun:
         for path in self.path.glob("sites/*/privacy/*.json"):
             release = self._read(path) | {"images": path.with_suffix(".hashes").read_bytes().hex()}
             accounts.setdefault(path.parents[1].name, []).append(release)
-        return {site: sorted(each, key=lambda release: release["answer"]) for site, each in accounts.items()}
+        return {site: sorted(each, key=json.dumps) for site, each in accounts.items()}
 
     def tensors(self) -> dict[str, np.ndarray]:
         """Every tensor of the published models, the checkpoint and the sites' state."""
