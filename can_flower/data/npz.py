@@ -13,10 +13,10 @@ from numpy.lib import format as npy
 
 from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
 from can_flower.console import some_of
-from can_flower.data import resources, train_test
+from can_flower.data import resources, split_rules
 from can_flower.data.dataset import Dataset
 from can_flower.data.pictures import white_of
-from can_flower.data.train_test import SplitRequest
+from can_flower.data.split_rules import SplitRequest
 from can_flower.errors import InputError
 
 MAXIMUM_INFLATION = 500
@@ -65,7 +65,7 @@ def _pairs(keys: list[str]) -> dict[str, tuple[str, str]]:
         return {"": ("arr_0", "arr_1")}
     found: dict[tuple[str, str], str] = {}
     for key in sorted(keys, key=lambda key: key not in ("x_train", "y_train", "x_test", "y_test")):
-        for kind, words in (train_test.KINDS | {"": ""}).items():
+        for kind, words in (split_rules.KINDS | {"": ""}).items():
             split = f"(?:{words})(?:set)?"
             for role, names in ROLES.items():
                 alone = f"|{split}" if kind and role == "images" else ""
@@ -112,7 +112,7 @@ def _read(archive: Archive, path: Path, x: str, y: str, side: SplitRequest | Non
     if side:
         is_test = np.zeros(count, dtype=bool)
         for own in np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1]):
-            is_test[own] = train_test.seeded_tests(list(map(str, own)), data)
+            is_test[own] = split_rules.seeded_tests(list(map(str, own)), data)
         rows = rows[is_test == (side == "test")]
     return Dataset.of(images, rows, labels, names, data.image_size, white)
 

@@ -10,7 +10,7 @@ from can_flower.config import DataSettings
 from can_flower.console import printable
 from can_flower.data import discovery, folders, npz, resources
 from can_flower.data.dataset import Dataset
-from can_flower.data.train_test import Split, SplitRequest
+from can_flower.data.split_rules import Split, SplitRequest
 from can_flower.errors import InputError
 
 Arrays = tuple[np.ndarray, np.ndarray, list[str]]

@@ -49,13 +49,13 @@ class RejectedError(InputError):
 
 def check_images(root: Path) -> None:
     """Require one readable training image, with or without domains, since those are the run's choice."""
-    from can_flower.data import train_test
+    from can_flower.data import split_rules
     from can_flower.data.pictures import subfolders
 
     try:
         _require_image(root, DataSettings(source="folders"))
     except InputError as error:
-        if any(train_test.is_plain(folder.name) for folder in subfolders(root)):
+        if any(split_rules.is_plain(folder.name) for folder in subfolders(root)):
             raise
         try:
             _require_image(root, DataSettings(source="folders", domains=True))

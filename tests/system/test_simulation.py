@@ -1,6 +1,7 @@
 """The real commands, in processes of their own, with Ray."""
 
 import contextlib
+import io
 import os
 import re
 import shutil
@@ -10,11 +11,13 @@ import sys
 import zipfile
 
 import pytest
+from flwr.cli.build import build_fab_from_files
 
 from benchmarks.federation import free_port, kill_marked, marked, wait_for
 from can_flower import offline
 from can_flower.methods.table import METHODS
 from server_app.runtimes.simulation import gpu_share
+from server_app.settings.reading import PRESETS
 from tests import support
 
 
@@ -104,6 +107,19 @@ def test_a_bare_flwr_run_trains_the_demo(tmp_path, environment, tasks):
     (run,) = (checkout / "runs").iterdir()
     assert support.results(run)["final_accuracy"] >= 60
     assert len(support.results(run)["tasks"]) == tasks
+
+
+def test_the_bundle_carries_every_module_and_preset():
+    """Flower silently leaves out files with some names, such as test_*.py and *_test.py."""
+    packages = ("can_flower", "client_app", "server_app", "strategies")
+    modules = [path for package in packages for path in (support.ROOT / package).rglob("*.py")]
+    needed = {path.relative_to(support.ROOT).as_posix(): path for path in (*modules, *PRESETS.values())}
+
+    bundle, _ = build_fab_from_files(
+        needed | {name: support.ROOT / name for name in ("pyproject.toml", "configs/__init__.py")}
+    )
+
+    assert needed.keys() - zipfile.ZipFile(io.BytesIO(bundle)).namelist() == set()
 
 
 def test_the_wheel_carries_the_presets_and_runs_outside_the_checkout(tmp_path):

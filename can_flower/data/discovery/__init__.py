@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
-from can_flower.data import train_test
+from can_flower.data import split_rules
 from can_flower.data.discovery.survey import Candidate, Survey, named_folders, survey_folder
 from can_flower.data.pictures import find_pictures, subfolders
+from can_flower.data.split_rules import SplitFiles, SplitRequest
 from can_flower.data.tasks import Cell
-from can_flower.data.train_test import SplitFiles, SplitRequest
 from can_flower.errors import InputError
 
 ADVICE = "They go in a folder for each class, or beside a CSV table of file names and labels."
@@ -32,7 +32,7 @@ def find_split(root: Path, split: SplitRequest, data: DataSettings) -> Listing |
         raise InputError(f"{root} is not a folder.")
     listing = Listing()
     if data.domains:
-        if any(train_test.rank(path.name) < 2 for path in subfolders(root)):
+        if any(split_rules.rank(path.name) < 2 for path in subfolders(root)):
             raise InputError(f"{root} has train/ at its top, but data.domains wants <domain>/<class>/ folders.")
         for folder in named_folders(root, listing.notes):
             _add(listing, survey_folder(folder, domain=True), normal_name(folder.name), split, data)
@@ -83,7 +83,7 @@ def _seeded(candidate: Candidate, top: Path, split: SplitRequest, data: DataSett
     whole = candidate.read()
     train, test = SplitFiles(notes=whole.notes), SplitFiles()
     for name, paths in whole.files.items():
-        chosen = train_test.seeded_tests([path.relative_to(top).as_posix() for path in paths], data)
+        chosen = split_rules.seeded_tests([path.relative_to(top).as_posix() for path in paths], data)
         for path, is_test in zip(paths, chosen, strict=True):
             (test if is_test else train).files.setdefault(name, []).append(path)
     return (test, train) if split == "test" else (train, SplitFiles())

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from can_flower.config import MAXIMUM_CLASSES, normal_name
 from can_flower.console import some_of
-from can_flower.data import train_test
+from can_flower.data import split_rules
 from can_flower.data.discovery.table_labels import PictureIndex
 from can_flower.data.discovery.tables import WORKBOOKS, is_table
 from can_flower.data.pictures import entries, find_pictures, is_picture, subfolders
-from can_flower.data.train_test import SplitFiles
+from can_flower.data.split_rules import SplitFiles
 from can_flower.errors import InputError
 
 ANNOTATIONS = "val/val_annotations.txt"
@@ -62,7 +62,7 @@ def survey_folder(root: Path, *, domain: bool = False) -> Survey:
     if domain and not found.candidates and _has_classes(root):
         _add_unsplit(found, filled, _tables(root, []))
         return found
-    tables = _tables(root, [folder for folder in rest if folder not in filled or train_test.kind_of(folder.name)])
+    tables = _tables(root, [folder for folder in rest if folder not in filled or split_rules.kind_of(folder.name)])
     unused = _add_tables(found, tables, rest)
     if not (found.candidates or domain):
         return _without_table(found, filled, unused)
@@ -112,15 +112,15 @@ def _inside(folder: Path) -> Path:
     only, other = next(filled, None), next(filled, None)
     if not only or other or (only.name == "train" and _loose_pictures(only)):
         return folder
-    doubled = only.name.lower() == folder.name.lower() and train_test.kind_of(folder.name)
+    doubled = only.name.lower() == folder.name.lower() and split_rules.kind_of(folder.name)
     return only if doubled or only.name.lower() in HOLDERS else folder
 
 
 def _has_classes(folder: Path) -> bool:
     """Return whether a folder has subfolders of pictures, other than splits without labels."""
     names = [path.name for path in subfolders(_inside(folder)) if _has_pictures(path)]
-    plain = [name for name in names if train_test.is_plain(name)]
-    return len(plain) < len(names) and len(set(map(train_test.kind_of, plain))) < 2
+    plain = [name for name in names if split_rules.is_plain(name)]
+    return len(plain) < len(names) and len(set(map(split_rules.kind_of, plain))) < 2
 
 
 def _take_splits(found: Survey, folders: list[Path], filled: set[Path]) -> list[Path]:
@@ -128,27 +128,27 @@ def _take_splits(found: Survey, folders: list[Path], filled: set[Path]) -> list[
     if (annotations := found.root / ANNOTATIONS).is_file():
         found.candidates.append(Candidate(str(annotations.parent), "val", -1, partial(_read_annotated, annotations)))
         folders = [folder for folder in folders if folder != annotations.parent]
-    named = [folder for folder in folders if train_test.kind_of(folder.name)]
+    named = [folder for folder in folders if split_rules.kind_of(folder.name)]
     taken = [each for each in named if each in filled and any(map(_has_pictures, subfolders(_inside(each))))]
-    kinds = {train_test.kind_of(folder.name) for folder in taken}
-    usual = any(train_test.rank(folder.name) < len(train_test.PREFERRED) for folder in taken)
+    kinds = {split_rules.kind_of(folder.name) for folder in taken}
+    usual = any(split_rules.rank(folder.name) < len(split_rules.PREFERRED) for folder in taken)
     if not (usual or found.candidates or kinds > {"train"} or filled <= set(named)):  # Beside classes, it is one more.
         taken = []
     if "train" not in kinds and (taken or not filled):  # A site may have no images yet.
         taken += [folder for folder in named if folder not in filled and folder.name.lower() == "train"]
     groups: dict[tuple[int, str], list[Path]] = {}
     for folder in taken:
-        rank = train_test.rank(folder.name)
-        groups.setdefault((rank, "" if rank < len(train_test.PREFERRED) else folder.name), []).append(folder)
+        rank = split_rules.rank(folder.name)
+        groups.setdefault((rank, "" if rank < len(split_rules.PREFERRED) else folder.name), []).append(folder)
     for (rank, _), group in groups.items():
         read = partial(_read_folders, list(map(_inside, group)))
-        found.candidates.append(Candidate(some_of(group), train_test.kind_of(group[0].name), rank, read))
+        found.candidates.append(Candidate(some_of(group), split_rules.kind_of(group[0].name), rank, read))
     return [folder for folder in folders if folder not in taken]
 
 
 def _without_table(found: Survey, filled: set[Path], unused: list[Path]) -> Survey:
     """Take the folders for classes, unless the only one wraps the data, as unpacking an archive leaves it."""
-    if len(filled) == 1 and not train_test.is_plain((only := min(filled)).name) and _may_wrap(only):
+    if len(filled) == 1 and not split_rules.is_plain((only := min(filled)).name) and _may_wrap(only):
         inner = survey_folder(only)
         if inner.candidates:
             inner.warnings += found.warnings
@@ -167,12 +167,12 @@ def _without_table(found: Survey, filled: set[Path], unused: list[Path]) -> Surv
 
 def _may_wrap(folder: Path) -> bool:
     inner = [path.name for path in subfolders(folder)]
-    return not _loose_pictures(folder) or bool(_tables(folder, [])) or any(map(train_test.is_plain, inner))
+    return not _loose_pictures(folder) or bool(_tables(folder, [])) or any(map(split_rules.is_plain, inner))
 
 
 def _add_unsplit(found: Survey, filled: set[Path], unused: list[Path]) -> None:
     found.candidates.append(Candidate(str(found.root), "", 0, partial(_read_folders, [_inside(found.root)])))
-    if doubtful := [folder for folder in filled if train_test.is_plain(folder.name) and folder.name != "train"]:
+    if doubtful := [folder for folder in filled if split_rules.is_plain(folder.name) and folder.name != "train"]:
         found.warnings.append(f"{min(doubtful)} is taken for a class, as the folders beside it are.")
     _name_unused(found, unused)
 
@@ -219,7 +219,7 @@ def _add_tables(found: Survey, tables: list[Path], folders: list[Path]) -> list[
     index = PictureIndex(found.root, [*loose, *pictures], {"", *(folder.name for folder in folders)})
     unused = []
     saved = {table.with_suffix("") for table in tables if table.suffix.lower() not in WORKBOOKS}
-    for table in sorted(tables, key=lambda table: train_test.rank(index.split_of(table))):
+    for table in sorted(tables, key=lambda table: split_rules.rank(index.split_of(table))):
         if "submission" in table.stem.lower():  # Kaggle's example, whose labels are made up.
             unused.append(table)
         elif not (table.suffix.lower() in WORKBOOKS and table.with_suffix("") in saved):
@@ -227,11 +227,11 @@ def _add_tables(found: Survey, tables: list[Path], folders: list[Path]) -> list[
                 for name, classes in index.label(table).items():
                     title = f"{table} ({name})" if name not in ("", table.stem.lower()) else str(table)
                     read = partial(index.with_unlisted, classes, table)
-                    candidate = Candidate(title, train_test.kind_of(name), train_test.rank(name), read, table)
+                    candidate = Candidate(title, split_rules.kind_of(name), split_rules.rank(name), read, table)
                     found.candidates.append(candidate)
             except InputError as error:
                 found.warnings.append(f"A table is not used: {error}")
-                if train_test.kind_of(index.split_of(table)) in ("", "train"):
+                if split_rules.kind_of(index.split_of(table)) in ("", "train"):
                     found.faults.append(str(error))
     serving = [candidate.table for candidate in found.candidates if candidate.table]
     if index.may_be_sorted and serving:

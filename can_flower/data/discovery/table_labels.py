@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from can_flower.config import normal_name
-from can_flower.data import train_test
+from can_flower.data import split_rules
 from can_flower.data.discovery.tables import Row, read_table
-from can_flower.data.train_test import SplitFiles
+from can_flower.data.split_rules import SplitFiles
 from can_flower.errors import InputError
 
 
@@ -29,12 +29,12 @@ class PictureIndex:
                 self._named.setdefault(key, []).append(path)
             if stem.isdecimal():
                 self._numbered.setdefault(_without_zeros(stem), []).append(path)
-        self.kinds = {top: train_test.kind_of(top) for top in set(map(self.top, self.paths))}
+        self.kinds = {top: split_rules.kind_of(top) for top in set(map(self.top, self.paths))}
         """The split that each folder at the top is named for."""
         homes = {path.parent: self.top(path) for path in self.paths}
         self._homes = {_steps(home.name)[-1] for home in homes}
         others = {home.name for home, top in homes.items() if top in unsorted and home != root}
-        self.may_be_sorted = sum(not train_test.kind_of(name) for name in others) > 1
+        self.may_be_sorted = sum(not split_rules.kind_of(name) for name in others) > 1
         """Whether the folders could be classes. Then a column must say by its heading that it has better ones."""
 
     def top(self, path: Path) -> str:
@@ -44,13 +44,13 @@ class PictureIndex:
 
     def split_of(self, table: Path) -> str:
         """Return the table's name or its top folder's, if that names a split, or else an empty string."""
-        return next((name for name in (table.stem, self.top(table)) if train_test.kind_of(name)), "")
+        return next((name for name in (table.stem, self.top(table)) if split_rules.kind_of(name)), "")
 
     def label(self, table: Path) -> dict[str, SplitFiles]:
         """Read a table, and return its files by split. A column, the table's name or the folder names the split."""
         rows = read_table(table, lambda cell: bool(self._with_name(_steps(cell)[-1])), guess=not self.may_be_sorted)
         names = [self.split_of(table) if row.split is None else row.split for row in rows]
-        kinds = {name: train_test.kind_of(name) for name in set(names)}
+        kinds = {name: split_rules.kind_of(name) for name in set(names)}
         paths = list(self._find(table, rows, [kinds[name] for name in names]))
         splits: dict[str, SplitFiles] = {}
         notes: list[tuple[str, str]] = []
@@ -68,7 +68,9 @@ class PictureIndex:
         if not splits:
             raise InputError(f"{table} labels none of the pictures beside it.")
         splits = dict(
-            sorted(splits.items(), key=lambda item: (train_test.kind_of(item[0]) != "train", train_test.rank(item[0])))
+            sorted(
+                splits.items(), key=lambda item: (split_rules.kind_of(item[0]) != "train", split_rules.rank(item[0]))
+            )
         )
         for name, note in notes:
             splits.get(name.lower(), next(iter(splits.values()))).notes.append(note)

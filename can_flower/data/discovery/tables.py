@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from can_flower.config import normal_name
-from can_flower.data import train_test
+from can_flower.data import split_rules
 from can_flower.errors import InputError
 
 MAXIMUM_BYTES = 200_000_000
@@ -44,7 +44,7 @@ class Line(NamedTuple):
 def is_table(path: Path) -> bool:
     """Return whether a file may be a table of labels. A ``.txt`` must have a name that speaks of labels or a split."""
     if (suffix := path.suffix.lower()) == ".txt":
-        return bool(train_test.kind_of(path.stem) or re.search("label|annotation|metadata", path.stem.lower()))
+        return bool(split_rules.kind_of(path.stem) or re.search("label|annotation|metadata", path.stem.lower()))
     return suffix in (".csv", ".tsv", ".jsonl", *WORKBOOKS) and not path.name.startswith("~$")
 
 
@@ -75,7 +75,7 @@ def read_table(path: Path, is_known: Callable[[str], bool], *, guess: bool = Tru
 
 
 def _key(heading: str) -> str:
-    return "".join(train_test.words_of(heading))
+    return "".join(split_rules.words_of(heading))
 
 
 def _lines(path: Path) -> list[Line]:
@@ -169,7 +169,7 @@ def _take_splits(path: Path, keys: list[str], columns: dict[int, list[str]]) -> 
         if keys[index] in SPLIT_FLAGS and all(map(TRUTH.fullmatch, cells)):
             return [SPLIT_FLAGS[keys[index]][_is_true(cell)] for cell in columns.pop(index)]
         values = set(cells) - {""}
-        kinds = set(map(train_test.kind_of, values))
+        kinds = set(map(split_rules.kind_of, values))
         if any(kinds) if SPLIT_HEADER.fullmatch(keys[index]) else all(kinds) and kinds > {"train"}:
             return columns.pop(index)
         if keys[index] == "split" and values:
