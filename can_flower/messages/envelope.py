@@ -45,8 +45,8 @@ class Envelope(BaseModel):
     """Each name that a class once had, and its name now."""
     split: DataSplit = DataSplit()
     site: str | None = None
-    share: int | None = None
-    """A simulated site's part of the source."""
+    partition: int | None = None
+    """The number of a simulated site's part of the source."""
     history: list[list[str]] = []
     domains: list[list[str]] = []
     round: int = 0

@@ -17,6 +17,8 @@ from client_app.site.node import Node
 
 
 class Site:
+    """What a handler works with. Its ``SiteKind`` decides where the files lie and which images are its own."""
+
     def __init__(self, node: Node, envelope: Envelope, policy: Policy | None = None) -> None:
         self.name: str = node.name or envelope.site or ""
         if envelope.site not in (None, self.name):
@@ -61,6 +63,9 @@ def _stored(store: BundleStore, digest: str) -> Bundle:
 
 
 def _joined(name: str, head: Bundle, backbone: Bundle) -> Bundle:
-    return process_cache.keep(
-        ("joined", name), (head, backbone), lambda: Bundle.of(backbone.tensors() | head.tensors())
-    )
+    """Return the whole model, from a head and the frozen backbone that travels apart from it."""
+
+    def join() -> Bundle:
+        return Bundle.of(backbone.tensors() | head.tensors())
+
+    return process_cache.keep(("joined", name), (head, backbone), join)

@@ -34,10 +34,10 @@ class SiteImages:
         self._key = (envelope.session, settings.data)
 
     @property
-    def collection(self) -> Dataset:
+    def dataset(self) -> Dataset:
         """The images, under the present names of their classes."""
         aliases = self.envelope.aliases
-        return process_cache.keep(("collection", self.cache), self._key, lambda: self._source.renamed(aliases))
+        return process_cache.keep(("dataset", self.cache), self._key, lambda: self._source.renamed(aliases))
 
     def counts(self) -> dict[Cell, int]:
         """Count the images that are left to learn, in each cell that has some."""
@@ -53,7 +53,7 @@ class SiteImages:
 
     def counted_notes(self) -> list[str]:
         """Say how many files were skipped and how many warnings there are, without naming a file."""
-        skipped, warnings = len(self.collection.notes), len(self.collection.warnings)
+        skipped, warnings = len(self.dataset.notes), len(self.dataset.warnings)
         notes = {
             f"skipped {skipped} of its files or folders": skipped,
             f"has {warnings} warnings on its images": warnings,
@@ -62,10 +62,10 @@ class SiteImages:
 
     def summarised_notes(self) -> list[str]:
         """List the warnings and the skipped files, or only the first file if there are many."""
-        notes = self.collection.notes
+        notes = self.dataset.notes
         if len(notes) > NOTES_SHOWN:
             notes = (f"{len(notes)} files or folders, which `can-flower check` lists; first {notes[0]}",)
-        return [*(f"skipped {note}" for note in notes), *self.collection.warnings]
+        return [*(f"skipped {note}" for note in notes), *self.dataset.warnings]
 
     def training(self, task: Task) -> ImageSet:
         """Return the images that the site trains on in this task."""
@@ -73,22 +73,22 @@ class SiteImages:
         def select() -> ImageSet:
             return self._select(self._training_rows(task), self._labels_within(task))
 
-        slot = ("training", self.cache, self.envelope.share)
+        slot = ("training", self.cache, self.envelope.partition)
         images = process_cache.keep(slot, (self._key, self.split, task), select)
         return mislabelled(images, self.settings, task, self.envelope.site)
 
     def held_out(self, task: Task) -> dict[Cell, ImageSet]:
         """Return the held-out images of every task so far, for each cell that still has some."""
-        collection, labels = self.collection, self.collection.relabel(task.labels)
-        cells = [cell for cell in dict.fromkeys(chain(*task.cells)) if cell in collection.cells]
+        dataset, labels = self.dataset, self.dataset.relabel(task.labels)
+        cells = [cell for cell in dict.fromkeys(chain(*task.cells)) if cell in dataset.cells]
         mine = np.zeros(len(labels), dtype=bool)
         mine[self._held_out_rows(cells)] = True
-        parts = {cell: collection.cells[cell][mine[collection.cells[cell]]] for cell in cells}
+        parts = {cell: dataset.cells[cell][mine[dataset.cells[cell]]] for cell in cells}
         return {cell: self._select(rows, labels) for cell, rows in parts.items() if len(rows)}
 
     def held_together(self, task: Task, cells: list[Cell]) -> ImageSet:
         """Return the held-out images of these cells as one set."""
-        return self._select(self._held_out_rows(cells), self.collection.relabel(task.labels))
+        return self._select(self._held_out_rows(cells), self.dataset.relabel(task.labels))
 
     def note_learnt(self, task: Task, minimum_count: int = 1) -> None:
         """Record that the run has learnt the task's images. Only a site with a folder of its own keeps a record."""
@@ -98,30 +98,30 @@ class SiteImages:
         return process_cache.keep(("source", self.cache), self._key, self._load)
 
     def _load(self) -> Dataset:
-        collection = sources.load(self.settings.data, "train", self.cache)
-        if collection is None:
+        dataset = sources.load(self.settings.data, "train", self.cache)
+        if dataset is None:
             raise InputError(f"{self.settings.data.path} has no train/ folder. Images go in train/<class>/.")
-        return collection
+        return dataset
 
     def _select(self, rows: np.ndarray, labels: np.ndarray) -> ImageSet:
-        return self.collection.select(rows, labels, self.settings.data, self.compute)
+        return self.dataset.select(rows, labels, self.settings.data, self.compute)
 
     def _labels_within(self, task: Task) -> np.ndarray:
         """Return each image's label, which is negative unless its class is in this task."""
-        return self.collection.relabel({name: task.labels[name] for name in task.history[-1]})
+        return self.dataset.relabel({name: task.labels[name] for name in task.history[-1]})
 
     def _is_held_out(self) -> np.ndarray:
         fraction = self.split.held_out
-        choose = partial(self.collection.held_out, fraction)
+        choose = partial(self.dataset.held_out, fraction)
         return process_cache.keep(("held", self.cache), (self._key, fraction), choose)
 
     def _unlearnt(self) -> dict[Cell, np.ndarray]:
         """Return the rows of each cell that are left to learn."""
-        return self.collection.cells
+        return self.dataset.cells
 
     def _counts(self) -> dict[Cell, int]:
         unlearnt = self._unlearnt()
-        labels = {name: label for label, name in enumerate(self.collection.names)}
+        labels = {name: label for label, name in enumerate(self.dataset.names)}
         return {cell: len(unlearnt[cell]) for cell in sorted(unlearnt, key=lambda cell: labels[cell[1]])}
 
     def _task_rows(self, task: Task) -> np.ndarray:
@@ -134,7 +134,7 @@ class SiteImages:
         return rows[~self._is_held_out()[rows]]
 
     def _held_out_rows(self, cells: list[Cell]) -> np.ndarray:
-        rows = self.collection.rows_of(cells)
+        rows = self.dataset.rows_of(cells)
         return rows[self._is_held_out()[rows]]
 
 
@@ -186,7 +186,7 @@ class FolderImages(SiteImages):
             return
         counts = self.training(task).class_counts(len(task.names)).tolist()
         cells = [cell for cell in task.cells[-1] if counts[task.labels[cell[1]]] >= minimum_count]
-        images = (self.collection.pixels[row] for row in self.collection.rows_of(cells))
+        images = (self.dataset.pixels[row] for row in self.dataset.rows_of(cells))
         self.learnt.note(self.envelope.stage, task.index, hashes_of(images))
 
     def _unlearnt(self) -> dict[Cell, np.ndarray]:
@@ -196,7 +196,7 @@ class FolderImages(SiteImages):
         """Return the rows that no earlier stage has learnt, of each cell in which some of those can be trained on."""
         learnt = self.learnt.of_stages(self.envelope.earlier_stages)
         if not len(learnt):
-            return self.collection.cells
-        is_learnt = np.isin(hashes_of(self.collection.pixels), learnt)
-        cells = {cell: rows[~is_learnt[rows]] for cell, rows in self.collection.cells.items()}
+            return self.dataset.cells
+        is_learnt = np.isin(hashes_of(self.dataset.pixels), learnt)
+        cells = {cell: rows[~is_learnt[rows]] for cell, rows in self.dataset.cells.items()}
         return {cell: rows for cell, rows in cells.items() if not self._is_held_out()[rows].all()}

@@ -63,9 +63,9 @@ class PartitionSite(SimulatedSite):
     """A simulated site with a part of one source. A node that plays no site yet sees the whole source."""
 
     def images(self, compute: Compute) -> SiteImages:
-        if self.envelope.share is None:
+        if self.envelope.partition is None:
             return SiteImages(self.settings, self.envelope, self.decoded, compute)
-        return PartitionImages(self.settings, self.envelope, self.decoded, compute, self.envelope.share)
+        return PartitionImages(self.settings, self.envelope, self.decoded, compute, self.envelope.partition)
 
 
 class FolderSite(SimulatedSite):
@@ -87,7 +87,7 @@ class DeployedSite(SiteKind):
     def __init__(self, node: Node, name: str, state: Path, envelope: Envelope) -> None:
         honest = envelope.settings.model_copy(update={"bad_sites": BadSites()})
         self.name = name
-        self.envelope = envelope.model_copy(update={"share": None, "settings": honest})
+        self.envelope = envelope.model_copy(update={"partition": None, "settings": honest})
         self.settings = node.own_settings(honest, holdout=envelope.split.scoring)
         self.sites_per_machine = 1
         self.home = state / envelope.run

@@ -283,7 +283,7 @@ def withdraw(directory: Directory, site: str, backbone: Backbone = None) -> None
 @app.command()
 def undo(directory: Directory) -> None:
     """Take back the last extend, rename, merge or drop, finished or not."""
-    from server_app.editing.undo import undo
+    from server_app.editing.edits import undo
 
     undo(full_path(directory))
 

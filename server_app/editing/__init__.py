@@ -1,1 +1,1 @@
-"""Changes to a finished run that need no site, and the check of what it stores."""
+"""Changes to a finished run that need no site."""

@@ -12,16 +12,17 @@ from can_flower.head import gaussian
 from can_flower.methods.table import method_of
 from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_model
 from server_app.editing import names
-from server_app.editing.mend import CALIBRATION, head_state, mending, note, store, store_head
+from server_app.editing.edits import NOT_CALIBRATED_AGAIN, head_state, open_finished, record_edit, store, store_head
 from server_app.runs.directory import RunDirectory
 from server_app.runs.transactions import files_of
 from strategies.heads.state import GaussianState
 
 
 def rename(path: Path, old: str, new: str) -> None:
-    with mending(path) as run:
+    """Rename a class in the manifest and in every stored model."""
+    with open_finished(path) as run:
         old, new = names.find_class(run, old), normal_name(new)
-        _require_free(run, old, new)
+        _require_usable_name(run, old, new)
         earlier_owner = run.manifest.aliases.get(new, old)
         models = {}
         for file in (MODEL_FILE, *(name for name in files_of(path, ["tasks"]) if name.endswith(MODEL_FILE))):
@@ -31,7 +32,7 @@ def rename(path: Path, old: str, new: str) -> None:
                 models[file] = model_bytes(description, weights)
         names.name_labels(run, {old: new})
         names.redirect_folders(run.manifest, {old: new})
-        note(run, "rename", classes=[old, new])
+        record_edit(run, "rename", classes=[old, new])
         store(run, models)
     say(f"{old!r} is now {new!r}. Images under either name will find it.")
     if earlier_owner != old:
@@ -39,11 +40,13 @@ def rename(path: Path, old: str, new: str) -> None:
 
 
 def merge(path: Path, name: str, others: Sequence[str], backbone: str | None = None) -> None:
-    with mending(path) as run:
+    """Make the other classes part of the class ``name`` in a Gaussian head."""
+    with open_finished(path) as run:
         group = [names.find_class(run, each) for each in (name, *others)]
         if len(set(group)) < len(group):
             raise InputError(f"merge needs different classes, and has {max(group, key=group.count)!r} twice.")
-        (name, *others), state, tasks = group, head_state(run), run.manifest.tasks
+        name, *others = group
+        state, tasks = head_state(run), run.manifest.tasks
         # The label that came first goes on, so that every task with one of the classes can have it.
         first, *rest = sorted(group, key=lambda each: [each in task for task in tasks].index(True))
         kept, *folded = map(registry(tasks).index, (first, *rest))
@@ -51,26 +54,27 @@ def merge(path: Path, name: str, others: Sequence[str], backbone: str | None = N
         retired = names.retire(run, rest, "merged")
         names.name_labels(run, {first: name} | retired, dict.fromkeys(rest, name))
         names.redirect_folders(run.manifest, dict.fromkeys(others, name))
-        note(run, "merge", classes=group, accuracy_before=run.checkpoint.overall_accuracy[-1])
+        record_edit(run, "merge", classes=group, accuracy_before=run.checkpoint.overall_accuracy[-1])
         store_head(run, state, backbone)
     say(f"{name!r} now includes {', '.join(map(repr, others))}. Images under any of these names will find it.")
     _say_what_stays(run, "still tell the classes apart")
 
 
 def drop(path: Path, name: str, backbone: str | None = None) -> None:
-    with mending(path) as run:
+    """Take a class out of a Gaussian head."""
+    with open_finished(path) as run:
         name, state = names.find_class(run, name), head_state(run)
         GaussianState(state).change(partial(gaussian.without, label=registry(run.manifest.tasks).index(name)))
         if not GaussianState(state).counts.any():
             raise InputError(f"{name!r} is the only class that the model can predict, so it cannot be dropped.")
         names.name_labels(run, names.retire(run, [name], "dropped"))
-        note(run, "drop", classes=[name], accuracy_before=run.checkpoint.overall_accuracy[-1])
+        record_edit(run, "drop", classes=[name], accuracy_before=run.checkpoint.overall_accuracy[-1])
         store_head(run, state, backbone)
     say(f"{name!r} is dropped. The covariance that all classes share keeps its scatter, and undo/ keeps all of it.")
     _say_what_stays(run, "keep what was learnt of it")
 
 
-def _require_free(run: RunDirectory, old: str, new: str) -> None:
+def _require_usable_name(run: RunDirectory, old: str, new: str) -> None:
     if new == old:
         raise InputError(f"The class is named {new!r} already.")
     if not new or new != new.strip() or new != printable(new) or "\n" in new:
@@ -85,4 +89,4 @@ def _say_what_stays(run: RunDirectory, fate: str) -> None:
         say(f"Only the published head has changed. The backbone and the method's state, at the sites too, {fate}.")
     if run.checkpoint.task > 1:
         say("The models of earlier tasks, in tasks/, stay as they were.")
-    say(CALIBRATION)
+    say(NOT_CALIBRATED_AGAIN)

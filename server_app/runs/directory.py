@@ -147,7 +147,7 @@ class RunDirectory:
         checkpoint.bundles = {name: self.objects.put(bundle) for name, bundle in bundles.items()}
         checkpoint.files = checkpoint.lasting_files
         self._save(checkpoint)
-        self.objects.keep_only([checkpoint.model, *checkpoint.bundles.values()])
+        self.objects.keep_only(checkpoint.digests)
 
     def _save(self, checkpoint: Checkpoint) -> None:
         """Write checkpoint.json. The log's checksum continues the last one, over the new lines alone."""

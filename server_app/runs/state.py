@@ -108,6 +108,11 @@ class Checkpoint(Versioned):
     """The SHA-256 of the run's other files, noted when it finishes or is edited."""
 
     @property
+    def digests(self) -> list[str]:
+        """The content hashes of the stored objects that it needs."""
+        return list(filter(None, (self.model, *self.bundles.values())))
+
+    @property
     def lasting_files(self) -> dict[str, str]:
         """The entries of ``files`` that are written once, so that more training leaves them as they are."""
         lasting = re.compile("tasks/|tensorboard/|sites/[^/]+/learnt/")

@@ -58,8 +58,7 @@ class Inspection:
         """Yield the files that the checkpoint says the run has."""
         checkpoint = run.checkpoint
         yield from self.recorded
-        for digest in filter(None, (checkpoint.model, *checkpoint.bundles.values())):
-            yield f"objects/{digest}.safetensors"
+        yield from (f"objects/{digest}.safetensors" for digest in checkpoint.digests)
         if not self.sites_keep_state:
             yield from (f"sites/{site}/states/{digest}.safetensors" for site, digest in checkpoint.site_states.items())
         if checkpoint.task:

@@ -1,4 +1,4 @@
-"""The only code of a run that opens test images."""
+"""Scoring a run's model after each task. This is the only code of a run that opens test images."""
 
 from collections.abc import Container, Iterable, Iterator
 from itertools import chain
@@ -33,6 +33,8 @@ SHARED = ""
 
 
 class Outcome(NamedTuple):
+    """How one model has scored."""
+
     tally: Tensor
     """As ``scoring.Scores`` has it."""
     checksums: list[int]
@@ -41,24 +43,11 @@ class Outcome(NamedTuple):
     evaluation: dict[str, Any] | None
 
 
-def scores_of(
-    totals: Tensor, emptied: Container[int] = ()
-) -> tuple[list[float | None], float | None, float | None, float | None]:
-    """Accuracy by task, overall, in the top k, and given the task.
-
-    The last three need images of every task, except those that mends have ``emptied`` of classes.
-    """
-    (counts, correct, in_top_k, in_task), tasks = totals.tolist(), totals.shape[1] - 1
-    by_task = [metrics.accuracy(correct, counts, [index]) for index in range(tasks)]
-    if any(figure is None and index not in emptied for index, figure in enumerate(by_task)):
-        return by_task, None, None, None
-    overall, top_k = (metrics.accuracy(hits, counts, [tasks]) for hits in (correct, in_top_k))
-    return by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks))
-
-
-def accuracy_of(tally: Tensor) -> float | None:
-    """On whatever images there are."""
-    return metrics.accuracy(tally[1].tolist(), tally[0].tolist(), [-1])
+class Accuracies(NamedTuple):
+    by_task: list[float | None]
+    overall: float | None = None
+    top_k: float | None = None
+    given_task: float | None = None
 
 
 class Evaluator:
@@ -69,9 +58,9 @@ class Evaluator:
         self.data, self.compute = settings.data, compute
         self.top_k = settings.report.top_k
         self.tests: dict[str, dict[Cell, Dataset]] = {}
-        """For each site, the newest collection that has images of each cell."""
+        """For each site, the newest dataset that has images of each cell."""
         self._backbone = ""
-        self._described: dict[str, dict[Cell, scoring.CellFeatures]] = {}
+        self._features: dict[str, dict[Cell, scoring.CellFeatures]] = {}
         if self.data.holdout:
             return
         stages = [*(stage.settings for stage in run.finished_stages), settings]
@@ -86,16 +75,6 @@ class Evaluator:
                         raise
                     warn(f"Earlier tasks are scored only where other test images exist: {error}")
 
-    def _open(self, data: DataSettings, run: RunDirectory, stage: int) -> None:
-        for site, own in (site_folders(data) if data.site_folders else {SHARED: data}).items():
-            if not (collection := sources.load(own, "test", run.cache / f"test-{stage}" / site)):
-                continue
-            for note in (*(f"skipped {note}" for note in collection.notes), *collection.warnings):
-                warn(note)
-            if len(collection.labels):
-                collection = collection.renamed(run.manifest.aliases)
-                self.tests[site] = dict.fromkeys(collection.cells, collection) | self.tests.get(site, {})
-
     @property
     def classes(self) -> list[str]:
         return [name for cells in self.tests.values() for _, name in cells]
@@ -107,13 +86,19 @@ class Evaluator:
         return 0 if simulated or self.tests else DEPLOYED_HOLDOUT
 
     def source(self, sites: Federation) -> str | None:
-        return "held-out" if self.scoring_fraction(simulated=sites.roster.simulated) else "test" if self.tests else None
+        """Return which images the run is scored on, as results.json names them."""
+        if self.scoring_fraction(simulated=sites.roster.simulated):
+            return "held-out"
+        return "test" if self.tests else None
 
     def outcome(self, model: Classifier, task: Task, sites: Federation) -> Outcome:
-        return self._ask(model, task, sites) if self.source(sites) == "held-out" else self._test(model, task)
+        """Score the model on every task so far."""
+        if self.source(sites) == "held-out":
+            return self._score_at_sites(model, task, sites)
+        return self._score_test_images(model, task)
 
     def accuracy_alone(self, predictor: Predictor, task: Task, site: str) -> float | None:
-        """Of a model that may lack some of the task's classes, on the site's test images or else the shared ones."""
+        """Score a model that may lack some of the task's classes, on the site's test images or else the shared ones."""
         model, right, images = freeze(predictor.model, self.compute), 0, 0
         labels = {name: label for label, name in enumerate(predictor.classes)}
         for (_, name), part in self._images(site if site in self.tests else SHARED, chain(*task.cells)):
@@ -121,46 +106,70 @@ class Evaluator:
             images += len(part)
         return 100 * right / images if images else None
 
+    def _open(self, data: DataSettings, run: RunDirectory, stage: int) -> None:
+        for site, own in (site_folders(data) if data.site_folders else {SHARED: data}).items():
+            if not (dataset := sources.load(own, "test", run.cache / f"test-{stage}" / site)):
+                continue
+            for note in (*(f"skipped {note}" for note in dataset.notes), *dataset.warnings):
+                warn(note)
+            if len(dataset.labels):
+                dataset = dataset.renamed(run.manifest.aliases)
+                self.tests[site] = dict.fromkeys(dataset.cells, dataset) | self.tests.get(site, {})
+
     def _images(self, site: str, cells: Iterable[Cell]) -> Iterator[tuple[Cell, ImageSet]]:
-        """Each cell once, and one at a time, since a GPU gets a copy of its images."""
+        """Yield each cell's test images, one cell at a time, since a GPU gets a copy of them."""
         for cell in dict.fromkeys(cells):
             if newest := self.tests.get(site, {}).get(cell):
                 yield cell, newest.select(newest.cells[cell], newest.labels, self.data, self.compute)
 
-    def _test(self, model: Classifier, task: Task) -> Outcome:
-        """Features are kept for as long as the backbone stays the same, which a frozen one does."""
+    def _score_test_images(self, model: Classifier, task: Task) -> Outcome:
+        """Score on the server. The images' features are kept for as long as the backbone stays the same."""
         if (digest := Bundle.of(model.backbone.state_dict()).digest) != self._backbone:
-            self._backbone, self._described = digest, {}
+            self._backbone, self._features = digest, {}
         frozen, scores = freeze(model, self.compute), {}
         for site in self.tests:
-            described = self._described.setdefault(site, {})
-            for cell, images in self._images(site, (cell for cell in chain(*task.cells) if cell not in described)):
-                described[cell] = scoring.extract_features(frozen, images)
-            scores[site] = scoring.score(described, frozen.head, frozen.probabilities, task, self.top_k)
+            features = self._features.setdefault(site, {})
+            for cell, images in self._images(site, (cell for cell in chain(*task.cells) if cell not in features)):
+                features[cell] = scoring.extract_features(frozen, images)
+            scores[site] = scoring.score(features, frozen.head, frozen.probabilities, task, self.top_k)
         if not scores:
-            return _nothing(task)
+            return _empty_outcome(task)
         tallies, checksums, predictions = zip(*scores.values(), strict=True)
         by_site = {site: each.tally for site, each in scores.items() if site != SHARED}
         evaluation = classification.summary(classification.joined(predictions), task.names)
         return Outcome(torch.stack(tallies).sum(0), torch.stack(checksums).sum(0).tolist(), by_site, evaluation)
 
-    def _ask(self, model: Classifier, task: Task, sites: Federation) -> Outcome:
+    def _score_at_sites(self, model: Classifier, task: Task, sites: Federation) -> Outcome:
         sites.roster.refresh()
         by_site: dict[str, Tensor] = {}
 
         def note_tally(contribution: Contribution) -> None:
-            if len(contribution.sites) == 1:
+            # The partitions of one source hold out images in common, so none are a site's own.
+            if len(contribution.sites) == 1 and sites.roster.kind.own_images:
                 by_site[contribution.name] = contribution.answer["tally"]
 
         totals = sites.total(Hits.about(model, task), list(sites.roster.nodes), observe=note_tally)
         if not totals:
-            return _nothing(task)
+            return _empty_outcome(task)
         evaluation = classification.summary_of_sums(totals, task.names) if "confusion" in totals else None
-        # The partitions of one source hold out images in common, so none are a site's own.
-        return Outcome(
-            totals["tally"], totals["checksums"].tolist(), by_site if sites.roster.kind.own_images else {}, evaluation
-        )
+        return Outcome(totals["tally"], totals["checksums"].tolist(), by_site, evaluation)
 
 
-def _nothing(task: Task) -> Outcome:
+def accuracies_of(tally: Tensor, emptied: Container[int] = ()) -> Accuracies:
+    """Return a tally's accuracies. Those over all tasks need images of each task that no edit has ``emptied``."""
+    counts, correct, in_top_k, in_task = tally.tolist()
+    tasks = tally.shape[1] - 1
+    by_task = [metrics.accuracy(correct, counts, [index]) for index in range(tasks)]
+    if any(figure is None and index not in emptied for index, figure in enumerate(by_task)):
+        return Accuracies(by_task)
+    overall, top_k = (metrics.accuracy(hits, counts, [tasks]) for hits in (correct, in_top_k))
+    return Accuracies(by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks)))
+
+
+def accuracy_of(tally: Tensor) -> float | None:
+    """Return the accuracy on all images of a tally, even if some task has none."""
+    return metrics.accuracy(tally[1].tolist(), tally[0].tolist(), [-1])
+
+
+def _empty_outcome(task: Task) -> Outcome:
     return Outcome(torch.zeros(4, task.index + 2, dtype=torch.long), [0] * (task.index + 1), {}, None)

@@ -36,11 +36,11 @@ def plan_stage(settings: Settings, trainer: Trainer, evaluator: Evaluator) -> St
     images = most_images(roster.descriptions.values(), cells) if roster.simulated else 0
     require_memory(trainer.settings, trainer.model, images=images, tasks=len(all_tasks))
     check_new_classes(run, tasks)
-    scoring = evaluator.scoring_fraction(simulated=roster.simulated)
-    count = roster.kind.count_images(roster.descriptions, registry(tasks))
-    split = (
-        DataSplit(scoring=scoring) if scoring else _calibration_split(settings, count, trainer.head.calibrates_itself)
-    )
+    if scoring := evaluator.scoring_fraction(simulated=roster.simulated):
+        split = DataSplit(scoring=scoring)
+    else:
+        count = roster.kind.count_images(roster.descriptions, registry(tasks))
+        split = _calibration_split(settings, count, trainer.head.calibrates_itself)
     return Stage(
         settings=settings,
         name=trainer.stage_name,
@@ -71,7 +71,7 @@ def require_same_images(run: RunDirectory, roster: Roster) -> None:
         raise InputError(f"The images of {min(changed)[0]!r} have changed since the run began. {advice}")
 
 
-def tasks_holding_back(manifest: Manifest, last: int) -> list[int]:
+def tasks_holding_out(manifest: Manifest, last: int) -> list[int]:
     """Return the tasks up to ``last`` that trained on none of the images which that one holds out."""
     fractions = [stage.held_back for stage in manifest.stages for _ in stage.tasks]
     return [index for index in range(last + 1) if fractions[index] >= fractions[last]]

@@ -11,6 +11,7 @@ from can_flower.console import say, warn
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError, suggestion
+from can_flower.head.exchanges import NoisyMoments
 from can_flower.messages import CALIBRATION
 from can_flower.models.classifier import Classifier
 from can_flower.models.predictor import serialise
@@ -20,7 +21,7 @@ from server_app.runs.directory import RunDirectory
 from server_app.runs.results import percent, write_results
 from server_app.training import planning
 from server_app.training.alone import train_alone
-from server_app.training.evaluator import SHARED, Evaluator, Outcome, accuracy_of, scores_of
+from server_app.training.evaluator import SHARED, Evaluator, Outcome, accuracies_of, accuracy_of
 from server_app.training.memory import require_memory
 from server_app.training.trainer import Trainer
 from strategies.defence.suspects import MIN_SITES
@@ -65,7 +66,7 @@ class Runner:
     def _introduce_server(self) -> None:
         self.trainer.strategy.summary()
         say(f"The server works on {self.compute}, and waits for the sites ({self.settings.federation.sites}).")
-        if self.settings.privacy.epsilon:
+        if NoisyMoments.needed_by(self.settings):
             say("The run is private: sites add noise to their sums, which takes the place of method.minimum_count.")
 
     def _meet_sites(self, roster: Roster) -> None:
@@ -78,7 +79,7 @@ class Runner:
             return
         if self.settings.report.alone:
             raise InputError("report.alone needs test images, and there are none.")
-        if self.settings.privacy.epsilon:
+        if NoisyMoments.needed_by(self.settings):
             warn("There are no test images. A private run scores on no others.")
         else:
             warn("There are no test images. To measure accuracy on a share of the others, set data.holdout=0.1.")
@@ -122,7 +123,7 @@ class Runner:
         self.compute.empty_cache()
 
     def _calibrate_and_score(self, task: Task) -> bytes:
-        """Record the scores of the strategy's predictors, and return the model file of the first."""
+        """Record the scores of the head's predictors, and return the model file of the first."""
         trainer = self.trainer
         outcomes, model = [], b""
         for predictor in trainer.predictors(task):
@@ -135,11 +136,12 @@ class Runner:
         return model
 
     def _calibrated(self, predictor: Classifier) -> Classifier:
+        """Return the predictor with a calibration from held-out images or from the head, if there is one."""
         sites, strategy = self.trainer.sites, self.trainer.strategy
         if self.run.manifest.stages[-1].held_back and self.settings.data.calibration != 0:
-            tasks = planning.tasks_holding_back(self.run.manifest, sites.task.index)
+            tasks = planning.tasks_holding_out(self.run.manifest, sites.task.index)
             calibrate(predictor, sites, strategy.state, sites.roster.nodes, held_tasks=tasks)
-        elif not self.trainer.head.calibrates_itself:  # Training has changed the model that they were for.
+        elif not self.trainer.head.calibrates_itself:  # Training has made an earlier calibration stale.
             strategy.state.values.pop(CALIBRATION, None)
             strategy.state.bundles.pop(CALIBRATION, None)
         return calibrated(predictor, strategy.state)
@@ -151,13 +153,13 @@ class Runner:
         """
         progress, first, retired = self.trainer.progress, outcomes[0], set(self.run.retired)
         emptied = [index for index, names in enumerate(task.history) if retired.issuperset(names)]
-        row, overall, top_k, with_task_id = scores_of(torch.stack([each.tally for each in outcomes]).sum(0), emptied)
+        accuracies = accuracies_of(torch.stack([each.tally for each in outcomes]).sum(0), emptied)
         if evaluation := first.evaluation:
             evaluation["classes"] = {name: each for name, each in evaluation["classes"].items() if name not in retired}
-        progress.accuracy.append(row)
-        progress.overall_accuracy.append(overall)
-        progress.top_k_accuracy[task.index] = top_k
-        progress.task_id_accuracy[task.index] = with_task_id
+        progress.accuracy.append(accuracies.by_task)
+        progress.overall_accuracy.append(accuracies.overall)
+        progress.top_k_accuracy[task.index] = accuracies.top_k
+        progress.task_id_accuracy[task.index] = accuracies.given_task
         progress.tested = [*migrations.padded_test_checksums(progress), [*first.checksums]]
         progress.evaluated_on = self.evaluator.source(self.trainer.sites)
         progress.evaluation = evaluation
@@ -165,7 +167,8 @@ class Runner:
         progress.sites = {}
         for site in sorted(self.trainer.sites.roster.descriptions):
             alone = self.alone.get(site) if is_last else None
-            progress.sites[site] = {"accuracy": self._site_accuracy(site, outcomes, overall), "alone": alone}
+            accuracy = self._site_accuracy(site, outcomes, accuracies.overall)
+            progress.sites[site] = {"accuracy": accuracy, "alone": alone}
 
     def _site_accuracy(self, site: str, outcomes: list[Outcome], overall: float | None) -> float | None:
         """Return the accuracy on the site's own test images, or on the shared ones if it was scored alone on those."""

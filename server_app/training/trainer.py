@@ -1,4 +1,4 @@
-"""The one loop: a stage's tasks, rounds and checkpoints."""
+"""The training loop: a stage's tasks, rounds and checkpoints."""
 
 import uuid
 from collections.abc import Iterable, Iterator

@@ -47,7 +47,7 @@ class Attempt:
     def message(self, site: str, request: Payload) -> Message:
         """Return the message that carries a request to a site."""
         fields: dict[str, Any] = {
-            "share": self.roster.kind.partitions.get(site),
+            "partition": self.roster.kind.partitions.get(site),
             "history": self.task.history,
             "domains": self.task.domain_history,
             "round": self.round,

@@ -82,7 +82,7 @@ def test_a_trained_head_is_calibrated_on_images_that_it_never_trained_on(config,
 def test_keeping_images_back_changes_no_sites_share_of_the_others(config, noisy, tmp_path):
     def rows(fraction):
         settings = load_settings(str(config), [noisy], tmp_path)
-        envelope = Envelope(settings=settings, run="0" * 32, share=1, split=DataSplit(calibration=fraction))
+        envelope = Envelope(settings=settings, run="0" * 32, partition=1, split=DataSplit(calibration=fraction))
         images = PartitionImages(settings, envelope, tmp_path, support.CPU, index=1)
         return set(images.training(Task([NAMES])).rows.tolist())
 

@@ -13,7 +13,7 @@ from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.evaluation.scoring import CellFeatures, score
 from client_app.site.check import check_folder
-from server_app.training.evaluator import scores_of
+from server_app.training.evaluator import accuracies_of
 from server_app.training.trainer import Trainer
 from tests import support
 from tests.support.grids import Hosts
@@ -40,8 +40,8 @@ def test_the_figures_by_task_given_the_task_and_within_the_top_two():
         cells = {cell: CellFeatures(each, 0) for cell, each in logits.items()}
         return score(cells, torch.nn.Identity(), torch.nn.Softmax(1), task, top_k).tally
 
-    assert scores_of(tally(logits, task, 2)) == ([50, pytest.approx(200 / 3)], 60, 80, 80)
-    assert scores_of(tally({("day", "a"): logits["day", "a"]}, task, 9)) == ([50, None], None, None, None)
+    assert accuracies_of(tally(logits, task, 2)) == ([50, pytest.approx(200 / 3)], 60, 80, 80)
+    assert accuracies_of(tally({("day", "a"): logits["day", "a"]}, task, 9)) == ([50, None], None, None, None)
 
 
 def test_the_seeded_split_is_a_partition_that_outlasts_new_files(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from can_flower.errors import FederationError
 from can_flower.storage.model_file import read_model
 from server_app.editing import classes
-from server_app.editing.undo import undo
+from server_app.editing.edits import undo
 from server_app.editing.withdrawal import withdraw
 from server_app.runs.directory import RunDirectory, locked, opened
 from server_app.runs.state import Stage

@@ -1,11 +1,11 @@
-"""What every mend does: it opens a finished run, and stores the changed one."""
+"""What every edit does: it opens a finished run and stores the changed one, and ``undo`` takes that back."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from can_flower.console import say
+from can_flower.console import say, warn
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.messages import GAUSSIANS, Payload
@@ -13,28 +13,30 @@ from can_flower.models.predictor import serialise, with_named_backbone
 from can_flower.storage.files import write_atomically
 from can_flower.storage.model_file import MODEL_FILE
 from server_app.reports.report import write_report
-from server_app.runs.directory import RunDirectory, model_after, opened
+from server_app.runs.directory import RunDirectory, held, model_after, opened
 from server_app.runs.results import write_results
-from server_app.runs.transactions import REPORT, changing, files_of
+from server_app.runs.transactions import REPORT, UNDO, changing, files_of
 from strategies.heads.gaussian import GaussianHead
 
-CALIBRATION = "The temperature and the novelty threshold, if the model has them, are not fitted again."
+NOT_CALIBRATED_AGAIN = "The temperature and the novelty threshold, if the model has them, are not fitted again."
 
 
 @contextmanager
-def mending(path: Path) -> Iterator[RunDirectory]:
+def open_finished(path: Path) -> Iterator[RunDirectory]:
+    """Lock and open a run that has no task left."""
     with opened(path) as run:
         run.require_finished()
         yield run
 
 
-def note(run: RunDirectory, change: str, **details: Any) -> None:
-    """Add to the list ``mends`` of results.json."""
+def record_edit(run: RunDirectory, change: str, **details: Any) -> None:
+    """Add the edit to the list ``mends`` of results.json."""
     entry = {"change": change, **details, "after_task": run.checkpoint.task}
     run.checkpoint.values.setdefault("records", {}).setdefault("mends", []).append(entry)
 
 
 def head_state(run: RunDirectory) -> Payload:
+    """Return the stored state, which must have a Gaussian head."""
     if GAUSSIANS not in run.checkpoint.bundles:
         raise InputError(
             f"The model in {run.path} has a trained head, whose classes can only be renamed. "
@@ -44,14 +46,13 @@ def head_state(run: RunDirectory) -> Payload:
 
 
 def store_head(run: RunDirectory, state: Payload, backbone: str | None, withdrawn: str | None = None) -> None:
-    """Store the run with the model that ``state`` gives. No figure of the model before it stays current."""
+    """Store the run with the model that ``state`` gives, and clear the figures of the model that it replaces."""
     checkpoint, settings = run.checkpoint, with_named_backbone(run.manifest.settings, backbone, run.path)
-    model = run.without_retired(
-        serialise(GaussianHead(settings, state).stored_model(), registry(run.manifest.tasks), settings)
-    )
+    classifier = GaussianHead(settings, state).stored_model()
+    model = run.without_retired(serialise(classifier, registry(run.manifest.tasks), settings))
     last = checkpoint.task - 1
-    checkpoint.accuracy[last], checkpoint.overall_accuracy[last] = [None] * checkpoint.task, None
-    checkpoint.top_k_accuracy[last] = checkpoint.task_id_accuracy[last] = None
+    checkpoint.accuracy[last] = [None] * checkpoint.task
+    checkpoint.overall_accuracy[last] = checkpoint.top_k_accuracy[last] = checkpoint.task_id_accuracy[last] = None
     checkpoint.evaluation, checkpoint.sites = None, {}
     store(run, {MODEL_FILE: model, model_after(last): model}, state, withdrawn)
     say(f"The last task's figures are now empty. To measure: {run.command('evaluate')} FOLDER")
@@ -75,9 +76,34 @@ def store(
             write_atomically(staged / name, model)
         if state:
             new.checkpoint.bundles = {name: new.objects.put(bundle) for name, bundle in state.bundles.items()}
-            new.objects.keep_only([new.checkpoint.model, *new.checkpoint.bundles.values()])
+            new.objects.keep_only(new.checkpoint.digests)
         if (staged / REPORT).exists():
             write_report(run, staged / REPORT)
         new.save_manifest()
         write_results(new, "finished")
         new.record_files()
+
+
+def undo(path: Path) -> None:
+    """Bring back the run as it was before its last ``extend`` or edit, even if the present one is damaged."""
+    with held(path):
+        if not (path / UNDO).is_dir():
+            raise InputError(
+                f"There is nothing to undo in {path}. Only the last extend, rename, merge or drop is kept, "
+                "and nothing from before a withdraw or from an earlier release."
+            )
+        earlier = RunDirectory.open(path / UNDO)
+        earlier.check_model()
+        for digest in earlier.checkpoint.digests:
+            earlier.bundle(digest)
+        deployed = earlier.checkpoint.site_states and not files_of(earlier.path, ["sites"])
+        with changing(path, start=earlier.path):
+            pass
+        RunDirectory.open(path).clear_cache()
+    tasks, classes = earlier.checkpoint.task, len(earlier.classes)
+    say(f"The run is as it was before its last change. Tasks: {tasks}. Classes: {classes}.")
+    if deployed:
+        warn(
+            "Deployed sites keep only their latest state, such as a cache, and undo cannot restore it. "
+            "A site that has trained since will say so at the next extend, and go on without."
+        )
