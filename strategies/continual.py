@@ -37,9 +37,6 @@ class ContinualStrategy(Strategy):
     class Options(HeadOptions):
         pass
 
-    FROZEN: tuple[str, ...] = ()
-    """The options that ``extend`` cannot change, because stored state depends on them."""
-
     task: Task
     sites: Federation
 

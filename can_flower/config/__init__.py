@@ -4,6 +4,7 @@ import re
 import reprlib
 import unicodedata
 from collections.abc import Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
@@ -42,6 +43,20 @@ Interpolation = Literal["bilinear", "bicubic"]
 ClassNames = Annotated[list[Annotated[str, AfterValidator(normal_name)]], Field(min_length=1)]
 
 
+class Change(Enum):
+    """When a setting may change during a run's life. One without a mark may change with ``extend``."""
+
+    NEVER = "never"
+    ANY_TIME = "any time"
+
+
+Value = TypeVar("Value")
+Fixed = Annotated[Value, Change.NEVER]
+"""Marks a setting on which the stored model or state depends."""
+Operational = Annotated[Value, Change.ANY_TIME]
+"""Marks a setting that says how and where a run works, and not what it learns. Even ``resume`` may change it."""
+
+
 class Section(BaseModel):
     """A group of settings that refuses keys it does not know. The docstring below a field describes it in the docs."""
 
@@ -61,13 +76,21 @@ class Section(BaseModel):
         return cls.model_validate({key: value for key, value in values.items() if key in cls.model_fields})
 
     @classmethod
-    def dotted_keys(cls, prefix: str = "") -> list[str]:
+    def dotted_keys(cls, prefix: str = "", marked: Change | None = None) -> list[str]:
+        """Return the keys of the section and of its subsections: all of them, or those with a mark."""
         keys = []
         for name, field in cls.model_fields.items():
-            keys.append(prefix + name)
+            if marked is None or cls._has_mark(name, marked):
+                keys.append(prefix + name)
             if isinstance(field.default, Section):
-                keys += field.default.dotted_keys(f"{prefix}{name}.")
+                keys += field.default.dotted_keys(f"{prefix}{name}.", marked)
         return keys
+
+    @classmethod
+    def _has_mark(cls, name: str, mark: Change) -> bool:
+        """A subclass that gives a field another default keeps its mark."""
+        fields = (base.model_fields.get(name) for base in cls.__mro__ if issubclass(base, Section))
+        return any(field and mark in field.metadata for field in fields)
 
     @classmethod
     def _explain(cls, fault: Mapping[str, Any], prefix: str) -> str:
@@ -104,20 +127,20 @@ class Augmentation(Section):
 class Preprocessing(Section):
     """What turns a picture into model input. It never changes during a run's life."""
 
-    image_size: Annotated[int, Field(ge=8, le=1024)] = 32
+    image_size: Fixed[Annotated[int, Field(ge=8, le=1024)]] = 32
     """The side of the square that images are resized to, from 8 to 1024."""
-    mean: tuple[float, float, float] = (0.5071, 0.4867, 0.4408)
+    mean: Fixed[tuple[float, float, float]] = (0.5071, 0.4867, 0.4408)
     """Three channel means, on a scale of 0 to 1. The default is CIFAR-100's."""
-    std: tuple[Positive, Positive, Positive] = (0.2675, 0.2565, 0.2761)
+    std: Fixed[tuple[Positive, Positive, Positive]] = (0.2675, 0.2565, 0.2761)
     """Three channel deviations."""
-    bits: Annotated[int, Field(ge=8, le=16)] | None = None
+    bits: Fixed[Annotated[int, Field(ge=8, le=16)] | None] = None
     """How many bits of 16-bit or float pictures are in use, from 8 to 16."""
 
 
 class DataSettings(Preprocessing):
-    source: Literal["digits", "npz", "folders", "cifar10", "cifar100"] = "digits"
+    source: Operational[Literal["digits", "npz", "folders", "cifar10", "cifar100"]] = "digits"
     """``digits``, ``npz``, ``folders``, ``cifar10`` or ``cifar100``."""
-    path: Path | None = None
+    path: Operational[Path | None] = None
     """The folder or ``.npz`` of images. Given without ``data.source``, it also chooses the source."""
     download: bool = False
     """Let torchvision fetch CIFAR."""
@@ -130,7 +153,7 @@ class DataSettings(Preprocessing):
     split_seed: Whole = 0
     """The seed that chooses those test images."""
     public: Path | None = None
-    """A folder of unlabelled pictures that every site may see, for ``cfed``."""
+    """A folder of unlabelled pictures that every site may see, for a method that needs some."""
     classes: Count | None = None
     """Keep at most so many classes, the first in the shuffled order."""
     order_seed: LegacySeed = 2023
@@ -142,7 +165,7 @@ class DataSettings(Preprocessing):
     """The fraction of training images that calibrates the model, up to 0.5, or 0 for none. Unset, it suits the method
     and the number of images."""
     augmentation: Augmentation = Augmentation()
-    resident_megabytes: Whole = 2048
+    resident_megabytes: Operational[Whole] = 2048
     """A site's images for a task stay on its GPU up to this size. Beyond it, and on a CPU, they are read in chunks."""
 
     @model_validator(mode="after")
@@ -195,11 +218,11 @@ class FederationSettings(Section):
     """How many simulated sites are slow."""
     slowdown: Annotated[float, Field(ge=1, le=1000)] = 5
     """How many times slower they are."""
-    quorum: PositiveShare = 0.5
+    quorum: Operational[PositiveShare] = 0.5
     """The fraction of the invited sites that a round needs."""
-    deadline: Positive = 3600
+    deadline: Operational[Positive] = 3600
     """Seconds to wait for replies. It must cover a site's first decoding of its folder."""
-    wait: Weight = 300
+    wait: Operational[Weight] = 300
     """Seconds to wait for sites to connect, or to come back for a quorum."""
     transport: Literal["float32", "float16"] = "float32"
     """``float16`` halves the traffic of models. The server still averages and stores in float32."""
@@ -235,9 +258,9 @@ class BadSites(Section):
 
 
 class PrivacySettings(Section):
-    epsilon: Epsilon | None = None
+    epsilon: Fixed[Epsilon | None] = None
     """The ε of differential privacy for each image, from 0.01 to 100. It needs the extra ``privacy``."""
-    delta: Delta = 1e-5
+    delta: Fixed[Delta] = 1e-5
     """The δ of that guarantee, at most 0.01."""
 
     @model_validator(mode="after")
@@ -263,21 +286,21 @@ def is_own_backbone(name: object) -> bool:
 
 
 class ModelSettings(Section):
-    name: str = "resnet18"
+    name: Fixed[str] = "resnet18"
     """The backbone: ``cnn``, ``cnn6``, ``resnet18``, ``resnet18-imagenet``, ``acgan``, ``patches``, ``patches-small``,
     a pretrained ``hf/ORG/NAME`` or ``timm/NAME``, or your own ``FILE.py:FUNCTION``."""
-    weights: Path | None = None
+    weights: Fixed[Path | None] = None
     """Safetensors weights for a backbone that is not built in. Unset, the server fetches a pretrained network's from
     huggingface.co."""
-    input_size: Annotated[int, Field(ge=16, le=1024)] | None = None
+    input_size: Fixed[Annotated[int, Field(ge=16, le=1024)] | None] = None
     """The size to which such a backbone's input is scaled, after augmentation. Unset, the network's own."""
-    interpolation: Interpolation | None = None
+    interpolation: Fixed[Interpolation | None] = None
     """How it is scaled: ``bilinear`` or ``bicubic``. Unset, the network's own."""
     frozen: bool = False
     """Train only the head. The backbone then travels once, not in every round."""
-    hidden_layers: Annotated[int, Field(ge=0, le=8)] = 0
+    hidden_layers: Fixed[Annotated[int, Field(ge=0, le=8)]] = 0
     """Linear layers between the backbone and the head."""
-    published: Published | None = None
+    published: Fixed[Published | None] = None
     """Do not set it. The run records here a pretrained network's size, normalisation, interpolation and
     architecture."""
 
@@ -316,10 +339,10 @@ class TrainingSettings(Section):
     """The largest gradient norm, or ``null``."""
     logit_adjustment: bool = False
     """Add the log of the site's class counts, plus one, to the logits in cross-entropy, to offset its skew."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Operational[Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]] = "auto"
     """``cpu``, ``cuda``, ``cuda:N``, or ``auto``, which takes a GPU if torch can use one. A deployed site has its
     own."""
-    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    threads: Operational[Annotated[int, Field(gt=0, le=1024)] | None] = None
     """CPU threads for each process. Unset, the server and deployed sites take every core, and simulated sites an equal
     part. Set, it keeps an in-process run to one process. The count changes the last bits of results."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -344,11 +367,11 @@ class TrainingSettings(Section):
 
 
 class ReportSettings(Section):
-    html: bool = True
+    html: Operational[bool] = True
     """Rewrite ``report.html`` after each task."""
-    tensorboard: bool = False
+    tensorboard: Operational[bool] = False
     """Also write ``tensorboard/``. It needs the extra ``tensorboard``."""
-    top_k: Count = 5
+    top_k: Fixed[Count] = 5
     """The k of top-k accuracy."""
     alone: bool = False
     """In simulation, also train each site alone, for comparison."""

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import torch
 from pydantic import Field
 
-from can_flower.config import PATCH_NETWORKS, Count, Positive, Settings
+from can_flower.config import PATCH_NETWORKS, Count, Fixed, Positive, Settings
 from can_flower.head import gaussian
 from can_flower.head.triangles import triangle_size
 from can_flower.messages import MOST_IMAGES, Bundle
@@ -19,7 +19,7 @@ Subset = Literal["all", "fitted", "aside"]
 
 
 class HeadOptions(DescriptorOptions):
-    head: Literal["trained", "gaussian"] = "trained"
+    head: Fixed[Literal["trained", "gaussian"]] = "trained"
     """``trained``, or the ``gaussian`` head. The personal methods take only the first, and a method without rounds
     only the second."""
     minimum_count: Count = 5

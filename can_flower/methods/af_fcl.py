@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from can_flower.config import Count, Section
+from can_flower.config import Count, Fixed, Section
 
 BLOCKS = 4
 
 
 class FlowOptions(Section):
-    flow_width: Count = 512
+    flow_width: Fixed[Count] = 512
     """The width of the flow's conditioners."""
 
 

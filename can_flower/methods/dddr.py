@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower.config import Count, Section
+from can_flower.config import Count, Fixed, Section
 from can_flower.imports import require_extra
 from can_flower.messages import Bundle
 from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals
@@ -25,7 +25,7 @@ class DiffusionOptions(Section):
     """Its name on huggingface.co, or a folder's absolute path, with safetensors weights."""
     diffusion_size: Annotated[int, Field(ge=8, le=1024, multiple_of=8)] = 256
     """The side of the images that the diffusion model sees and makes."""
-    projection_width: Count = 4096
+    projection_width: Fixed[Count] = 4096
     """The hidden width of the contrastive head."""
 
 

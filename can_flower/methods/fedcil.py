@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower.config import Positive, Section, Settings
+from can_flower.config import Fixed, Positive, Section, Settings
 from can_flower.data.images import Batch, normalisation
 from can_flower.messages import Tensors
 from can_flower.messages.exchange import Expected, Reveals, checked, like
@@ -24,7 +24,7 @@ BETAS = (0.5, 0.999)
 
 
 class GanOptions(Section):
-    gan_width: Annotated[int, Field(ge=8)] = 384
+    gan_width: Fixed[Annotated[int, Field(ge=8)]] = 384
     """Channels of the generator."""
     gan_batch_size: Annotated[int, Field(ge=2)] = 32
     """Images in each generated batch."""

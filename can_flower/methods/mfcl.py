@@ -5,13 +5,15 @@ from typing import Annotated
 from pydantic import Field
 from torch import nn
 
-from can_flower.config import Count, Positive, Section, Settings
+from can_flower.config import Count, Fixed, Positive, Section, Settings
 from can_flower.models.generator import Decoder, GeneratorSettings
 
 NOISE_LENGTH = 1000
 
 
 class MfclSchedule(GeneratorSettings):
+    width: Fixed[Annotated[int, Field(ge=2)]] = 128
+    doublings: Fixed[Annotated[int, Field(ge=1, le=6)]] = 2
     batch_size: Annotated[int, Field(ge=2)] = 128
     steps: Count = 100
     """Adam steps that train the generator."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import create_model
 
-from can_flower.config import Section, Settings
+from can_flower.config import Fixed, Section, Settings
 from can_flower.errors import InputError, suggestion
 from can_flower.head.exchanges import (
     LabelCheck,
@@ -70,7 +70,7 @@ class Declaration:
     def options(self) -> type[Section]:
         """The settings under ``method``: those of both halves."""
         halves = (self.strategy_class.Options, self.learner_class.Options)
-        return create_model("Options", __base__=halves, name=(str, ...))
+        return create_model("Options", __base__=halves, name=(Fixed[str], ...))
 
     @property
     def own_exchanges(self) -> list[type[Exchange]]:

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from can_flower.config import Section
+from can_flower.config import Fixed, Section
 from can_flower.models.backbones import Backbone, global_average_pool
 from can_flower.models.patches import Patches
 
@@ -17,16 +17,16 @@ from can_flower.models.patches import Patches
 class DescriptorOptions(Section):
     """Which features the Gaussian head sees."""
 
-    descriptor: Literal["features", "stages"] = "features"
+    descriptor: Fixed[Literal["features", "stages"]] = "features"
     """What the Gaussian head sees: the pooled ``features``, or the means of all ``stages``. On ``hf/`` networks and
     your own, the default is always ``features``."""
-    mirror: bool = False
+    mirror: Fixed[bool] = False
     """The Gaussian head averages over an image and its mirror, if ``data.augmentation.flip`` is on."""
-    random_features: Annotated[int, Field(ge=0, le=8192)] = 0
+    random_features: Fixed[Annotated[int, Field(ge=0, le=8192)]] = 0
     """The Gaussian head sees so many random ReLU projections of the features, up to 8192."""
-    patches: bool = False
+    patches: Fixed[bool] = False
     """The Gaussian head also sees 2,048 features of patch filters."""
-    unit_length: bool = False
+    unit_length: Fixed[bool] = False
     """The Gaussian head scales each image's features to length 1. ``privacy.epsilon`` switches it on."""
 
 

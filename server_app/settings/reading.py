@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import configs
-from can_flower.config import HUGGING_FACE, Settings, is_own_backbone, yaml_text
+from can_flower.config import HUGGING_FACE, Change, Settings, is_own_backbone, yaml_text
 from can_flower.config.conflicts import conflicts, with_implied
 from can_flower.errors import InputError, UnsupportedError, suggestion
 from can_flower.methods.table import DEFAULT_METHOD, METHODS, find_method, method_of
@@ -20,10 +20,7 @@ PRESETS = {
 PATH_KEYS = ("data.path", "data.public", "model.weights")
 DEEPEST_BASE = 8
 BY_METHOD = "by_method"
-OPERATIONAL = (
-    *("federation.deadline", "federation.quorum", "federation.wait", "data.path", "data.source"),
-    *("training.device", "training.threads", "data.resident_megabytes", "report.html", "report.tensorboard"),
-)
+OPERATIONAL = Settings.dotted_keys(marked=Change.ANY_TIME)
 """The keys that say how and where a run works, and not what it learns."""
 
 Layer = dict[str, Any]
@@ -187,3 +184,9 @@ def changes(before: Settings, after: Settings) -> list[str]:
         before = before.model_copy(update={"model": before.model.model_copy(update={"published": None})})
     old, new = as_layer(build([as_layer(before)])), as_layer(after)
     return sorted((key for key in old | new if old.get(key) != new.get(key)), key=lambda key: key != "method.name")
+
+
+def is_fixed(key: str, settings: Settings) -> bool:
+    """Return whether a key, or the setting that it is a part of, may never change in a run with these settings."""
+    fixed = Settings.dotted_keys(marked=Change.NEVER) + method_of(settings).options.dotted_keys("method.", Change.NEVER)
+    return any(f"{key}.".startswith(f"{each}.") for each in fixed)

@@ -10,30 +10,21 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from can_flower.config import Published, Settings, is_own_backbone
+from can_flower.config import Settings, is_own_backbone
 from can_flower.console import say, warn
 from can_flower.data.tasks import registry
 from can_flower.errors import FederationError, InputError, ResumableError
 from can_flower.imports import require_extra
-from can_flower.methods.table import find_method
 from can_flower.models.classifier import with_published
 from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, locked, opened, require_unused
 from server_app.runs.results import show_results, write_results
-from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes, require_text
+from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes, is_fixed, require_text
 from server_app.training.memory import lowered_batch_sizes, shortage_advice
 from server_app.training.runner import Runner
 
 Runtime = Callable[[Runner], AbstractContextManager[Grid]]
 """Opens the Grid on which a runner reaches its sites."""
-
-FROZEN = (
-    *("method.name", "method.head", "method.descriptor", "method.mirror", "method.random_features"),
-    *("model.name", "model.input_size", "model.interpolation", "model.weights", "model.hidden_layers"),
-    *("model.published", *Published.dotted_keys("model.published.")),
-    *("data.image_size", "data.mean", "data.std", "data.bits", "report.top_k", "method.patches"),
-    *("method.unit_length", "privacy.epsilon", "privacy.delta"),
-)
 
 
 def fresh_directory(parent: Path, settings: Settings) -> Path:
@@ -86,8 +77,7 @@ def extend(path: Path, overrides: Layer, runtime: Runtime) -> dict[str, Any]:
         before = directory.manifest.settings
         carried = as_layer(before) | dict.fromkeys(("tasks.count", "tasks.classes", "tasks.domains", "data.classes"))
         settings = build([carried, overrides])
-        frozen = (*FROZEN, *(f"method.{key}" for key in find_method(before.method["name"]).strategy_class.FROZEN))
-        if changed := [key for key in _changes(before, settings) if key in frozen]:
+        if changed := [key for key in _changes(before, settings) if is_fixed(key, before)]:
             raise InputError(f"extend cannot change {changed[0]}: the stored model depends on it.")
         _require_named_backbone(settings, overrides)
         return _train(directory, _by_present_names(settings, directory.manifest.aliases), runtime)

@@ -13,8 +13,6 @@ class AfFclStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options, FlowOptions):
         pass
 
-    FROZEN = ("flow_width",)
-
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:
         """Replayed features need layers above them to train."""

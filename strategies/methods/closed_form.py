@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from can_flower.config import OUR_NETWORKS, PATCH_NETWORKS, Settings
+from can_flower.config import OUR_NETWORKS, PATCH_NETWORKS, Fixed, Settings
 from can_flower.console import warn
 from can_flower.errors import UnsupportedError
 from can_flower.models.patches import Patches
@@ -14,10 +14,8 @@ class ClosedFormStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options):
         head: Literal["gaussian"] = "gaussian"
         descriptor: Literal["features", "stages"] = "stages"
-        keep_shares: bool = False
+        keep_shares: Fixed[bool] = False
         """The server keeps each site's sums apart, so that a site can withdraw."""
-
-    FROZEN = ("keep_shares",)
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:

@@ -41,7 +41,6 @@ class DddrStrategy(ContinualStrategy):
         guidance: Weight = 10
         """The scale of classifier-free guidance."""
 
-    FROZEN = ("projection_width",)
     buffers = cached_property(Buffers)
 
     def open_resources(self) -> None:

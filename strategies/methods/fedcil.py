@@ -32,8 +32,6 @@ class FedcilStrategy(ContinualStrategy):
         consolidation_steps: Whole = 100
         """ACGAN steps on the server after each round."""
 
-    FROZEN = ("gan_width",)
-
     def before_task(self) -> None:
         self.share_companion(self._parts())
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower.config import Count, Whole
+from can_flower.config import Count, Fixed, Whole
 from can_flower.console import track
 from can_flower.data.images import Batch, ImageSet
 from can_flower.imports import require_extra
@@ -36,7 +36,7 @@ class LanderSchedule(Schedule):
 class LanderOptions(AdversaryOptions, BoundOptions):
     synthesis: LanderSchedule = LanderSchedule()
     buffer_size: Count = 10_000
-    text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    text_encoder: Fixed[str] = "sentence-transformers/all-MiniLM-L6-v2"
     """An encoder of BERT's kind: its name on huggingface.co, or a folder's absolute path. Only the server loads it."""
     restore_best: bool = True
     """End a task with the model that was sent out in its best round."""
@@ -121,7 +121,6 @@ class LanderStrategy(ContinualStrategy):
     """The companion is the projector from features to embeddings."""
 
     Options = LanderOptions
-    FROZEN = ("text_encoder",)
     buffers = cached_property(Buffers)
 
     def open_resources(self) -> None:

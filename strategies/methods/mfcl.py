@@ -46,8 +46,6 @@ class MfclStrategy(ContinualStrategy):
         confidence_temperature: Positive = 1000
         """The temperature of the generator's cross-entropy."""
 
-    FROZEN = ("synthesis.width", "synthesis.doublings")
-
     def payload(self, site: str) -> Payload:
         return teacher_and(self, "generator")
 

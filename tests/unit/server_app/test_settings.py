@@ -6,6 +6,7 @@ import pytest
 from can_flower.config import Section, Settings
 from can_flower.errors import InputError
 from can_flower.methods.table import METHODS
+from server_app.settings import reading
 from server_app.settings.reading import PRESETS, as_layer, build, load_settings
 from tests.support import ROOT
 
@@ -187,3 +188,17 @@ def test_every_setting_is_documented():
 def test_a_path_that_is_not_text_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"data\.path: a name in .* is not UTF-8"):
         load_settings("folders", ["data.path=caf\udce9"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("method", "fixed", "free"),
+    [
+        ("can", ["method.name", "method.head", "data.bits", "model.published.size"], ["method.synthesis.width"]),
+        ("closed-form", ["method.descriptor", "method.keep_shares"], ["method.shrinkage", "model.frozen"]),
+        ("mfcl", ["method.synthesis.width", "method.synthesis.doublings"], ["method.synthesis.steps"]),
+    ],
+)
+def test_a_setting_on_which_stored_state_depends_is_marked_as_fixed(method, fixed, free):
+    settings = reading.build([{"method.name": method}])
+
+    assert [key for key in fixed + free if reading.is_fixed(key, settings)] == fixed
