@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flwr.app import Error, RecordDict
@@ -48,13 +49,22 @@ def _respond(node: Node, kind: str, envelope: Envelope, payload: Payload) -> Rec
         site.receive(payload)
         request = exchange.of(site.request, site.settings)
         admission.admit_request(policy, request)
-        reply = _answer(site, request)
+        reply = _answerer(site)(site, request)
     except MissingError as error:
         site.receipt.missing = error.args[0]
         return outbound.reply(site, kind, Payload())
     if envelope.masks:
         reply = masks.masked(site, request, reply)
     return outbound.reply(site, kind, reply)
+
+
+def _answerer(site: Site) -> Callable[[Site, Exchange], Payload]:
+    """Return ``_answer``, wrapped if the site is to misbehave. A deployed site has dropped those settings."""
+    if site.settings.bad_sites.kind_of(site.name) == "none":
+        return _answer
+    from client_app.simulation.bad_sites import misbehaving
+
+    return partial(misbehaving, _answer)
 
 
 def _answer(site: Site, request: Exchange) -> Payload:
@@ -66,10 +76,6 @@ def _answer(site: Site, request: Exchange) -> Payload:
     reply = request.reply(handler(site, request))
     if minimum := request.minimum_learnt():
         site.images.note_learnt(site.task, minimum)
-    if site.settings.bad_sites.kind_of(site.name) != "none":  # Never at a deployed site, which drops those settings.
-        from client_app.simulation.bad_sites import tampered
-
-        reply = tampered(site, request, reply)
     if not site.envelope.round:  # Only the next round of training would use the same memory again.
         site.compute.empty_cache()
     return reply

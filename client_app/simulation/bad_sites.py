@@ -1,7 +1,8 @@
 """How a simulated site misbehaves, by the settings ``bad_sites``. A deployed site has dropped those on arrival."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
 
 import torch
 
@@ -13,21 +14,26 @@ from can_flower.head.exchanges import Moments
 from can_flower.head.triangles import add_product, diagonal
 from can_flower.messages import ANSWER, EVERY_ROUND, Bundle, Payload, Tensors
 from can_flower.messages.exchange import QUERY, Exchange, Reveals
+from can_flower.messages.reports import Describe
 from can_flower.messages.training import Train
 from can_flower.training import seeds
-
-if TYPE_CHECKING:
-    from client_app.site.context import Site
+from client_app.site.context import Site
 
 FACTORS = {"flipped": -1, "scaled": 100, "inflated": 1000, "shifted": 0.5}
 """The kinds that alter a reply, and by how much unless ``bad_sites.factor`` says."""
 
 
-def mislabelled(images: ImageSet, settings: Settings, task: Task, site: str | None) -> ImageSet:
-    """A task's training images as this site has them."""
+def misbehaving(answer: Callable[[Site, Exchange], Payload], site: Site, request: Exchange) -> Payload:
+    """Return the reply of a bad site: what an honest one would ``answer`` with wrong labels, and then altered."""
+    site.images.relabelled = partial(mislabelled, site.settings, site.name)
+    return tampered(site, request, answer(site, request))
+
+
+def mislabelled(settings: Settings, site: str, images: ImageSet, task: Task) -> ImageSet:
+    """Return a task's training images with the labels that this site gives them."""
     kind, labels = settings.bad_sites.kind_of(site), images.labels
     if kind == "shuffled":
-        random = seeds.generator(torch.device("cpu"), settings.seed, task.index, str(site), "shuffled")
+        random = seeds.generator(torch.device("cpu"), settings.seed, task.index, site, "shuffled")
         return replace(images, labels=labels[torch.randperm(len(labels), generator=random).to(labels.device)])
     if kind == "swapped":
         counts = images.class_counts(len(task.names)).tolist()
@@ -39,9 +45,11 @@ def mislabelled(images: ImageSet, settings: Settings, task: Task, site: str | No
     return images
 
 
-def tampered(site: "Site", request: Exchange, reply: Payload) -> Payload:
+def tampered(site: Site, request: Exchange, reply: Payload) -> Payload:
     """Return the reply as this site sends it. It answers the defence's check of labels truly, as an attacker would."""
     bad = site.settings.bad_sites
+    if bad.kind == "absent" and isinstance(request, Describe):
+        return reply | Payload({"counts": {}, "domains": {}})
     if bad.kind not in FACTORS:
         return reply
     factor = bad.factor or FACTORS[bad.kind]
@@ -61,7 +69,7 @@ def tampered(site: "Site", request: Exchange, reply: Payload) -> Payload:
 
 
 def _weights(trained: Bundle, received: Bundle, kind: str, factor: float) -> Bundle:
-    """A shift lowers every weight by a share of its own change, which stands in for the spread between sites."""
+    """Return the altered weights. A shift lowers every weight by a fraction of its own change."""
     weights, before = trained.tensors(), received.tensors()
     for name, tensor in weights.items():
         if tensor.is_floating_point() and not (kind == "shifted" and name.endswith("running_var")):
@@ -71,13 +79,14 @@ def _weights(trained: Bundle, received: Bundle, kind: str, factor: float) -> Bun
 
 
 def altered_sums(moments: Tensors, kind: str, factor: float) -> Tensors:
+    """Return the sums of features as a site of this kind sends them."""
     if kind == "shifted":
         return _shifted(moments, factor)
     return {name: each if name == "counts" and kind != "inflated" else factor * each for name, each in moments.items()}
 
 
 def _shifted(moments: gaussian.Moments, factor: float) -> gaussian.Moments:
-    """As if every feature of every image were lower by ``factor`` standard deviations."""
+    """Return the sums as if every feature of every image were lower by ``factor`` standard deviations."""
     count, total = moments["counts"].sum().clamp(min=1), moments["sums"].sum(0)
     variances = diagonal(moments["second"]) / count - (total / count).square()
     shift = -factor * variances.clamp(min=0).sqrt()

@@ -1,6 +1,7 @@
 """A site's training images: a whole source, a partition of one, or a folder of the site's own."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
@@ -17,7 +18,6 @@ from can_flower.data.tasks import Cell, Task, path_of
 from can_flower.errors import InputError
 from can_flower.messages.envelope import Envelope
 from can_flower.training.compute import Compute
-from client_app.simulation.bad_sites import mislabelled
 from client_app.site import process_cache
 from client_app.site.learnt import LearntImages, hashes_of
 
@@ -31,6 +31,8 @@ class SiteImages:
         self.settings, self.envelope, self.cache, self.compute = settings, envelope, cache, compute
         self.task = Task(envelope.history, envelope.domains) if envelope.history else None
         self.split = replace(envelope.split, scoring=settings.data.holdout or 0)
+        self.relabelled: Callable[[ImageSet, Task], ImageSet] = lambda images, task: images
+        """How a simulated bad site changes its labels."""
         self._key = (envelope.session, settings.data)
 
     @property
@@ -41,7 +43,9 @@ class SiteImages:
 
     def counts(self) -> dict[Cell, int]:
         """Count the images that are left to learn, in each cell that has some."""
-        return {} if self.settings.bad_sites.kind_of(self.envelope.site) == "absent" else self._counts()
+        unlearnt = self._unlearnt()
+        labels = {name: label for label, name in enumerate(self.dataset.names)}
+        return {cell: len(unlearnt[cell]) for cell in sorted(unlearnt, key=lambda cell: labels[cell[1]])}
 
     def fingerprints(self) -> dict[str, int]:
         """Return a checksum of the images of each class, or ``domain/class``. Those of merged folders add up."""
@@ -75,7 +79,7 @@ class SiteImages:
 
         slot = ("training", self.cache, self.envelope.partition)
         images = process_cache.keep(slot, (self._key, self.split, task), select)
-        return mislabelled(images, self.settings, task, self.envelope.site)
+        return self.relabelled(images, task)
 
     def held_out(self, task: Task) -> dict[Cell, ImageSet]:
         """Return the held-out images of every task so far, for each cell that still has some."""
@@ -119,11 +123,6 @@ class SiteImages:
         """Return the rows of each cell that are left to learn."""
         return self.dataset.cells
 
-    def _counts(self) -> dict[Cell, int]:
-        unlearnt = self._unlearnt()
-        labels = {name: label for label, name in enumerate(self.dataset.names)}
-        return {cell: len(unlearnt[cell]) for cell in sorted(unlearnt, key=lambda cell: labels[cell[1]])}
-
     def _task_rows(self, task: Task) -> np.ndarray:
         unlearnt = self._unlearnt()
         parts = [unlearnt[cell] for cell in task.cells[-1] if cell in unlearnt]
@@ -145,10 +144,10 @@ class PartitionImages(SiteImages):
         super().__init__(settings, envelope, cache, compute)
         self.index = index
 
-    def _counts(self) -> dict[Cell, int]:
+    def counts(self) -> dict[Cell, int]:
         """Count the site's training images of the task. Before the first task, count the whole source."""
         if self.task is None:
-            return super()._counts()
+            return super().counts()
         counts = self.training(self.task).class_counts(len(self.task.names)).tolist()
         domain = (*self.task.domains, "")[0]  # The partition of a task of several domains counts under the first.
         return {(domain, name): count for name, count in zip(self.task.names, counts, strict=True) if count}

@@ -17,6 +17,7 @@ from can_flower import load_model
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import ANSWER, decode
 from can_flower.models.export import export_onnx
+from server_app.runs.directory import RunDirectory
 from tests import support
 from tests.integration.test_deployed_sites import Hosts
 from tests.integration.test_runs import Recording
@@ -163,3 +164,11 @@ def test_the_share_that_the_minimum_count_leaves_out_is_said_with_the_remedy(con
 
     assert results["left_out"] == {"images": 25, "left_out": 5}
     assert "leaves out 5 of 25 images (20%)" in (said := capsys.readouterr().err) and "minimum_count=2" in said
+
+
+def test_the_images_that_a_method_keeps_do_not_enter_the_gaussian_head_again(config, tmp_path):
+    settings = ("method.name=cache", "method.head=gaussian", "method.minimum_count=1", "training.rounds=1")
+
+    support.train(config, tmp_path, *settings, "tasks.count=2")
+
+    assert RunDirectory.open(tmp_path).bundles()["gaussians"].tensors()["counts"].tolist() == [30] * 6
