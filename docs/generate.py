@@ -10,11 +10,14 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from can_flower.config import Section, Settings
+from can_flower.errors import InputError
 from can_flower.methods.table import METHODS
+from server_app.settings.reading import build
 
 DOCS = Path(__file__).parent
 MARKED = re.compile(r"(?P<start><!-- generated: (?P<name>\S+) -->\n).*?(?P<end><!-- end generated -->)", re.DOTALL)
@@ -55,7 +58,76 @@ def method_option_tables() -> str:
     return settings_under_headings({heading: groups[names] for names, heading in headings.items()})
 
 
-BLOCKS: dict[str, Callable[[], str]] = {"settings": settings_tables, "method-options": method_option_tables}
+def exchange_table() -> str:
+    """Return a table of every exchange whose answer shows anything of a site's images."""
+    methods = defaultdict(list)
+    for name, method in METHODS.items():
+        for exchange in method.all_exchanges:
+            methods[exchange].append(name)
+    rows = [
+        (
+            f"`{exchange.name}`",
+            first_sentence(str(exchange.__doc__)),
+            exchange.reveals.name.lower().replace("_", " "),
+            f"their {exchange.combine}" if exchange.combine else "each site's",
+            shortest_list(names),
+        )
+        for exchange, names in sorted(methods.items(), key=lambda item: -len(item[1]))
+        if exchange.reveals
+    ]
+    return table(("Exchange", "The answer", "Reveals", "The server needs", "Methods"), rows)
+
+
+def combination_table() -> str:
+    """Return a table of the methods and the other features that each feature is refused with."""
+    rows = []
+    for feature in FEATURES:
+        methods = [name for name in METHODS if accepts(name, feature)]
+        others = [each for each in FEATURES if each != feature]
+        refused = [each for each in others if not any(accepts(name, feature, each) for name in methods)]
+        rows.append((f"`{feature}`", shortest_list(methods), listed(each.partition("=")[0] for each in refused)))
+    return table(("Setting", "Methods that take it", "Refused with"), rows)
+
+
+FEATURES = (
+    *("federation.secure_sums=true", "privacy.epsilon=8", "federation.defence=robust", "federation.staleness=2"),
+    *("federation.slow_sites=1", "model.frozen=true", "model.name=patches", "method.keep_shares=true"),
+    *("data.domains=true", "data.holdout=0.1", "data.calibration=0.1", "report.alone=true", "training.graphs=true"),
+)
+BLOCKS: dict[str, Callable[[], str]] = {
+    "settings": settings_tables,
+    "method-options": method_option_tables,
+    "exchanges": exchange_table,
+    "combinations": combination_table,
+}
+
+
+@cache
+def accepts(method: str, *features: str) -> bool:
+    """Return whether a run of a method may have these features."""
+    if len(features) > 1 and not all(accepts(method, each) for each in features):
+        return False
+    base = {"method.name": method, "data.source": "folders"}
+    if "experts" in METHODS[method].options.model_fields:
+        base["method.experts"] = "false"
+    try:
+        build([base, dict(each.split("=") for each in features)])
+    except InputError:
+        return False
+    return True
+
+
+def first_sentence(docstring: str) -> str:
+    """Return a docstring's first sentence as Markdown, without its full stop."""
+    return re.split(r"(?<!Eq)\.(?: |$)", " ".join(docstring.replace("``", "`").split()))[0]
+
+
+def shortest_list(names: Sequence[str]) -> str:
+    """List these methods, or those that are not among them."""
+    others = [name for name in METHODS if name not in names]
+    if len(others) >= len(names):
+        return listed(names)
+    return f"all but {listed(others)}" if others else "all"
 
 
 class Setting(NamedTuple):

@@ -80,7 +80,7 @@ class Moments(FeatureSums):
 
 
 class OwnMoments(Moments):
-    """The same moments, for a server that keeps each site's contribution apart."""
+    """The site's moments, for a server that keeps them apart (``method.keep_shares``)."""
 
     combine = None
 
@@ -90,7 +90,7 @@ class OwnMoments(Moments):
 
 
 class NoisyMoments(Moments):
-    """The same moments of features of unit length, with noise."""
+    """The moments of features of unit length, with noise (``privacy.epsilon``)."""
 
     @classmethod
     def needed_by(cls, settings: Settings) -> str | None:
@@ -116,7 +116,7 @@ class NoisyMoments(Moments):
 
 
 class LabelCheck(Moments):
-    """The same moments of a few features, by which the defence compares the sites' classes before they train."""
+    """The moments of a few features, by which the defence compares the sites' classes before they train."""
 
     name = "label_check"
     combine = None

@@ -55,7 +55,10 @@ class Report(BaseModel, strict=True):
 
 
 class Train(Exchange):
-    """A round of local training. A subclass's ``layout`` declares what a reply has besides the weights."""
+    """The site's weights after a round of training, its image count and its loss.
+
+    A subclass's ``layout`` declares what a reply has besides the weights.
+    """
 
     name = "train"
     combine: ClassVar[Combine] = "mean"
@@ -171,6 +174,6 @@ class OwnPredictor(Exchange):
 
 
 class GatedPredictor(OwnPredictor):
-    """The same, for a committee with gates."""
+    """The weights of a site's own committee, with its gates."""
 
     gated = True
