@@ -29,7 +29,7 @@ have taken out of it. No method's own names start so."""
 
 GAUSSIANS = "gaussians"
 TEACHER = "teacher"
-FROZEN = "/frozen backbone"
+FROZEN_SUFFIX = "/frozen backbone"
 """Ends the name under which a model's frozen backbone travels, apart from its head and so only once."""
 
 MOST_IMAGES = 2**40
@@ -94,7 +94,7 @@ _last_split = lru_cache(maxsize=2)(head_and_backbone)
 def with_frozen_apart(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
     apart = dict(bundles)
     for name in apart.keys() & {MODEL, TEACHER}:
-        apart[name], apart[name + FROZEN] = _last_split(apart[name])
+        apart[name], apart[name + FROZEN_SUFFIX] = _last_split(apart[name])
     return apart
 
 

@@ -75,7 +75,7 @@ class Receipt(BaseModel):
     note: str = ""
 
 
-class Description(BaseModel):
+class SiteInfo(BaseModel):
     name: str | None
     """``None`` from a simulated node, which can play any site."""
     device: str

@@ -11,7 +11,7 @@ from can_flower.data.tasks import Task
 from can_flower.errors import LayoutError
 from can_flower.evaluation import calibration, classification
 from can_flower.messages import MOST_IMAGES, Bundle, Payload, Tensors
-from can_flower.messages.envelope import Description
+from can_flower.messages.envelope import SiteInfo
 from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
@@ -34,11 +34,11 @@ class Describe(Exchange):
     def needed_by(cls, settings: Settings) -> str | None:
         return None if settings.privacy.epsilon else "every run"
 
-    def reply(self, answer: Description) -> Payload:
+    def reply(self, answer: SiteInfo) -> Payload:
         return Payload(answer.model_dump())
 
-    def read(self, reply: Payload) -> Description:
-        return Description.model_validate(reply.values)
+    def read(self, reply: Payload) -> SiteInfo:
+        return SiteInfo.model_validate(reply.values)
 
 
 class DescribePublicly(Describe):

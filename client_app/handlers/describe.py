@@ -3,7 +3,7 @@
 import shutil
 
 from can_flower.console import warn
-from can_flower.messages.envelope import Description
+from can_flower.messages.envelope import SiteInfo
 from can_flower.messages.exchange import answers
 from can_flower.messages.reports import Close, Describe, DescribePublicly
 from client_app.guard import masks, noise
@@ -12,10 +12,10 @@ from client_app.site.context import Site
 
 
 @answers(Describe)
-def describe(site: Site, request: Describe) -> Description:
+def describe(site: Site, request: Describe) -> SiteInfo:
     """Say what the site holds. With ``data.site_folders``, a node has no images until it is told which site to play."""
     images, compute = site.images, site.compute
-    description = Description(
+    description = SiteInfo(
         name=site.node.name, device=str(compute), gpu=compute.device.type == "cuda", counts={}, notes=[]
     )
     if site.name:

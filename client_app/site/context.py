@@ -6,7 +6,7 @@ from typing import Any
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Task
 from can_flower.errors import RefusalError
-from can_flower.messages import FROZEN, Bundle, Payload
+from can_flower.messages import FROZEN_SUFFIX, Bundle, Payload
 from can_flower.messages.envelope import Envelope, MissingError, Receipt
 from can_flower.storage.files import BundleStore
 from can_flower.training.compute import Compute
@@ -51,8 +51,8 @@ class Site:
                 store.keep_only([])
                 store.put(bundles[name])
             bundles[name] = process_cache.keep(("received", name), digest, partial(_stored, store, digest))
-        for name in [name.removesuffix(FROZEN) for name in bundles if name.endswith(FROZEN)]:
-            bundles[name] = _joined(name, bundles[name], bundles.pop(name + FROZEN))
+        for name in [name.removesuffix(FROZEN_SUFFIX) for name in bundles if name.endswith(FROZEN_SUFFIX)]:
+            bundles[name] = _joined(name, bundles[name], bundles.pop(name + FROZEN_SUFFIX))
         self.request = Payload(request.values, bundles)
 
 

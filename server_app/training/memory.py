@@ -16,7 +16,7 @@ from can_flower.data.tasks import Cell
 from can_flower.errors import InputError
 from can_flower.head import gaussian
 from can_flower.head.triangles import triangle_size
-from can_flower.messages.envelope import Description
+from can_flower.messages.envelope import SiteInfo
 from can_flower.methods.table import method_of
 from can_flower.models.backbones import FROM_SCRATCH, Backbone
 from can_flower.models.classifier import Classifier
@@ -54,7 +54,7 @@ def require_memory(settings: Settings, model: Classifier, *, images: int = 0, ta
         )
 
 
-def most_images(sites: Iterable[Description], tasks: Sequence[Sequence[Cell]]) -> int:
+def most_images(sites: Iterable[SiteInfo], tasks: Sequence[Sequence[Cell]]) -> int:
     """Return the most images that one of the sites has for one of the tasks."""
     held = [site.domains or {"": site.counts} for site in sites]
     totals = (sum(site.get(domain, {}).get(name, 0) for domain, name in cells) for site in held for cells in tasks)

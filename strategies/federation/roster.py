@@ -11,7 +11,7 @@ from can_flower.console import say, warn
 from can_flower.data.tasks import Cell, Task
 from can_flower.errors import FederationError, InputError, NotFiniteError
 from can_flower.messages import BAD_INPUT, Payload
-from can_flower.messages.envelope import PROTOCOL, Description
+from can_flower.messages.envelope import PROTOCOL, SiteInfo
 from can_flower.messages.reports import Describe
 from strategies.federation.delivery import MALFORMED, Delivery, WorkerDiedError, open_reply
 from strategies.federation.site_kinds import Deployed, SiteKind, simulated_sites
@@ -44,12 +44,12 @@ class Roster:
         self.delivery, self.federation = delivery, delivery.envelope.settings.federation
         self.task, self._remembered = Task([]), remembered
         self.nodes: dict[str, int] = {}
-        self.descriptions: dict[str, Description] = {}
+        self.descriptions: dict[str, SiteInfo] = {}
         self.kind: SiteKind = Deployed()
         """It stays so unless the first node to answer is a simulated one."""
         self._unknown: dict[int, UnknownNode] = {}
         self._probes: dict[str, int] = {}
-        self._simulated_node: Description | None = None
+        self._simulated_node: SiteInfo | None = None
         """What a simulated node says before it plays any site."""
         self._connected = False
 
@@ -134,7 +134,7 @@ class Roster:
         self.nodes = {name: self.nodes[name]} if name in self.nodes else {}
         self.descriptions = {}
 
-    def announce(self, name: str, description: Description, news: str) -> None:
+    def announce(self, name: str, description: SiteInfo, news: str) -> None:
         """Tell the user the news of a site, what it holds, and its warnings."""
         images, classes = sum(description.counts.values()), len(description.counts)
         counted = Describe.needed_by(self.delivery.envelope.settings)
@@ -178,7 +178,7 @@ class Roster:
 
     def _admit(self, node: int, answer: Payload) -> None:
         try:
-            description = Description.model_validate(answer.values)
+            description = SiteInfo.model_validate(answer.values)
         except MALFORMED:
             raise InputError(f"Node {node} does not answer in protocol {PROTOCOL} of can-flower.") from None
         if (name := description.name) is None:

@@ -6,9 +6,9 @@ from can_flower.config import Settings
 from can_flower.data.partition import site_folders
 from can_flower.data.tasks import Cell, path_of
 from can_flower.errors import InputError
-from can_flower.messages.envelope import Description
+from can_flower.messages.envelope import SiteInfo
 
-Descriptions = Mapping[str, Description]
+Descriptions = Mapping[str, SiteInfo]
 Fingerprints = dict[str, int]
 """A checksum of the images of each ``site/domain/class``, or of as much of that path as there is."""
 

@@ -9,7 +9,7 @@ import torch
 from can_flower.config import yaml_text
 from can_flower.data import resources
 from can_flower.errors import InputError
-from can_flower.messages.envelope import Description
+from can_flower.messages.envelope import SiteInfo
 from can_flower.models.classifier import Classifier
 from server_app.settings.reading import load_settings
 from server_app.sweeps.file import read_sweep
@@ -80,7 +80,7 @@ def test_a_wide_gaussian_head_is_refused(require):
 
 def test_the_most_images_of_a_site_in_a_task():
     counts = [{"a": 5, "b": 4, "c": 1}, {"c": 7, "unused": 50}]
-    sites = [Description(name=None, device="cpu", gpu=False, counts=each, notes=[]) for each in counts]
+    sites = [SiteInfo(name=None, device="cpu", gpu=False, counts=each, notes=[]) for each in counts]
 
     assert memory.most_images(sites, [[("", "a"), ("", "b")], [("", "c")]]) == 9
 

@@ -1,13 +1,13 @@
 """What the server makes of the descriptions of each kind of site."""
 
-from can_flower.messages.envelope import Description
+from can_flower.messages.envelope import SiteInfo
 from strategies.federation.site_kinds import Folders, Partitions
 
 CAT = ("", "cat")
 
 
 def holding(counts, fingerprints):
-    return Description(name=None, device="cpu", gpu=False, counts=counts, notes=[], fingerprints=fingerprints)
+    return SiteInfo(name=None, device="cpu", gpu=False, counts=counts, notes=[], fingerprints=fingerprints)
 
 
 def test_partitions_count_their_one_source_once():
