@@ -85,7 +85,7 @@ class Calibration(BaseModel):
         return cls(temperature=temperature, tail=tail, threshold=threshold_of(totals["novelty"]), images=images)
 
 
-def set_aside_count(images: int, share: float, minimum_count: int) -> int:
+def set_aside_count(images: int, fraction: float, minimum_count: int) -> int:
     """Return how many of a site's images of a class calibrate the head. Both parts must reach the minimum count."""
-    aside = max(minimum_count, math.floor(share * images))
-    return aside if share and images - aside >= minimum_count else 0
+    aside = max(minimum_count, math.floor(fraction * images))
+    return aside if fraction and images - aside >= minimum_count else 0

@@ -16,7 +16,7 @@ WIDEST_IN_FLOAT64 = 1024
 NEVER = -1e30
 """The bias of a class for which there are no statistics."""
 
-Moments = dict[str, Tensor]
+MomentSums = dict[str, Tensor]
 """``counts`` and ``sums`` by class, and ``second`` = Σ ffᵀ. To follow drift, also ``old_sum`` = Σ g,
 ``old_second`` = Σ ggᵀ and ``cross`` = Σ gfᵀ, where g is the previous model's feature of the same image.
 ``second`` and ``old_second`` are triangles."""
@@ -39,7 +39,7 @@ def moment_type(name: str, width: int) -> torch.dtype:
     return torch.float32 if name in ("second", "old_second", "cross") and width > WIDEST_IN_FLOAT64 else torch.float64
 
 
-def measure(batches: Iterable[tuple[Tensor, Tensor, Tensor | None]], moments: Moments) -> Moments:
+def measure(batches: Iterable[tuple[Tensor, Tensor, Tensor | None]], moments: MomentSums) -> MomentSums:
     """Add batches of (labels, features, the previous model's features) to ``moments``, in place."""
     for labels, features, old_features in batches:
         new = features.to(moments["second"].dtype)
@@ -77,7 +77,7 @@ class Drift(NamedTuple):
     residual: Tensor
 
 
-def gaussians_of(moments: Moments) -> Gaussians:
+def gaussians_of(moments: MomentSums) -> Gaussians:
     seen = moments["counts"] > 0
     means = moments["sums"] / moments["counts"].where(seen, 1)[:, None]  # A capped site's count may be below 1.
     scatter = add_product(moments["second"].clone(), -means[seen], moments["sums"][seen])
@@ -89,7 +89,7 @@ def _ridge(matrix: Tensor, share: float) -> Tensor:
     return share * matrix.diagonal().mean().clamp(min=1e-9)
 
 
-def fit_drift(moments: Moments, *, ridge: float) -> Drift:
+def fit_drift(moments: MomentSums, *, ridge: float) -> Drift:
     """The affine map from old features to new, by ridge regression towards the identity."""
     count = moments["counts"].sum()
     old_mean, new_mean = moments["old_sum"] / count, moments["sums"].sum(0) / count

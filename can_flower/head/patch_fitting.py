@@ -13,7 +13,7 @@ WHITENING_RIDGE = 0.1
 SMALLEST_VARIANCE = 1e-8
 
 
-class Spread(NamedTuple):
+class PrincipalAxes(NamedTuple):
     """The mean of some vectors, and their covariance's eigenvalues and eigenvectors (columns), the largest first."""
 
     mean: Tensor
@@ -21,26 +21,26 @@ class Spread(NamedTuple):
     axes: Tensor
 
 
-def no_spread_sums(length: int, device: torch.device) -> Tensors:
+def zero_sums(length: int, device: torch.device) -> Tensors:
     shapes = {"count": (), "sum": (length,), "second": (triangle_size(length),)}
     return {name: torch.zeros(shape, dtype=torch.float64, device=device) for name, shape in shapes.items()}
 
 
-def add_spread(sums: Tensors, vectors: Tensor) -> None:
+def add_vectors(sums: Tensors, vectors: Tensor) -> None:
     sums["count"] += len(vectors)
     sums["sum"] += vectors.sum(0)
     add_product(sums["second"], vectors, vectors)
 
 
-def spread_of(sums: Tensors) -> Spread:
+def principal_axes(sums: Tensors) -> PrincipalAxes:
     """An axis points where its largest entry is positive, so that rounding cannot turn it round."""
     mean = sums["sum"] / sums["count"]
     variances, axes = torch.linalg.eigh(as_square(sums["second"]) / sums["count"] - mean.outer(mean))
     signs = axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
-    return Spread(mean, variances.flip(0).clamp(min=SMALLEST_VARIANCE), (axes * signs).flip(1))
+    return PrincipalAxes(mean, variances.flip(0).clamp(min=SMALLEST_VARIANCE), (axes * signs).flip(1))
 
 
-def whitening(spread: Spread, power: float) -> Tensor:
+def whitening(spread: PrincipalAxes, power: float) -> Tensor:
     """The symmetric matrix that divides by the covariance to this power, with a tenth of its mean variance added."""
     scales = (spread.variances + WHITENING_RIDGE * spread.variances.mean()) ** -power
     return (spread.axes * scales) @ spread.axes.T
@@ -60,6 +60,6 @@ def next_directions(directions: Tensor, sums: Tensor, white: Tensor) -> Tensor:
     return functional.normalize(directions + sums @ white, dim=1)
 
 
-def unit_deviation(filters: Tensor, spread: Spread) -> Tensor:
+def unit_deviation(filters: Tensor, spread: PrincipalAxes) -> Tensor:
     """The filters, scaled so that the responses of each have a deviation of 1."""
     return filters / ((filters @ spread.axes).square() @ spread.variances).sqrt()[:, None]

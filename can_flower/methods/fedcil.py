@@ -15,7 +15,7 @@ from can_flower.messages import Tensors
 from can_flower.messages.exchange import Expected, Reveals, checked, like
 from can_flower.messages.training import OwnUpdate
 from can_flower.models.classifier import Classifier
-from can_flower.replay.losses import divergence
+from can_flower.replay.losses import kl_divergence
 from can_flower.training.loop import descend
 from can_flower.training.transfers import move
 
@@ -102,8 +102,8 @@ def consistency_loss(
     They are for real images, the global generator's with the same labels, and the global and the local
     generator's with ``labels``, which are drawn from the whole federation's classes.
     """
-    alike = divergence(global_alike, on_real[: len(global_alike)]).mean()
-    return alike + divergence(global_any, local_any).mean() + functional.cross_entropy(global_any, labels)
+    alike = kl_divergence(global_alike, on_real[: len(global_alike)]).mean()
+    return alike + kl_divergence(global_any, local_any).mean() + functional.cross_entropy(global_any, labels)
 
 
 class Acgan(NamedTuple):

@@ -8,7 +8,7 @@ from can_flower.messages import MOST_IMAGES, Bundle
 from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals
 
 
-class Sketch(Exchange):
+class InputSketch(Exchange):
     """For some layers, a sketch X*·G of this shape, and ρ = ‖X*‖/‖X‖ times the site's number of images."""
 
     name = "sketch"

@@ -166,7 +166,7 @@ _ROWS = {
         summary="Learning without Forgetting: distillation from the last task's model, on new images",
     ),
     "fot": Declaration(
-        exchanges=(fot.Sketch,),
+        exchanges=(fot.InputSketch,),
         refuses={"model.frozen": "fot protects the backbone's layers, and with model.frozen there is none to train."},
         summary="Federated Orthogonal Training: updates are kept out of the subspace that old inputs span",
         leaves_a_site="model weights, class counts, random sketches of each layer's inputs",

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def divergence(first: Tensor, second: Tensor, temperature: float = 1) -> Tensor:
+def kl_divergence(first: Tensor, second: Tensor, temperature: float = 1) -> Tensor:
     """KL(softmax(first / T) ‖ softmax(second / T)) for each row of logits."""
     log_first = functional.log_softmax(first.float() / temperature, dim=1)
     return (log_first.exp() * (log_first - functional.log_softmax(second.float() / temperature, dim=1))).sum(1)
@@ -14,7 +14,7 @@ def divergence(first: Tensor, second: Tensor, temperature: float = 1) -> Tensor:
 
 def distillation_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     """Mean T²·KL(teacher ‖ student), over the classes that the teacher knows."""
-    return temperature**2 * divergence(teacher, student[:, : teacher.shape[1]], temperature).mean()
+    return temperature**2 * kl_divergence(teacher, student[:, : teacher.shape[1]], temperature).mean()
 
 
 def soft_cross_entropy(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -29,7 +29,7 @@ def adversarial_loss(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
 
 def gap_loss(reference_logits: Tensor, server_logits: Tensor, labels: Tensor) -> Tensor:
     """Reward disagreement with the server on images that the reference model gets right (CAN, Eq. 4)."""
-    return -((reference_logits.argmax(1) == labels) * divergence(reference_logits, server_logits)).mean()
+    return -((reference_logits.argmax(1) == labels) * kl_divergence(reference_logits, server_logits)).mean()
 
 
 def replay_loss(new: Tensor, previous: Tensor, weights: tuple[float, float]) -> Tensor:

@@ -65,7 +65,7 @@ def train(
     return total.item() / max(steps, 1)
 
 
-def score(model: nn.Module, images: ImageSet, classes: int) -> tuple[list[int], list[int]]:
+def correct_by_class(model: nn.Module, images: ImageSet, classes: int) -> tuple[list[int], list[int]]:
     """Return, for each class, how many images the model gets right and how many there are."""
     right = images.labels[outputs(model, images).argmax(1) == images.labels]
     return right.bincount(minlength=classes).tolist(), images.class_counts(classes).tolist()

@@ -27,10 +27,10 @@ def patch_moments(site: Site, request: PatchMoments) -> Tensors:
     """Return the moments of a layer's input channels, or of its patches."""
     images = site.training_images
     network = _network(request, images)
-    sums = patch_fitting.no_spread_sums(request.length, images.compute.device)
+    sums = patch_fitting.zero_sums(request.length, images.compute.device)
     for maps in _inputs(images, network, request):
         vectors = maps if request.vectors == "channels" else network.layers[request.layer].patches(maps)
-        patch_fitting.add_spread(sums, vectors.reshape(-1, request.length).double())
+        patch_fitting.add_vectors(sums, vectors.reshape(-1, request.length).double())
     return sums
 
 

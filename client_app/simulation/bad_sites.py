@@ -85,7 +85,7 @@ def altered_sums(moments: Tensors, kind: str, factor: float) -> Tensors:
     return {name: each if name == "counts" and kind != "inflated" else factor * each for name, each in moments.items()}
 
 
-def _shifted(moments: gaussian.Moments, factor: float) -> gaussian.Moments:
+def _shifted(moments: gaussian.MomentSums, factor: float) -> gaussian.MomentSums:
     """Return the sums as if every feature of every image were lower by ``factor`` standard deviations."""
     count, total = moments["counts"].sum().clamp(min=1), moments["sums"].sum(0)
     variances = diagonal(moments["second"]) / count - (total / count).square()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from can_flower.head.gaussian import Gaussians, Moments, evenly
+from can_flower.head.gaussian import Gaussians, MomentSums, evenly
 from can_flower.head.triangles import as_triangle, diagonal, positions
 from strategies.defence.labels import ClassStatistics, label_findings
 from strategies.defence.suspects import MIN_SITES, Finding
@@ -34,7 +34,7 @@ class Summary(NamedTuple):
     classes: ClassStatistics | None = None
 
 
-def summarise(moments: Moments) -> Summary:
+def summarise(moments: MomentSums) -> Summary:
     """Summarise one site's sums of features."""
     counts, sums = moments["counts"], moments["sums"]
     images = float(counts.sum())
@@ -66,7 +66,7 @@ def summarise_stored(gaussians: Gaussians, labels: Sequence[int]) -> Summary:
     return Summary(images, True, [math.sqrt(max(float(squares), 0) / max(images, 1))], part)
 
 
-def summarise_noisy(moments: Moments, deviation: float) -> Summary:
+def summarise_noisy(moments: MomentSums, deviation: float) -> Summary:
     """Summarise a private run's sums: features are at most 1 long, and each entry has noise of this deviation."""
     classes, width = moments["sums"].shape
     images = float(moments["counts"].sum())
@@ -75,11 +75,11 @@ def summarise_noisy(moments: Moments, deviation: float) -> Summary:
     return Summary(max(images, margin), bool(within))
 
 
-def _diagonal(moments: Moments, name: str) -> Tensor:
+def _diagonal(moments: MomentSums, name: str) -> Tensor:
     return diagonal(moments[name]).double()
 
 
-def possible(moments: Moments) -> bool:
+def possible(moments: MomentSums) -> bool:
     """Return whether any features could give these sums, by the Cauchy-Schwarz inequality."""
     counts, sums = moments["counts"], moments["sums"]
     squares = _diagonal(moments, "second")

@@ -94,7 +94,7 @@ class GaussianHead(Head):
 
     def _calibrating_sites(self, federation: Federation, split: DataSplit) -> list[str]:
         """Return the sites that have enough images to set some aside, if together they can give a sum."""
-        aside = partial(set_aside_count, share=split.head_calibration, minimum_count=self.options.minimum_count)
+        aside = partial(set_aside_count, fraction=split.head_calibration, minimum_count=self.options.minimum_count)
         sites = [site for site, counts in federation.images().items() if any(map(aside, counts))]
         return sites if len(sites) >= federation.groups.smallest else []
 

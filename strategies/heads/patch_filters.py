@@ -12,7 +12,7 @@ from can_flower.console import track
 from can_flower.errors import FederationError
 from can_flower.head import patch_fitting
 from can_flower.head.exchanges import PatchClusters, PatchMoments, UsableImages
-from can_flower.head.patch_fitting import Spread
+from can_flower.head.patch_fitting import PrincipalAxes
 from can_flower.messages import Bundle, Tensors
 from can_flower.models.patches import Patches, PatchLayer, rounded
 from can_flower.training import seeds
@@ -54,13 +54,13 @@ class FilterFitting:
             directions = patch_fitting.next_directions(directions, centred, white)
         self._set(index, ("filters", "bias"), patch_fitting.unit_deviation(directions @ white, spread), spread)
 
-    def _spread(self, index: int, vectors: Literal["channels", "patches"], length: int) -> Spread:
+    def _spread(self, index: int, vectors: Literal["channels", "patches"], length: int) -> PrincipalAxes:
         folds = self._folds(self.network.layers[index])
         request = PatchMoments(vectors=vectors, fold=0, folds=folds, **self._about(index, length))
         total = self.sites.total(request, repeat=next(self.repeats))
         if not total["count"]:
             raise FederationError(f"No site has {self.minimum_count} images of a class (method.minimum_count).")
-        return patch_fitting.spread_of(total)
+        return patch_fitting.principal_axes(total)
 
     def _folds(self, layer: PatchLayer) -> int:
         """Never so many that a site's part of one is likely to be below the minimum count."""
@@ -71,7 +71,7 @@ class FilterFitting:
         network = {"network": self.network.name, "fitted": Bundle.of(self.fitted)}
         return network | {"minimum_count": self.minimum_count, "layer": index, "length": length}
 
-    def _set(self, index: int, names: tuple[str, str], matrix: Tensor, spread: Spread) -> None:
+    def _set(self, index: int, names: tuple[str, str], matrix: Tensor, spread: PrincipalAxes) -> None:
         """A matrix, and the offset that centres what it gives."""
         matrix = rounded(matrix)
         for name, tensor in zip(names, (matrix, rounded(-matrix.double() @ spread.mean)), strict=True):

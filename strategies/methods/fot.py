@@ -7,7 +7,7 @@ import torch
 
 from can_flower.config import Count, Positive, Share, Weight
 from can_flower.messages import MODEL, Bundle, Tensors
-from can_flower.methods.fot import Sketch, extend_basis, project_out, protected_layers
+from can_flower.methods.fot import InputSketch, extend_basis, project_out, protected_layers
 from strategies.continual import ContinualStrategy
 from strategies.federation.totals import Totals
 
@@ -59,7 +59,7 @@ class FotStrategy(ContinualStrategy):
         numbers = self.options.message_megabytes * 2**18
         for number, piece in enumerate(pieces(sizes, self.options.sketch_factor, numbers)):
             shapes = {name: (sizes[name], columns) for name, columns in piece.items()}
-            sums = self.sites.total(Sketch(shapes=shapes, bases=self.state.bundles["bases"]), repeat=number)
+            sums = self.sites.total(InputSketch(shapes=shapes, bases=self.state.bundles["bases"]), repeat=number)
             for name in piece:
                 total = sums[name].to(self.compute.device)
                 grams[name] = grams.get(name, 0) + (total @ total.T).cpu()

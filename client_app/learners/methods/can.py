@@ -65,9 +65,9 @@ class CanLearner(Learner):
     @answers(Expertise)
     def score_classes(self, request: Expertise) -> Tensors:
         """Score this site's last local model: on its own images, and on its buffer for other classes (Eq. 2)."""
-        correct, counts = loop.score(self.model, self.data, classes := len(self.task.names))
+        correct, counts = loop.correct_by_class(self.model, self.data, classes := len(self.task.names))
         if self.task.old_count:
-            on_buffer = zip(*loop.score(self.model, self.replay.buffer, classes), strict=True)
+            on_buffer = zip(*loop.correct_by_class(self.model, self.replay.buffer, classes), strict=True)
             for label, replayed in enumerate(on_buffer):
                 if not counts[label]:
                     correct[label], counts[label] = replayed

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from can_flower.data.images import Batch
 from can_flower.messages import Payload, Tensors
 from can_flower.messages.exchange import answers
-from can_flower.methods.fot import Sketch, input_rows, project_out, protected_layers
+from can_flower.methods.fot import InputSketch, input_rows, project_out, protected_layers
 from can_flower.models.backbones import input_side
 from client_app.learners.base import Learner
 
@@ -31,9 +31,9 @@ class FotLearner(Learner):
             self.model.backbone.eval()
         return super().loss(batch)
 
-    @answers(Sketch)
+    @answers(InputSketch)
     @torch.no_grad()
-    def sketch(self, request: Sketch) -> Tensors:
+    def sketch(self, request: InputSketch) -> Tensors:
         """X*·G and ‖X*‖/‖X‖ for the layers that were asked about, under the global model."""
         job, backbone = self.job, copy.deepcopy(self.model.backbone).eval()
         shapes, layers, device = request.shapes, protected_layers(backbone), job.compute.device

@@ -10,7 +10,7 @@ from can_flower.errors import InputError
 from can_flower.messages import MODEL, Bundle, Payload, under
 from can_flower.messages.training import End, Update
 from can_flower.methods.cfed import ReviewOptions, review_loss
-from can_flower.methods.fot import Sketch, extend_basis, input_rows, project_out
+from can_flower.methods.fot import InputSketch, extend_basis, input_rows, project_out
 from can_flower.replay.losses import soft_cross_entropy
 from client_app.learners.methods.ewc import merge_fisher, penalty
 from strategies.methods.cfed import reviewer_count
@@ -117,7 +117,9 @@ def test_a_sketch_of_fot_has_the_energy_of_each_layers_inputs_outside_its_basis(
     nn.init.ones_(learner.model.backbone[0].weight)
     learner.model.backbone[1].running_var.fill_(4)
 
-    answer = ask(learner, Sketch(shapes={name: (len(bases[name]), 4000) for name in bases}, bases=Bundle.of(bases)))
+    answer = ask(
+        learner, InputSketch(shapes={name: (len(bases[name]), 4000) for name in bases}, bases=Bundle.of(bases))
+    )
 
     # S·Sᵀ is X*·X*ᵀ times the number of columns, with a deviation of at most 3%.
     first, second = (each @ each.T / 4000 / 1024 for each in map(answer.get, bases))
@@ -133,7 +135,7 @@ def test_fot_sums_the_sketches_and_weighs_the_ratios_by_the_sites_images():
     name = "backbone.stages.0.0.weight"
 
     def answer(site, exchange, request):
-        sketches = {layer: torch.zeros(shape) for layer, shape in Sketch.of(request).shapes.items()}
+        sketches = {layer: torch.zeros(shape) for layer, shape in InputSketch.of(request).shapes.items()}
         diagonal, examples, ratio = {"north": ([9.0, 1, 2, 0], 6, 0.3), "south": ([-8.0, 2, 2, 2], 1, 1)}[site]
         sketches[name][:4, :4] = torch.diag(torch.tensor(diagonal))
         outside = {f"outside/{layer}": ratio * examples if layer == name else 0 for layer in sketches}

@@ -31,9 +31,9 @@ def test_windows_and_cosines():
 
 def test_sums_give_the_whitening_and_the_scale_of_a_filter():
     # About the mean (5, 1), the variances are 9 and 1. A tenth of their mean is 0.5.
-    sums = patch_fitting.no_spread_sums(2, torch.device("cpu"))
-    patch_fitting.add_spread(sums, torch.tensor([[2.0, 0], [2, 2], [8, 0], [8, 2]]))
-    spread = patch_fitting.spread_of(sums)
+    sums = patch_fitting.zero_sums(2, torch.device("cpu"))
+    patch_fitting.add_vectors(sums, torch.tensor([[2.0, 0], [2, 2], [8, 0], [8, 2]]))
+    spread = patch_fitting.principal_axes(sums)
 
     assert [each.tolist() for each in spread] == [[5, 1], [9, 1], [[1, 0], [0, 1]]]
     assert patch_fitting.whitening(spread, 0.5).flatten().tolist() == pytest.approx([9.5**-0.5, 0, 0, 1.5**-0.5])
