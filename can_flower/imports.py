@@ -22,17 +22,20 @@ _users_packages: set[str] = set()
 def import_object(address: str) -> Any:
     """Resolve ``package.module:name`` or ``/path/file.py:name``."""
     place, _, name = address.rpartition(":")
-    module_name = FILE_PREFIX + hashlib.sha256(os.fsencode(place)).hexdigest()[:12] if place.endswith(".py") else place
-    _users_packages.update({module_name.partition(".")[0]}.difference(OUR_PACKAGES))
+    is_file = place.endswith(".py")
+    module_name = FILE_PREFIX + hashlib.sha256(os.fsencode(place)).hexdigest()[:12] if is_file else place
+    package = module_name.partition(".")[0]
+    if package not in OUR_PACKAGES:
+        _users_packages.add(package)
     try:
-        module = _import_file(place, module_name) if place.endswith(".py") else importlib.import_module(place)
+        module = _import_file(place, module_name) if is_file else importlib.import_module(place)
         return getattr(module, name)
     except Exception as error:
         raise InputError(f"Cannot import {address!r}: {_cause(error)}") from None
 
 
 def users_line(error: BaseException) -> str | None:
-    """The last line of a user's method on the way to an error, or else their class that was at work."""
+    """Return the last line of a user's code in an error's traceback, or else where their class is defined."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     for frame, line in frames:
         if frame.f_globals.get("__name__", "").partition(".")[0] in _users_packages:
@@ -45,11 +48,13 @@ def users_line(error: BaseException) -> str | None:
 
 
 def require_extra(module: str, extra: str) -> None:
+    """Refuse to go on if an optional module is missing, and name the extra that installs it."""
     if importlib.util.find_spec(module) is None:
         raise InputError(f"This needs {module}. In the checkout, run: pip install '.[{extra}]'")
 
 
 def _cause(error: Exception) -> str:
+    """Describe why an import failed."""
     line = users_line(error)
     if isinstance(error, ModuleNotFoundError) and error.name == "strategies.sites":
         return f"strategies.sites, at {line}, is gone. {UPGRADE_STEP}"
@@ -57,6 +62,7 @@ def _cause(error: Exception) -> str:
 
 
 def _import_file(path: str, name: str) -> ModuleType:
+    """Import a file as a module of this name, once."""
     if name not in sys.modules:
         specification = importlib.util.spec_from_file_location(name, path)
         assert specification and specification.loader

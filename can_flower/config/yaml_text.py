@@ -1,4 +1,4 @@
-"""YAML read so that no value is guessed at."""
+"""Reading YAML without guessing the types of its values."""
 
 from itertools import chain
 from pathlib import Path
@@ -18,8 +18,9 @@ class TextLoader(yaml.BaseLoader):
     """
 
     def construct_document(self, node: Any) -> Any:
-        """Count the entries and characters as if every alias were written out, and stop at the limit."""
-        size, waiting = 0, [node]
+        """Build the document, unless it would pass the size limit with every alias written out."""
+        size = 0
+        waiting = [node]
         while waiting:
             part = waiting.pop()
             size += len(part.value)
@@ -34,7 +35,9 @@ class TextLoader(yaml.BaseLoader):
         return None if is_null else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        mapping, seen = super().construct_mapping(node, deep), set()
+        """Build a mapping, and refuse a key that is given twice or has no value."""
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
         for key, value in node.value:
             if key.value in seen:
                 _refuse(f"the key {key.value!r} is given twice", key)
@@ -49,6 +52,7 @@ def _refuse(problem: str, node: yaml.Node) -> None:
 
 
 def parse(text: str | bytes, origin: str) -> Any:
+    """Parse YAML. ``origin`` names the file or the key in errors."""
     data = text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
     try:
         return yaml.load(data, TextLoader)
@@ -63,6 +67,7 @@ def parse(text: str | bytes, origin: str) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
+    """Read a YAML file whose top level is a mapping."""
     try:
         with path.open("rb") as file:
             data = file.read(MAXIMUM_BYTES + 1)

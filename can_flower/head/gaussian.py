@@ -23,19 +23,22 @@ MomentSums = dict[str, Tensor]
 
 
 def moment_shapes(classes: int, width: int, *, drift: bool) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each tensor of ``MomentSums``."""
     triangle = (triangle_size(width),)
     shapes = {"counts": (classes,), "sums": (classes, width), "second": triangle}
-    return shapes | {"old_sum": (width,), "old_second": triangle, "cross": (width, width)} if drift else shapes
+    if drift:
+        shapes |= {"old_sum": (width,), "old_second": triangle, "cross": (width, width)}
+    return shapes
 
 
 def evenly(length: int, most: int) -> Tensor:
-    """At most so many positions, at even steps."""
+    """Return at most ``most`` evenly spaced indices below ``length``."""
     count = min(length, most)
     return torch.arange(count) * length // count
 
 
 def moment_type(name: str, width: int) -> torch.dtype:
-    """Wide second moments are float32. docs/methods/gaussian-head.md says why nothing narrower will do."""
+    """Return the type of a sum: float32 for wide second moments, else float64 (docs/methods/gaussian-head.md)."""
     return torch.float32 if name in ("second", "old_second", "cross") and width > WIDEST_IN_FLOAT64 else torch.float64
 
 
@@ -63,14 +66,15 @@ class Gaussians(NamedTuple):
     """A triangle, or the whole square as earlier releases stored it."""
 
     def padded(self, classes: int) -> "Gaussians":
-        """A copy with rows for at least this many classes."""
+        """Return a copy with rows for at least this many classes."""
         added = max(0, classes - len(self.counts))
-        counts, means = pad(self.counts, (0, added)), pad(self.means, (0, 0, 0, added))
+        counts = pad(self.counts, (0, added))
+        means = pad(self.means, (0, 0, 0, added))
         return Gaussians(counts, means, as_triangle(self.scatter).clone())
 
 
 class Drift(NamedTuple):
-    """New features ≈ old features @ ``matrix`` + ``shift``, with errors of covariance ``residual``."""
+    """An affine map: new features ≈ old features @ ``matrix`` + ``shift``, with error covariance ``residual``."""
 
     matrix: Tensor
     shift: Tensor
@@ -78,85 +82,105 @@ class Drift(NamedTuple):
 
 
 def gaussians_of(moments: MomentSums) -> Gaussians:
+    """Return the class means and the scatter Σ ffᵀ − Σ n·μμᵀ that these sums give."""
     seen = moments["counts"] > 0
     means = moments["sums"] / moments["counts"].where(seen, 1)[:, None]  # A capped site's count may be below 1.
     scatter = add_product(moments["second"].clone(), -means[seen], moments["sums"][seen])
     return Gaussians(moments["counts"], means, scatter)
 
 
-def _ridge(matrix: Tensor, share: float) -> Tensor:
-    """share·trace/d, and never quite nothing, so that constant features can be solved for."""
-    return share * matrix.diagonal().mean().clamp(min=1e-9)
+def _ridge(matrix: Tensor, scale: float) -> Tensor:
+    """Return scale·trace/d. It stays above 0, so that constant features can be solved for."""
+    return scale * matrix.diagonal().mean().clamp(min=1e-9)
 
 
 def fit_drift(moments: MomentSums, *, ridge: float) -> Drift:
-    """The affine map from old features to new, by ridge regression towards the identity."""
+    """Fit the affine map from old features to new, by ridge regression towards the identity."""
     count = moments["counts"].sum()
-    old_mean, new_mean = moments["old_sum"] / count, moments["sums"].sum(0) / count
+    old_mean = moments["old_sum"] / count
+    new_mean = moments["sums"].sum(0) / count
     old = as_square(moments["old_second"]) / count - old_mean.outer(old_mean)
     cross = moments["cross"].double() / count - old_mean.outer(new_mean)
     new = as_square(moments["second"]) / count - new_mean.outer(new_mean)
     pull = _ridge(old, ridge) * torch.eye(len(old), dtype=old.dtype, device=old.device)
     matrix = torch.linalg.solve(old + pull, cross + pull)
     explained = matrix.T @ cross
-    return Drift(matrix, new_mean - old_mean @ matrix, new - explained - explained.T + matrix.T @ old @ matrix)
+    shift = new_mean - old_mean @ matrix
+    residual = new - explained - explained.T + matrix.T @ old @ matrix
+    return Drift(matrix, shift, residual)
 
 
 def move(gaussians: Gaussians, drift: Drift) -> Gaussians:
-    """The old classes as the new model would see them: Σ becomes WᵀΣW plus the residual."""
+    """Map the old classes into the new model's feature space. Σ becomes WᵀΣW plus the residual."""
     scatter = drift.matrix.T @ as_square(gaussians.scatter) @ drift.matrix + gaussians.counts.sum() * drift.residual
     return Gaussians(gaussians.counts, gaussians.means @ drift.matrix + drift.shift, scatter)
 
 
 def merge(old: Gaussians, new: Gaussians) -> Gaussians:
-    """Pool by image count. ``new`` has a row for every class so far, and may bring more of an old one."""
+    """Pool two sets of Gaussians by image count. ``new`` has a row for every class so far, old ones included."""
     added = len(new.counts) - len(old.counts)
-    old_counts, old_means = pad(old.counts, (0, added)), new.means.clone()
+    old_counts = pad(old.counts, (0, added))
+    old_means = new.means.clone()
     old_means[: len(old.means)] = old.means
-    counts, gap = old_counts + new.counts, new.means - old_means
-    new_share = (new.counts / counts.where(counts > 0, 1))[:, None]
+    counts = old_counts + new.counts
+    gap = new.means - old_means
+    new_fraction = (new.counts / counts.where(counts > 0, 1))[:, None]
     scatter = as_triangle(new.scatter).clone().add_(as_triangle(old.scatter))
-    if (both := old_counts * new.counts > 0).any():
-        add_product(scatter, (old_counts[:, None] * new_share * gap)[both], gap[both])
-    return Gaussians(counts, old_means + new_share * gap, scatter)
+    both = old_counts * new.counts > 0
+    if both.any():
+        add_product(scatter, (old_counts[:, None] * new_fraction * gap)[both], gap[both])
+    return Gaussians(counts, old_means + new_fraction * gap, scatter)
 
 
 def fold(gaussians: Gaussians, *, into: int, others: Sequence[int]) -> Gaussians:
-    """As if the others' images had the label ``into``: the scatter gains that of the means about their own mean."""
+    """Merge the classes ``others`` into the class ``into``. The scatter gains that of their means."""
     labels = [into, *others]
     counts, means, scatter = gaussians.padded(max(labels) + 1)
     total = counts[labels].sum()
     mean = counts[labels] @ means[labels] / total.where(total > 0, 1)
     gaps = means[labels] - mean
     add_product(scatter, counts[labels, None] * gaps, gaps)
-    counts[labels], means[labels] = 0, 0
-    counts[into], means[into] = total, mean
+    counts[labels] = 0
+    means[labels] = 0
+    counts[into] = total
+    means[into] = mean
     return Gaussians(counts, means, scatter)
 
 
 def without(gaussians: Gaussians, *, label: int) -> Gaussians:
-    """With no images of a class. Its part of the scatter is not known, so the covariance stays as it is."""
+    """Remove a class. Its own part of the scatter is not known, so the covariance stays as it is."""
     counts, means, scatter = gaussians.padded(label + 1)
-    counts[label], means[label] = 0, 0
+    counts[label] = 0
+    means[label] = 0
     return Gaussians(counts, means, scatter.mul_(counts.sum() / gaussians.counts.sum().clamp(min=1)))
 
 
 def denoised(gaussians: Gaussians, *, deviation: float) -> Gaussians:
-    """Where each entry of the scatter has noise: with no eigenvalue below 0, and a ridge of 2σ√d, the noise's norm."""
+    """Repair a scatter whose entries have noise of deviation σ.
+
+    Negative eigenvalues become 0, and all are raised by 2σ√d, which is the noise's spectral norm.
+    """
     values, vectors = torch.linalg.eigh(as_square(gaussians.scatter))
     values = values.clamp(min=0) + 2 * deviation * math.sqrt(len(values))
     return gaussians._replace(scatter=(vectors * values) @ vectors.T)
 
 
 def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float) -> Tensor:
-    """targets·Σ⁻¹, in the scatter's type and with one square in memory. The ridge stays well above rounding."""
-    count, matrix = gaussians.counts.sum().clamp(min=1), lower_square(gaussians.scatter)
+    """Return targets·Σ⁻¹, with a ridge that stays well above rounding error.
+
+    It works in the scatter's type, and holds only one square matrix in memory.
+    """
+    count = gaussians.counts.sum().clamp(min=1)
+    matrix = lower_square(gaussians.scatter)
     matrix /= count
     mean_square = matrix.diagonal().mean() + gaussians.counts @ gaussians.means.square().mean(1) / count
     rounding = 10 * torch.finfo(matrix.dtype).eps * math.sqrt(len(matrix)) * mean_square
-    diagonal = matrix.diagonal().add_(_ridge(matrix, shrinkage).maximum(rounding)).clone()
+    ridge = _ridge(matrix, shrinkage).maximum(rounding)
+    matrix.diagonal().add_(ridge)
+    diagonal = matrix.diagonal().clone()
     # LAPACK works by columns, so it takes the transposed view in place.
-    upper, failed = matrix.T, matrix.new_zeros((), dtype=torch.int)
+    upper = matrix.T
+    failed = matrix.new_zeros((), dtype=torch.int)
     torch.linalg.cholesky_ex(upper, upper=True, out=(upper, failed))
     if failed:  # Features that hardly vary, or sums that no images could give.
         matrix = as_square(gaussians.scatter) / count
@@ -166,7 +190,7 @@ def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float) -> Tensor:
 
 
 def discriminant(gaussians: Gaussians, *, shrinkage: float, cosine: bool = False) -> tuple[Tensor, Tensor]:
-    """The weights Σ⁻¹μ and the biases −½μᵀΣ⁻¹μ, which give every class the same prior.
+    """Return the weights Σ⁻¹μ and the biases −½μᵀΣ⁻¹μ, which give every class the same prior.
 
     With ``cosine``, a class scores by its angle to the image, seen from the centre of the means and in Σ's
     metric. Classes near that centre then no longer win every image that is like no class.

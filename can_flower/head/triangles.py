@@ -13,13 +13,14 @@ def triangle_size(width: int) -> int:
 
 
 def _rows(panel: Tensor, first: int = 0) -> list[Tensor]:
-    """Views of a matrix's rows from ``first`` on, each as far as the diagonal."""
+    """Return views of a panel's rows, each as far as the diagonal. The panel starts at the matrix's row ``first``."""
     return [row[: index + 1] for index, row in enumerate(panel, start=first)]
 
 
 def positions(rows: Tensor, columns: Tensor) -> Tensor:
-    """Where these entries of the square lie in its triangle."""
-    low, high = rows.minimum(columns), rows.maximum(columns)
+    """Return the indices in a triangle of these entries of the square."""
+    low = rows.minimum(columns)
+    high = rows.maximum(columns)
     return high * (high + 1) // 2 + low
 
 
@@ -29,12 +30,12 @@ def diagonal(triangle: Tensor) -> Tensor:
 
 
 def as_triangle(matrix: Tensor) -> Tensor:
-    """A square's lower triangle. One that is a triangle already is not copied."""
+    """Return a square's lower triangle. A triangle is returned as it is, not copied."""
     return matrix if matrix.ndim == 1 else torch.cat(_rows(matrix))
 
 
 def lower_square(matrix: Tensor) -> Tensor:
-    """A new square with zeros above the diagonal."""
+    """Return a new square with this lower triangle, and zeros above the diagonal."""
     triangle = as_triangle(matrix)
     width = math.isqrt(2 * len(triangle))
     square = triangle.new_zeros(width, width)
@@ -44,7 +45,7 @@ def lower_square(matrix: Tensor) -> Tensor:
 
 
 def as_square(matrix: Tensor) -> Tensor:
-    """A new symmetric square in float64."""
+    """Return the symmetric matrix as a new square in float64."""
     lower = lower_square(matrix).double()
     return lower + lower.tril(-1).T
 

@@ -23,9 +23,11 @@ COMPANION = "model/companion"
 EVERY_ROUND = (MODEL, COMPANION)
 """The bundles that change every round. Sites keep every other bundle, so that it travels once."""
 
-CALIBRATION, RETIRED = "model/calibration", "model/retired"
-"""In a method's state: the sums that calibrate the model and the value fitted to them, and the classes that mends
-have taken out of it. No method's own names start so."""
+# Keys in a method's state. No method's own keys start with "model/".
+CALIBRATION = "model/calibration"
+"""The sums that calibrate the model, and the value that is fitted to them."""
+RETIRED = "model/retired"
+"""The classes that edits have taken out of the model."""
 
 GAUSSIANS = "gaussians"
 TEACHER = "teacher"
@@ -37,7 +39,7 @@ LARGEST = (2 - 2**-23) * 2**127
 """The largest number of float32."""
 
 FEWEST_IN_A_SUM = 3
-"""With two sites in a secure sum, each could work out the other's share."""
+"""With two sites in a secure sum, each could work out the other's contribution."""
 
 # Error codes in replies, beyond Flower's own.
 BAD_INPUT = 100
@@ -60,7 +62,7 @@ class Bundle:
         return cls(save({name: tensor.detach().contiguous() for name, tensor in on_host(tensors).items()}))
 
     def tensors(self) -> Tensors:
-        """A fresh copy of the tensors, on the CPU."""
+        """Return a fresh copy of the tensors, on the CPU."""
         from safetensors.torch import load
 
         return dict(sorted(load(self.data).items()))
@@ -82,16 +84,18 @@ class Payload:
 
 
 def head_and_backbone(model: Bundle) -> tuple[Bundle, Bundle]:
+    """Split a model's weights into those outside the backbone and those in it."""
     tensors = model.tensors()
     head = {name: tensors.pop(name) for name in list(tensors) if not name.startswith("backbone.")}
     return Bundle.of(head), Bundle.of(tensors)
 
 
 _last_split = lru_cache(maxsize=2)(head_and_backbone)
-"""Every site of a round is sent the same model and teacher."""
+"""Caches the split, since every site of a round is sent the same model and teacher."""
 
 
 def with_frozen_apart(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
+    """Return the bundles with the backbones of the model and the teacher as bundles of their own."""
     apart = dict(bundles)
     for name in apart.keys() & {MODEL, TEACHER}:
         apart[name], apart[name + FROZEN_SUFFIX] = _last_split(apart[name])
@@ -99,7 +103,7 @@ def with_frozen_apart(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
 
 
 def to_arrays(bundles: Mapping[str, Bundle]) -> ArrayRecord:
-    """One array per bundle. Flower sends each array on its own, and refuses bfloat16 ones."""
+    """Pack each bundle as one array of bytes, since Flower sends arrays one by one and refuses bfloat16."""
     arrays = {name: Array("uint8", (len(each.data),), "safetensors", each.data) for name, each in bundles.items()}
     return ArrayRecord(arrays)
 
@@ -115,22 +119,24 @@ def encode(payload: Payload, envelope: Mapping[str, Any]) -> RecordDict:
 
 
 def decode(content: RecordDict) -> tuple[Payload, dict[str, Any]]:
+    """Return the payload and the envelope that ``encode`` wrapped."""
     header = content.config_records["header"]
     payload = Payload(json.loads(str(header["values"])), from_arrays(content.array_records["bundles"]))
     return payload, json.loads(str(header["envelope"]))
 
 
 def size_of(content: RecordDict) -> int:
+    """Return the size of a message's content in bytes."""
     return sum(record.count_bytes() for record in content.values())
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
-    """The tensors whose names start with ``prefix``, without it."""
+    """Return the tensors whose names start with ``prefix``, with the prefix removed."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
-    """Copies of the tensors on the CPU, with ``prefix`` before their names."""
+    """Return copies of the tensors on the CPU, with ``prefix`` before their names."""
     from can_flower.training.transfers import on_host
 
     return {prefix + name: tensor.detach().clone() for name, tensor in on_host(tensors).items()}

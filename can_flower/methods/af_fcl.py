@@ -18,7 +18,7 @@ class FlowOptions(Section):
 
 
 class Coupling(nn.Module):
-    """After a permutation, one half of the dimensions and the label set a scale and a shift for the other."""
+    """An affine coupling layer: one half of the permuted dimensions and the label scale and shift the other half."""
 
     order: Tensor
 
@@ -26,13 +26,14 @@ class Coupling(nn.Module):
         super().__init__()
         self.register_buffer("order", order, persistent=False)
         self.halves = [len(order) // 2, len(order) - len(order) // 2]
-        self.first, self.last = nn.Linear(self.halves[0], width), nn.Linear(width, 2 * self.halves[1])
+        self.first = nn.Linear(self.halves[0], width)
+        self.last = nn.Linear(width, 2 * self.halves[1])
         self.by_class = nn.Parameter(torch.randn(classes, width) / math.sqrt(self.halves[0]))
         blocks = ((nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)) for _ in range(2))
         self.residuals = nn.ModuleList(nn.Sequential(*layers) for layers in blocks)
 
     def forward(self, values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The new values, and the log of the Jacobian's determinant."""
+        """Return the transformed values, and the log of the Jacobian's determinant."""
         kept, changed = values[:, self.order].split(self.halves, dim=1)
         scale, shift = self._affine(kept, labels)
         return torch.cat([kept, changed * scale + shift], dim=1), scale.log().sum(1)
@@ -43,6 +44,7 @@ class Coupling(nn.Module):
         return torch.cat([kept, (changed - shift) / scale], dim=1)[:, self.order.argsort()]
 
     def _affine(self, kept: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scale, which is positive, and the shift."""
         hidden = self.first(kept) + self.by_class[labels]
         for residual in self.residuals:
             hidden = hidden + residual(hidden)
@@ -51,6 +53,8 @@ class Coupling(nn.Module):
 
 
 class Flow(nn.Module):
+    """A stack of coupling layers."""
+
     def __init__(self, dimensions: int, width: int, classes: int) -> None:
         super().__init__()
         self.dimensions = dimensions
@@ -61,7 +65,10 @@ class Flow(nn.Module):
         self.blocks = nn.ModuleList(Coupling(torch.from_numpy(order), width, classes) for order in orders)
 
     def forward(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The latents, and log p(features | label)."""
+        """Return the latents, and log p(features
+
+        label).
+        """
         total = features.new_full((len(features),), -self.dimensions / 2 * math.log(2 * math.pi))
         for block in self.blocks:
             features, log_determinant = block(features, labels)
@@ -69,6 +76,7 @@ class Flow(nn.Module):
         return features, total - features.square().sum(1) / 2
 
     def inverse(self, latents: Tensor, labels: Tensor) -> Tensor:
+        """Return the features that have these latents."""
         for block in reversed(self.blocks):
             latents = cast(Coupling, block).inverse(latents, labels)
         return latents

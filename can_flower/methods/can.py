@@ -1,4 +1,4 @@
-"""CAN's exchanges, and the equations that are its alone. Those that it shares are in ``can_flower.replay``."""
+"""CAN's exchanges and equations. Those that other methods use too are in ``can_flower.replay``."""
 
 from collections.abc import Mapping, Sequence
 
@@ -66,15 +66,15 @@ class Expertise(Exchange):
 
 
 def expertise(correct: int, count: int) -> float | None:
-    """A site's accuracy on a class, smoothed so that one lucky image makes no expert.
+    """Return a site's accuracy on a class, or ``None`` if it has no image of the class.
 
-    A site without images of the class is no candidate.
+    The accuracy is smoothed by Laplace's rule, so that one lucky image makes no expert.
     """
     return (correct + 1) / (count + 2) if count else None
 
 
 def expert_map(scores: Mapping[str, Sequence[float | None]], classes: int) -> list[str | None]:
-    """For each class, the site that is most accurate on it (CAN, Eq. 2).
+    """Return, for each class, the site that is most accurate on it (CAN, Eq. 2).
 
     Ties go to the first name. ``None`` means that no site is a candidate.
     """
@@ -86,15 +86,15 @@ def expert_map(scores: Mapping[str, Sequence[float | None]], classes: int) -> li
 
 
 def navigation_loss(expert_logits: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy, where each row comes from the expert of its label (CAN, Eq. 3)."""
+    """Return the cross-entropy of logits in which each row comes from the expert of its label (CAN, Eq. 3)."""
     return functional.cross_entropy(expert_logits.float(), labels)
 
 
 def synthesis_loss(navigation: Tensor, gap: Tensor | float, gap_weight: float) -> Tensor:
-    """(1 − λ)·L_nav + λ·L_gap (CAN, Eq. 5)."""
+    """Return (1 − λ)·L_nav + λ·L_gap (CAN, Eq. 5)."""
     return (1 - gap_weight) * navigation + gap_weight * gap
 
 
 def forgetting_weights(accuracies: Sequence[float], *, epsilon: float) -> list[float]:
-    """One over the accuracy, 0 to 1, that a site keeps on each old task (CAN, Eq. 7)."""
+    """Weight each old task by its inverse accuracy, a fraction in [0, 1] (CAN, Eq. 7)."""
     return [1 / max(accuracy, epsilon) for accuracy in accuracies]

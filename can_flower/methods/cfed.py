@@ -1,4 +1,4 @@
-"""CFeD's distillation, which sites and the server share."""
+"""CFeD's distillation loss, which both the sites and the server use."""
 
 from torch import Tensor
 from torch.nn import functional
@@ -21,7 +21,7 @@ class CfedRound(OwnUpdate):
 
 
 def review_loss(student: Tensor, teacher: Tensor, options: ReviewOptions) -> Tensor:
-    """KD over the whole head. A class that the teacher has never met has probability 0, as under a fixed head."""
+    """Return the weighted distillation loss over all classes. Those that the teacher lacks have probability 0."""
     targets = (teacher.float() / options.temperature).softmax(1)
     targets = functional.pad(targets, (0, student.shape[1] - teacher.shape[1]))
     return options.distillation_weight * functional.cross_entropy(student.float() / options.temperature, targets)

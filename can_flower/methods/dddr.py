@@ -45,7 +45,7 @@ class Embeddings(Exchange):
 
 
 def projection_head(width: int, options: DiffusionOptions) -> nn.Sequential:
-    """From features to the space of the contrastive loss."""
+    """Build the network that maps features to the space of the contrastive loss."""
     hidden = options.projection_width
     return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, PROJECTION_LENGTH))
 
@@ -65,44 +65,52 @@ class Diffusion:
         unfiltered = {"safety_checker": None, "requires_safety_checker": False}
         load = partial(diffusers.StableDiffusionPipeline.from_pretrained, use_safetensors=True, **unfiltered)
         with torch.random.fork_rng(devices=[]):
-            name, key = options.diffusion_model, "method.diffusion_model"
-            self.pipeline = load_pretrained(load, name, key, lambda each: require_vocabulary(each.tokenizer)).to(device)
+            pipeline = load_pretrained(
+                load, options.diffusion_model, "method.diffusion_model", lambda each: require_vocabulary(each.tokenizer)
+            )
+            self.pipeline = pipeline.to(device)
         self.pipeline.scheduler = diffusers.DDIMScheduler.from_config(self.pipeline.scheduler.config)
         self.pipeline.set_progress_bar_config(disable=True)
-        self.size, self.device = options.diffusion_size, device
+        self.size = options.diffusion_size
+        self.device = device
         for network in (self.pipeline.text_encoder, self.pipeline.vae, self.pipeline.unet):
             network.eval().requires_grad_(False)
 
     def first_embedding(self) -> Tensor:
+        """Return the embedding of ``FIRST_WORD``, from which each class's inversion starts."""
         tokens = self.pipeline.tokenizer(FIRST_WORD, add_special_tokens=False, return_tensors="pt").input_ids
         return self.pipeline.text_encoder.get_input_embeddings()(tokens[0].to(self.device)).mean(0)
 
     def encode(self, templates: list[str], embeddings: Tensor) -> Tensor:
-        """The text encoder's output for each template, followed by its embedding as if that were a word."""
-        tokenizer, encoder = self.pipeline.tokenizer, self.pipeline.text_encoder
+        """Return the text encoder's output for each template, with its embedding appended as the last word."""
+        tokenizer = self.pipeline.tokenizer
+        encoder = self.pipeline.text_encoder
         tokens = tokenizer([f"{each} *" for each in templates], padding="max_length", return_tensors="pt")
-        slots = functional.one_hot(tokens.attention_mask.sum(1) - 2, tokens.input_ids.shape[1]).to(self.device).bool()
+        placeholders = tokens.attention_mask.sum(1) - 2  # The "*" comes just before the end token.
+        slots = functional.one_hot(placeholders, tokens.input_ids.shape[1]).to(self.device).bool()
         with encoder.get_input_embeddings().register_forward_hook(
             lambda _, __, words: torch.where(slots[..., None], embeddings[:, None], words)
         ):
             return encoder(tokens.input_ids.to(self.device))[0]
 
     def denoising_loss(self, pixels: Tensor, embeddings: Tensor, random: torch.Generator) -> Tensor:
-        """‖ε − ε_θ(noised latent, timestep, prompt)‖², with a random template for each image."""
-        vae, scheduler, count = self.pipeline.vae, self.pipeline.scheduler, len(pixels)
+        """Return ‖ε − ε_θ(noised latent, timestep, prompt)‖², with a random template for each image."""
+        vae = self.pipeline.vae
+        scheduler = self.pipeline.scheduler
+        count = len(pixels)
         images = functional.interpolate(pixels.permute(0, 3, 1, 2) / 127.5 - 1, (self.size, self.size), mode="bicubic")
         latents = vae.encode(images.clamp(-1, 1)).latent_dist.sample(random) * vae.config.scaling_factor
         noise = torch.randn(latents.shape, generator=random, device=self.device)
         steps = torch.randint(scheduler.config.num_train_timesteps, (count,), generator=random, device=self.device)
         templates = torch.randint(len(TEMPLATES), (count,), generator=random, device=self.device)
         prompts = self.encode([TEMPLATES[index] for index in templates.tolist()], embeddings)
-        guess = self.pipeline.unet(scheduler.add_noise(latents, noise, steps), steps, prompts).sample
+        prediction = self.pipeline.unet(scheduler.add_noise(latents, noise, steps), steps, prompts).sample
         by_velocity = scheduler.config.prediction_type == "v_prediction"
-        return functional.mse_loss(guess, scheduler.get_velocity(latents, noise, steps) if by_velocity else noise)
+        return functional.mse_loss(prediction, scheduler.get_velocity(latents, noise, steps) if by_velocity else noise)
 
     @torch.no_grad()
     def generate(self, embeddings: Tensor, steps: int, guidance: float, random: torch.Generator) -> Tensor:
-        """One image for each embedding, by DDIM with η = 0."""
+        """Generate one image for each embedding, by DDIM with η = 0."""
         prompts = self.encode(["a photo of"] * len(embeddings), embeddings.to(self.device))
         sampling = {"num_inference_steps": steps, "guidance_scale": guidance, "generator": random, "output_type": "pt"}
         images = self.pipeline(prompt_embeds=prompts, height=self.size, width=self.size, **sampling).images

@@ -1,4 +1,4 @@
-"""FedCIL's ACGAN. The run's model is its discriminator; the rest is here, and the step that both halves take."""
+"""FedCIL's ACGAN, which both the sites and the server train. The run's model is its discriminator."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class GanOptions(Section):
 
 
 class ConditionalGenerator(nn.Module):
-    """A label and noise to model input. A row for each class stands for the one-hot part of the first layer."""
+    """Makes normalised images from labels and noise. ``by_class`` is the one-hot part of the first layer."""
 
     scale: Tensor
     offset: Tensor
@@ -59,12 +59,12 @@ class ConditionalGenerator(nn.Module):
 
     @torch.no_grad()
     def batch(self, labels: Tensor) -> Batch:
-        """BatchNorm needs two images, so a lone one is made twice."""
+        """Generate an image for each label. BatchNorm needs two, so a lone label is doubled and one image kept."""
         return Batch(self(labels.repeat(2))[:1] if len(labels) == 1 else self(labels), labels)
 
 
 class GanParts(nn.Module):
-    """What an ACGAN has besides the classifier."""
+    """What an ACGAN has besides the classifier: the generator, and ``judge``, the real-or-fake output."""
 
     def __init__(self, settings: Settings, options: GanOptions, model: Classifier, classes: int) -> None:
         super().__init__()
@@ -91,52 +91,58 @@ class FedcilRound(OwnUpdate):
 
 
 def draw_labels(classes: Sequence[int], count: int, device: torch.device) -> Tensor:
+    """Draw labels uniformly from these classes."""
     return move(torch.tensor(classes)[torch.randint(len(classes), (count,))], device)
 
 
 def consistency_loss(
     on_real: Tensor, global_alike: Tensor, global_any: Tensor, local_any: Tensor, labels: Tensor
 ) -> Tensor:
-    """The three terms of the survey's Eq. 14, from logits.
+    """Return the sum of FedCIL's three consistency terms (survey, Eq. 14).
 
-    They are for real images, the global generator's with the same labels, and the global and the local
-    generator's with ``labels``, which are drawn from the whole federation's classes.
+    The logits are, in order, of real images, of the global generator's images with the same labels, and of the global
+    and the local generator's images with ``labels``, which are drawn from all classes.
     """
     alike = kl_divergence(global_alike, on_real[: len(global_alike)]).mean()
     return alike + kl_divergence(global_any, local_any).mean() + functional.cross_entropy(global_any, labels)
 
 
 class Acgan(NamedTuple):
+    """An auxiliary-classifier GAN with its two optimisers."""
+
     model: Classifier
     parts: GanParts
-    judging: torch.optim.Optimizer
-    generating: torch.optim.Optimizer
+    discriminator_optimiser: torch.optim.Optimizer
+    generator_optimiser: torch.optim.Optimizer
 
     def step(
         self, genuine: Sequence[Batch], fake_labels: Tensor, guides: Sequence[Batch] = (), guide_weight: float = 0
     ) -> Tensor:
         """Train the discriminator, in one pass over all images, and then the generator.
 
-        ``genuine`` has the batches that count as real, in equal shares. ``guides`` has the three generated
+        ``genuine`` has the batches that count as real, with equal weights. ``guides`` has the three generated
         batches of ``consistency_loss``, or none.
         """
         fake = self.parts.generator(fake_labels)
         batches = [*genuine, Batch(fake.detach(), fake_labels), *guides]
-        images, sizes = torch.cat([each.images for each in batches]), [len(each.labels) for each in batches]
+        images = torch.cat([each.images for each in batches])
+        sizes = [len(each.labels) for each in batches]
         features = self.model.backbone(images).split(sizes)
         real = [self._loss(rows, batch.labels, 1) for rows, batch in zip(features, genuine, strict=False)]
         loss = torch.stack(real).mean() + self._loss(features[len(genuine)], fake_labels, 0)
         if guides:
             logits = [self.model.head(rows) for rows in (features[0], *features[-3:])]
             loss = loss + guide_weight * consistency_loss(*logits, guides[-1].labels)  # type: ignore[call-arg]
-        descend(self.judging, loss)
+        descend(self.discriminator_optimiser, loss)
         # In evaluation mode, a batch of fakes alone does not enter BatchNorm's statistics.
-        mode = self.model.training
-        descend(self.generating, self._loss(self.model.eval().backbone(fake), fake_labels, 1))
-        self.model.train(mode)
+        was_training = self.model.training
+        self.model.eval()
+        descend(self.generator_optimiser, self._loss(self.model.backbone(fake), fake_labels, 1))
+        self.model.train(was_training)
         return loss.detach()
 
     def _loss(self, features: Tensor, labels: Tensor, real: float) -> Tensor:
-        verdicts = self.parts.judge(features)
-        judged = functional.binary_cross_entropy_with_logits(verdicts, torch.full_like(verdicts, real))
-        return judged + functional.cross_entropy(self.model.head(features), labels)
+        """Return the real-or-fake loss against the target ``real``, plus the cross-entropy of the labels."""
+        realness = self.parts.judge(features)
+        adversarial = functional.binary_cross_entropy_with_logits(realness, torch.full_like(realness, real))
+        return adversarial + functional.cross_entropy(self.model.head(features), labels)

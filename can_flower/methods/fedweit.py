@@ -1,4 +1,4 @@
-"""What FedWeIT's halves share: which weights are decomposed, and what a site sends of them."""
+"""FedWeIT's exchanges, and which of a model's weights it decomposes."""
 
 import torch
 from torch import Tensor
@@ -37,10 +37,10 @@ def body_shapes(model: Classifier) -> dict[str, tuple[int, ...]]:
 
 
 def body_weights(model: Classifier) -> dict[str, Tensor]:
-    """The backbone's matrices and kernels. All else is kept whole for each task."""
+    """Return the weights that are decomposed: the backbone's matrices and kernels. Each task has its own rest."""
     return {name: each for name, each in model.named_parameters() if name.startswith("backbone.") and each.ndim > 1}
 
 
 def by_channel(values: Tensor, like: Tensor) -> Tensor:
-    """One value for each output channel, shaped to multiply a layer."""
+    """Reshape one value for each output channel so that it broadcasts over a layer's weight."""
     return values.view(-1, *[1] * (like.ndim - 1))

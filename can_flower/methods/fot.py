@@ -25,13 +25,13 @@ class InputSketch(Exchange):
 
 
 def protected_layers(backbone: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
-    """The layers whose weight is one such matrix, by that weight's name in the model."""
+    """Return the linear and ungrouped convolutional layers, by their weight's name in the model."""
     layers = {name: each for name, each in backbone.named_modules() if isinstance(each, nn.Conv2d | nn.Linear)}
     return {f"backbone.{name}.weight": each for name, each in layers.items() if getattr(each, "groups", 1) == 1}
 
 
 def input_rows(layer: nn.Conv2d | nn.Linear, inputs: Tensor) -> Tensor:
-    """Xᵀ: what the layer's matrix is applied to, one row for each use."""
+    """Return Xᵀ, the layer's inputs with one row for each vector or patch that its matrix multiplies."""
     if isinstance(layer, nn.Conv2d):
         assert not isinstance(layer.padding, str)
         inputs = functional.unfold(inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride).mT
@@ -39,7 +39,7 @@ def input_rows(layer: nn.Conv2d | nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def project_out(rows: Tensor, basis: Tensor) -> Tensor:
-    """Δ − Δ·O·Oᵀ: what is left of each row outside the span of the basis (survey, Eq. 20)."""
+    """Return Δ − Δ·O·Oᵀ, the part of each row that is orthogonal to the basis (survey, Eq. 20)."""
     return rows - rows @ basis @ basis.T
 
 
@@ -48,10 +48,11 @@ def extend_basis(basis: Tensor, gram: Tensor, outside: float, threshold: float) 
 
     ``gram`` is S·Sᵀ, whose eigenvalues are S's squared singular values. ``outside`` is ρ = ‖X*‖/‖X‖.
     """
-    room = len(basis) - basis.shape[1]
-    if not room or outside <= 0:
+    free_dimensions = len(basis) - basis.shape[1]
+    if not free_dimensions or outside <= 0:
         return basis
     energies, directions = (each.flip(-1) for each in torch.linalg.eigh(gram.double()))
     needed = (outside - (1 - threshold)) / outside
-    count = min(room, int((energies.cumsum(0) <= needed * energies.sum()).sum()) + 1)
+    too_few = int((energies.cumsum(0) <= needed * energies.sum()).sum())
+    count = min(free_dimensions, too_few + 1)
     return torch.linalg.qr(torch.cat([basis.double(), directions[:, :count]], dim=1)).Q.float()

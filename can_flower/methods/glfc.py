@@ -27,6 +27,7 @@ class Prototypes(Exchange):
 
 
 def encoder(image_size: int, classes: int) -> nn.Sequential:
+    """Build the small random network whose gradients the sites send."""
     network = nn.Sequential()
     for inputs, stride in [(3, 2), (12, 2), (12, 1)]:
         network.append(nn.Conv2d(inputs, 12, 5, stride, 2)).append(nn.Sigmoid())
@@ -38,14 +39,17 @@ def encoder(image_size: int, classes: int) -> nn.Sequential:
 
 
 def gradient_of(network: nn.Module, image: Tensor, label: Tensor) -> Tensor:
-    """The gradient of one image's cross-entropy, flattened. It can be differentiated if the image can."""
+    """Return the flattened gradient of one image's cross-entropy. It can be differentiated if the image can."""
     loss = functional.cross_entropy(network(image[None]), label[None])
     parts = torch.autograd.grad(loss, [*network.parameters()], create_graph=image.requires_grad)
     return torch.cat([part.flatten() for part in parts])
 
 
 def label_of(network: nn.Sequential, gradient: Tensor) -> Tensor:
-    """The last layer's inputs are positive, so only the true class's row of its gradient has a negative sum."""
+    """Recover an image's label from its gradient.
+
+    The last layer's inputs are positive, so only the true class's row of its gradient has a negative sum.
+    """
     weight, bias = network[-1].parameters()
     return gradient[-weight.numel() - len(bias) : -len(bias)].view(weight.shape).sum(1).argmin()
 
@@ -54,7 +58,8 @@ def rebuild(network: nn.Sequential, gradient: Tensor, image_size: int, steps: in
     """Search by L-BFGS for an image with this gradient, and return the last iterates that are finite."""
     label = label_of(network, gradient)
     image = torch.randn(3, image_size, image_size).to(gradient).requires_grad_()
-    optimiser, iterates = torch.optim.LBFGS([image], lr=0.1), [image.detach().clone()]
+    optimiser = torch.optim.LBFGS([image], lr=0.1)
+    iterates = [image.detach().clone()]
 
     def distance() -> Tensor:
         squares = (gradient_of(network, image, label) - gradient).square().sum()

@@ -36,12 +36,12 @@ class LanderRound(Train):
 
 
 def bounding_loss(projected: Tensor, anchors: Tensor, radius: float) -> Tensor:
-    """B = max(0, MSE − r): one hinge on the whole batch's mean."""
+    """Return the bounding loss max(0, MSE − r), with one hinge on the whole batch's mean."""
     return (functional.mse_loss(projected.float(), anchors) - radius).relu()
 
 
 def class_words(names: Sequence[str], folder: Path | None) -> list[str]:
-    """Class names as words. ImageNet's are WordNet ids, which a list at the top of the data's folder explains."""
+    """Return the class names as words. ImageNet's WordNet ids are looked up in a list in the data's folder."""
     words: dict[str, str] = {}
     for name in ("words.txt", "LOC_synset_mapping.txt", "Labels.json"):
         if folder and (path := folder / name).is_file():
@@ -67,7 +67,7 @@ class TextEncoder:
 
     @torch.no_grad()
     def embed(self, words: Sequence[str]) -> Tensor:
-        """One text at a time, so that an embedding does not depend on the others' lengths."""
+        """Embed a prompt for each class, one at a time, so that no embedding depends on the others' lengths."""
         tokens = (self.tokenizer(f"a photo of a {each}", return_tensors="pt", truncation=True) for each in words)
         means = torch.cat([self.model(**each).last_hidden_state.float().mean(1) for each in tokens])
         return functional.normalize(means) * ELEMENT_SIZE * math.sqrt(means.shape[1])

@@ -26,6 +26,6 @@ class GeneratorOptions(Section):
 
 
 def generator(settings: Settings, options: GeneratorOptions) -> nn.Sequential:
-    """Noise to normalised model input."""
+    """Build the network that maps noise to normalised images."""
     decoder = Decoder(settings.data.image_size, options.synthesis, NOISE_LENGTH, 0.8)
     return nn.Sequential(decoder, nn.Tanh(), nn.BatchNorm2d(3, affine=False))

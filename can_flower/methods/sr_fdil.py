@@ -1,4 +1,4 @@
-"""SR-FDIL's discriminator, which stands for the whole federation's images."""
+"""SR-FDIL's exchanges and its discriminator, which learns what the whole federation's images look like."""
 
 from itertools import pairwise
 
@@ -39,7 +39,7 @@ class Importance(Exchange):
 
 
 def discriminator() -> nn.Sequential:
-    """One logit for each image. It has no BatchNorm, so that averaging it is harmless."""
+    """Build the network that gives each image a real-or-fake logit. It has no BatchNorm, so it averages well."""
     network = nn.Sequential()
     for inputs, outputs in pairwise([3, 16, 32, 64]):
         network.append(nn.Conv2d(inputs, outputs, 4, 2, 1)).append(nn.LeakyReLU(0.2))

@@ -28,18 +28,22 @@ Layer = dict[str, Any]
 
 
 def load_settings(config: str, overrides: Sequence[str] = (), directory: Path | None = None) -> Settings:
-    """Relative paths are taken from ``directory``. Without one they are refused."""
+    """Return the checked settings of a preset or a file, with the overrides applied.
+
+    Relative paths are taken from ``directory``. Without one they are refused.
+    """
     return build([*read_layers(config, directory), parse_overrides(overrides, directory)])
 
 
 def read_layers(config: str, directory: Path | None, depth: int = 0) -> list[Layer]:
-    """A file's settings, after those of the ``base`` that it names."""
+    """Return the layers of a preset or a file: those of the ``base`` that it names, and then its own."""
     path = PRESETS.get(config) or absolute(config, directory, "The settings file")
     if not path.exists():
         raise InputError(f"{config!r} is neither a file nor a preset.{suggestion(config, PRESETS)}")
     if depth > DEEPEST_BASE:
         raise InputError(f"{path}: base leads in a circle.")
-    values, home = yaml_text.read_mapping(path), Path.cwd() if config in PRESETS else path.parent
+    values = yaml_text.read_mapping(path)
+    home = Path.cwd() if config in PRESETS else path.parent
     by_method = values.pop(BY_METHOD, None) or {}
     if not (isinstance(by_method, dict) and all(isinstance(each, dict) for each in by_method.values())):
         raise InputError(f"{path}: {BY_METHOD} must have a group of settings for each method's name.")
@@ -54,6 +58,7 @@ def read_layers(config: str, directory: Path | None, depth: int = 0) -> list[Lay
 
 
 def parse_overrides(overrides: Sequence[str], directory: Path | None) -> Layer:
+    """Return the layer that ``key=value`` arguments give. Paths and the names of code are not read as YAML."""
     layer: Layer = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -71,6 +76,7 @@ def parse_overrides(overrides: Sequence[str], directory: Path | None) -> Layer:
 
 
 def flatten(values: Mapping[Any, Any], origin: str, prefix: str = "") -> Layer:
+    """Turn nested settings into dotted keys. ``origin`` names their source in errors."""
     if prefix.count(".") > 3:
         raise InputError(f"{origin}: unknown setting {prefix[:-1]!r}.")
     layer: Layer = {}
@@ -85,6 +91,7 @@ def flatten(values: Mapping[Any, Any], origin: str, prefix: str = "") -> Layer:
 
 
 def absolute(text: str, directory: Path | None, what: str) -> Path:
+    """Resolve a path against ``directory``. Without one, refuse a relative path."""
     path = Path(os.path.expanduser(text))  # noqa: PTH111, since Path's version raises for an unknown ~user
     if not (path.is_absolute() or directory):
         raise InputError(f"{what} must be an absolute path here, not {text!r}.")
@@ -92,13 +99,13 @@ def absolute(text: str, directory: Path | None, what: str) -> Path:
 
 
 def require_text(path: str, what: str) -> None:
-    """A run writes these paths into its files and messages."""
+    """Refuse a path that is not UTF-8, since a run writes it into its files and messages."""
     if any("\ud800" <= character <= "\udfff" for character in path):
         raise InputError(f"{what}: a name in {path} is not UTF-8. Rename it.")
 
 
 def anchor(layer: Layer, directory: Path | None) -> Layer:
-    """Make a layer's paths absolute, and let a path without a source choose one."""
+    """Make a layer's paths absolute, and infer ``data.source`` from ``data.path`` if it is not given."""
     paths = [key for key in PATH_KEYS if isinstance(layer.get(key), str)]
     layer = layer | {key: str(absolute(layer[key], directory, key)) for key in paths}
     for key in paths:
@@ -113,6 +120,7 @@ def anchor(layer: Layer, directory: Path | None) -> Layer:
 
 
 def source_of(path: Path) -> str:
+    """Return the ``data.source`` that suits what is at this path."""
     for folder, source in [("cifar-10-batches-py", "cifar10"), ("cifar-100-python", "cifar100")]:
         if (path / folder).is_dir():
             return source
@@ -121,6 +129,12 @@ def source_of(path: Path) -> str:
 
 def build(layers: Sequence[Layer]) -> Settings:
     """Lay each layer over those before it, and check the result."""
+    merged = _merged(layers)
+    return _checked(Settings.parse(_nested(_backbone_defaults(merged) | merged)))
+
+
+def _merged(layers: Sequence[Layer]) -> Layer:
+    """Return one layer in which later layers override earlier ones."""
     names = list(accumulate(layers, lambda name, layer: layer.get("method.name", name), initial=DEFAULT_METHOD))
     merged: Layer = {"method.name": DEFAULT_METHOD}
     for name, layer in zip(names[1:], layers, strict=True):
@@ -130,8 +144,13 @@ def build(layers: Sequence[Layer]) -> Settings:
         merged |= {key: value for key, value in layer.items() if key not in foreign}
         if isinstance(merged.get(BY_METHOD), dict):
             merged |= merged.pop(BY_METHOD).get(str(names[-1]), {})
+    return merged
+
+
+def _nested(layer: Layer) -> dict[str, Any]:
+    """Turn dotted keys into nested settings."""
     nested: dict[str, Any] = {}
-    for key, value in sorted((_backbone_defaults(merged) | merged).items()):
+    for key, value in sorted(layer.items()):
         *groups, last = key.split(".")
         place = nested
         for group in groups:
@@ -139,7 +158,7 @@ def build(layers: Sequence[Layer]) -> Settings:
             if not isinstance(place, dict):
                 raise InputError(f"{group} is a group of settings, such as {key}; it takes no value of its own.")
         place[last] = value
-    return _checked(Settings.parse(nested))
+    return nested
 
 
 def _checked(settings: Settings) -> Settings:
@@ -154,7 +173,10 @@ def _checked(settings: Settings) -> Settings:
 
 
 def _backbone_defaults(layer: Layer) -> Layer:
-    """Few networks of these kinds have stages, and a ``view`` in a user's network fails on channels-last maps."""
+    """Return the defaults for a user's or a Hugging Face backbone.
+
+    Few of these have stages, and a ``view`` in a user's network fails on channels-last maps.
+    """
     name = str(layer.get("model.name"))
     defaults: Layer = {"training.channels_last": False} if is_own_backbone(name) else {}
     if (defaults or name.startswith(HUGGING_FACE)) and "method.descriptor" in _option_keys(layer["method.name"]):
@@ -167,7 +189,7 @@ def _option_keys(name: object) -> set[str]:
 
 
 def _outdated(key: str, layer: Layer) -> bool:
-    """Whether a layer's choice makes a key of the layers below it meaningless."""
+    """Return whether a layer's choice makes a key of the layers below it meaningless."""
     if key in ("tasks.count", "tasks.classes"):
         by_domain = layer.get("tasks.domains") or str(layer.get("data.domains")).lower() in ("true", "yes", "on", "1")
         return bool(layer.get("tasks.count") or layer.get("tasks.classes") or by_domain)
@@ -179,10 +201,14 @@ def as_layer(settings: Settings) -> Layer:
 
 
 def changes(before: Settings, after: Settings) -> list[str]:
-    """The keys whose values differ, with the method's name first. ``after`` need not have ``model.published`` yet."""
+    """Return the keys whose values differ, with ``method.name`` first.
+
+    ``model.published`` is left out if ``after`` does not have it yet.
+    """
     if not after.model.published:
         before = before.model_copy(update={"model": before.model.model_copy(update={"published": None})})
-    old, new = as_layer(build([as_layer(before)])), as_layer(after)
+    old = as_layer(build([as_layer(before)]))
+    new = as_layer(after)
     return sorted((key for key in old | new if old.get(key) != new.get(key)), key=lambda key: key != "method.name")
 
 

@@ -19,60 +19,75 @@ from can_flower.training import seeds
 from strategies.federation.loop import Federation
 
 PASSES = 3
-"""No image is in two passes: the difference of their sums would be the few patches that changed filter."""
+"""Steps of k-means. Each reads other images, or the difference of two sums would reveal a few patches."""
 PATCHES_IN_A_FOLD = 200_000
 """About the most that one exchange reads, over all sites."""
 
 
 class FilterFitting:
+    """Fits a patch network's filters, by asking the sites for sums over their patches."""
+
     def __init__(self, network: Patches, sites: Federation, minimum_count: int) -> None:
-        self.network, self.sites, self.minimum_count = network, sites, minimum_count
+        self.network = network
+        self.sites = sites
+        self.minimum_count = minimum_count
         self.fitted: Tensors = {}
         self.repeats = count()
         self.images = int(sites.total(UsableImages(minimum_count=minimum_count))["count"])
 
     def fit(self) -> None:
+        """Fit each layer in turn, and load the result into the network."""
         for index, layer in enumerate(track(self.network.layers, "Layers of filters")):
             if layer.below:
-                spread = self._spread(index, "channels", layer.below)
-                self._set(index, ("components", "offset"), spread.axes.T[: layer.recipe.channels], spread)
+                pca = self._pca(index, "channels", layer.below)
+                self._store(index, ("components", "offset"), pca.axes.T[: layer.recipe.channels], pca)
             self._fit_filters(index, layer)
         self.network.load_state_dict(self.fitted)
 
     def _fit_filters(self, index: int, layer: PatchLayer) -> None:
-        spread = self._spread(index, "patches", layer.length)
-        white = patch_fitting.whitening(spread, layer.recipe.whitening)
+        """Fit one layer's filters by spherical k-means on whitened patches."""
+        pca = self._pca(index, "patches", layer.length)
+        white = patch_fitting.whitening(pca, layer.recipe.whitening)
         random = seeds.generator(torch.device("cpu"), self.sites.settings.seed, "filters", index)
         # Directions start as draws from a Gaussian that is spread as the whitened patches are.
-        colouring = patch_fitting.whitening(spread, layer.recipe.whitening - 0.5)
+        colouring = patch_fitting.whitening(pca, layer.recipe.whitening - 0.5)
         directions = functional.normalize(torch.randn(layer.filters.shape, generator=random).double() @ colouring)
         for fold in range(PASSES):
-            self._set(index, ("filters", "bias"), directions @ white, spread)
-            about = self._about(index, layer.length) | {"fold": fold, "folds": max(self._folds(layer), PASSES)}
-            total = self.sites.total(PatchClusters(filters=len(directions), **about), repeat=next(self.repeats))
-            centred = total["sums"] - total["responses"][:, None] * spread.mean
+            self._store(index, ("filters", "bias"), directions @ white, pca)
+            fields = self._request_fields(index, layer.length) | {
+                "fold": fold,
+                "folds": max(self._folds(layer), PASSES),
+            }
+            total = self.sites.total(PatchClusters(filters=len(directions), **fields), repeat=next(self.repeats))
+            centred = total["sums"] - total["responses"][:, None] * pca.mean
             directions = patch_fitting.next_directions(directions, centred, white)
-        self._set(index, ("filters", "bias"), patch_fitting.unit_deviation(directions @ white, spread), spread)
+        self._store(index, ("filters", "bias"), patch_fitting.unit_deviation(directions @ white, pca), pca)
 
-    def _spread(self, index: int, vectors: Literal["channels", "patches"], length: int) -> PrincipalAxes:
+    def _pca(self, index: int, vectors: Literal["channels", "patches"], length: int) -> PrincipalAxes:
+        """Return the principal axes of a layer's input channels or patches, over all sites."""
         folds = self._folds(self.network.layers[index])
-        request = PatchMoments(vectors=vectors, fold=0, folds=folds, **self._about(index, length))
+        request = PatchMoments(vectors=vectors, fold=0, folds=folds, **self._request_fields(index, length))
         total = self.sites.total(request, repeat=next(self.repeats))
         if not total["count"]:
             raise FederationError(f"No site has {self.minimum_count} images of a class (method.minimum_count).")
         return patch_fitting.principal_axes(total)
 
     def _folds(self, layer: PatchLayer) -> int:
-        """Never so many that a site's part of one is likely to be below the minimum count."""
+        """Return how many folds to split the images into.
+
+        There are never so many that a site's part of one is likely to be below the minimum count.
+        """
         in_a_fold = max(PATCHES_IN_A_FOLD / layer.side**2, 4 * self.minimum_count * len(self.sites.names))
         return max(1, math.ceil(self.images / in_a_fold))
 
-    def _about(self, index: int, length: int) -> dict[str, Any]:
+    def _request_fields(self, index: int, length: int) -> dict[str, Any]:
+        """Return the fields that all requests about a layer have."""
         network = {"network": self.network.name, "fitted": Bundle.of(self.fitted)}
         return network | {"minimum_count": self.minimum_count, "layer": index, "length": length}
 
-    def _set(self, index: int, names: tuple[str, str], matrix: Tensor, spread: PrincipalAxes) -> None:
-        """A matrix, and the offset that centres what it gives."""
+    def _store(self, index: int, names: tuple[str, str], matrix: Tensor, pca: PrincipalAxes) -> None:
+        """Store a fitted matrix, and the offset that centres its output, under these two names."""
         matrix = rounded(matrix)
-        for name, tensor in zip(names, (matrix, rounded(-matrix.double() @ spread.mean)), strict=True):
+        offset = rounded(-matrix.double() @ pca.mean)
+        for name, tensor in zip(names, (matrix, offset), strict=True):
             self.fitted[f"layers.{index}.{name}"] = tensor
