@@ -48,7 +48,10 @@ class Learner:
         ``fedcil`` and the methods with a cache refuse ``new``."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.settings, self.task, self.state = job, job.settings, job.task, job.state
+        self.job = job
+        self.settings = job.settings
+        self.task = job.task
+        self.state = job.state
         self.data = self.training_images()
 
     @cached_property
@@ -91,7 +94,7 @@ class Learner:
 
     @cached_property
     def companion(self) -> Any:
-        """That network with this round's weights, or ``None``."""
+        """The network of ``build_companion`` with this round's weights, or ``None``."""
         network = self.build_companion()
         return None if network is None else self.load_received(COMPANION, network)
 
@@ -101,12 +104,12 @@ class Learner:
         return self.job.compute.place(network)
 
     def drop_state(self, prefix: str) -> None:
-        """Drop the tensors of the state whose names start so."""
+        """Drop the tensors of the state whose names start with ``prefix``."""
         self.state = {name: tensor for name, tensor in self.state.items() if not name.startswith(prefix)}
 
     @property
     def round_lr(self) -> float:
-        """This round's rate, or outside a round the last one's."""
+        """This round's learning rate, or outside a round the last round's."""
         settings = self.settings.training
         return loop.learning_rate(settings, (self.job.round or settings.rounds) - 1)
 
@@ -127,7 +130,7 @@ class Learner:
         return handler_name(exchange, members)
 
     def answer(self, request: Exchange) -> Any:
-        """Return what that method answers."""
+        """Answer a request, by calling the handler of its exchange."""
         return getattr(self, str(self.handler_of(type(request))))(request)
 
     def frozen(self, name: str) -> Classifier:

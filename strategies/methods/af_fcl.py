@@ -15,7 +15,7 @@ class AfFclStrategy(ContinualStrategy):
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:
-        """Replayed features need layers above them to train."""
+        """Give the model hidden layers if it has none, since replayed features need layers above them to train."""
         model = settings.model.model_copy(update={"hidden_layers": settings.model.hidden_layers or HIDDEN_LAYERS})
         return settings.model_copy(update={"model": model})
 

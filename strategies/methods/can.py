@@ -57,20 +57,23 @@ class CanOptions(InversionOptions):
 
 
 class Synthesis(Inversion):
-    """One generator's life: from a task's final models to a pool of labelled images (Eqs. 1 and 3 to 5).
+    """Trains a generator on a task's final models, and makes a pool of labelled images (Eqs. 1 and 3 to 5).
 
     ``experts[label]`` is that class's frozen expert, or ``None`` where the global model guides.
     """
 
     def __init__(self, strategy: "CanStrategy", experts: Sequence[Classifier | None]) -> None:
         super().__init__(strategy)
-        self.options, self.schedule, self.experts = strategy.options, strategy.options.synthesis, experts
+        self.options = strategy.options
+        self.schedule = strategy.options.synthesis
+        self.experts = experts
         self.generator = self.compute.place(Generator(self.settings.data.image_size, self.schedule))
         self.codes = torch.randn(len(experts), CODE_LENGTH).to(self.compute.device)
         self.reference = self.new_student()
         self.frozen_reference: Classifier | None = None
 
     def run(self) -> ImageSet:
+        """Generate a batch in each round, and return the pool of those after the warm-up."""
         schedule = self.schedule
         for index in track(range(schedule.warmup_rounds + schedule.rounds), "Synthesis"):
             batch = Batch(*self.generate(index))
@@ -104,17 +107,20 @@ class Synthesis(Inversion):
         return last, labels
 
     def loss(self, images: Tensor, labels: Tensor, spans: list[tuple[nn.Module | None, int]]) -> Tensor:
-        (experts, sizes), server_logits = zip(*spans, strict=True), self.server(images)
+        """Return the synthesis loss (Eq. 5) with the prior. ``spans`` gives each expert and its number of rows."""
+        experts, sizes = zip(*spans, strict=True)
+        server_logits = self.server(images)
         parts = zip(experts, images.split(sizes), server_logits.split(sizes), strict=True)
         guided = [
             logits if expert is None else at_fixed_length(expert, rows, len(images), self.compute)
             for expert, rows, logits in parts
         ]
         gap = gap_loss(self.frozen_reference(images), server_logits, labels) if self.frozen_reference else 0.0
-        return self.with_prior(synthesis_loss(navigation_loss(torch.cat(guided), labels), gap, self.options.gap_weight))
+        navigation = navigation_loss(torch.cat(guided), labels)
+        return self.with_prior(synthesis_loss(navigation, gap, self.options.gap_weight))
 
     def labels_of(self, index: int) -> tuple[Tensor, list[tuple[nn.Module | None, int]]]:
-        """The next classes in turn, sorted so that each expert's rows are one span."""
+        """Return a round's labels, which take the classes in turn and are sorted by expert, and their spans."""
         size = self.schedule.batch_size
         labels = [(index * size + row) % len(self.experts) for row in range(size)]
         rank = {expert: position for position, expert in enumerate(dict.fromkeys(self.experts))}
@@ -123,7 +129,7 @@ class Synthesis(Inversion):
         return move(torch.tensor(labels), self.compute.device), [(each, len(list(rows))) for each, rows in spans]
 
     def _train_reference(self) -> None:
-        """The reference model Π sees nothing but the pool."""
+        """Train the reference model Π on the images that are kept so far, and on nothing else."""
 
         def loss(batch: Batch) -> Tensor:
             return functional.cross_entropy(self.reference(batch.images), batch.labels)
@@ -134,7 +140,7 @@ class Synthesis(Inversion):
 
 
 class CanStrategy(ContinualStrategy):
-    """From the last round to synthesis, its state also holds the sites' local models."""
+    """CAN's server half. From a task's last round until synthesis, its state holds the sites' local models."""
 
     Options = CanOptions
     buffers = cached_property(Buffers)
@@ -143,25 +149,33 @@ class CanStrategy(ContinualStrategy):
         return {Expertise: self._check_expertise, Profile: self._check_forgetting}
 
     def before_task(self) -> None:
+        """Measure each site's forgetting, and split its buffer among the old tasks (Eqs. 6 to 8)."""
         sites = self.sites.names
         weights = self._profile(sites) if self.task.old_count and self.options.adaptive_budgets else {}
         self.record("forgetting_weights", weights)
         self.record("budgets", {site: self._budgets(weights.get(site)) for site in sites})
 
     def payload(self, site: str) -> Payload:
-        """A site that missed the profiling has the even buffer."""
-        return self.buffers.payload(self.state.values["records"]["budgets"][-1].setdefault(site, self._budgets(None)))
+        """Return the teacher and the site's buffer, which is split evenly if the site missed the profiling."""
+        budgets = self.state.values["records"]["budgets"][-1]
+        budgets.setdefault(site, self._budgets(None))
+        return self.buffers.payload(budgets[site])
 
     def combine(self, updates: dict[str, Update]) -> Tensors:
+        """Average the updates. In a task's last round, also keep each as a candidate expert."""
         if self.round == self.rounds and self.options.experts:
             self.state.bundles |= {LOCAL + site: Bundle.of(update.weights) for site, update in updates.items()}
         return super().combine(updates)
 
     def after_task(self) -> None:
-        self.buffers.renew(Synthesis(self, self.choose_experts()).run())
+        experts = self.choose_experts()
+        self.buffers.renew(Synthesis(self, experts).run())
 
     def choose_experts(self) -> list[Classifier | None]:
-        """Each class's expert, frozen; ``None`` where the global model guides (Eq. 2). Lets the local models go."""
+        """Return each class's frozen expert, or ``None`` where the global model guides (Eq. 2).
+
+        The local models are removed from the state.
+        """
         keys = [key for key in self.state.bundles if key.startswith(LOCAL)]
         local = {key.removeprefix(LOCAL): self.state.bundles.pop(key) for key in keys}
         if self.options.experts and self.settings.federation.participation < 1:
@@ -177,20 +191,20 @@ class CanStrategy(ContinualStrategy):
         return [None if site is None else models[site] for site in experts]
 
     def _train_once(self, sites: list[str]) -> dict[str, Bundle]:
-        """Local models from the sites that the last round left out, so that every site can be an expert."""
+        """Return a local model from each site that the last round left out, so that it can be an expert too."""
         request = LocalModel(settings=self.settings, model=self.sites.global_model().bundles[MODEL])
         updates = self.sites.each(request, {site: self.payload(site) for site in sites})
         return {site: Bundle.of(update.weights) for site, update in updates.items()}
 
     def _profile(self, sites: list[str]) -> dict[str, list[float]]:
-        """Forgetting weights, measured on images outside the even buffer (Eqs. 6 and 7)."""
+        """Return each site's forgetting weights, measured on images outside the even buffer (Eqs. 6 and 7)."""
         buffer, probe, sizes = self.buffers.pool.for_profiling()
         replay = teacher_and(self) | Payload(bundles={"buffer": buffer})
         answers = self.sites.each(Profile(probe=probe, probe_sizes=sizes), dict.fromkeys(sites, replay))
         return {site: answer["weights"].tolist() for site, answer in answers.items()}
 
     def _check_expertise(self, site: str, answer: Tensors) -> Finding | None:
-        """A score is smoothed, so it cannot pass that of a site which gets all its images of the class right."""
+        """Report a site whose score is higher than getting all its images of the class right would give."""
         if (counts := self.sites.images().get(site)) is None:
             return None
         own = dict(zip(self.task.classes, counts, strict=True))
@@ -201,7 +215,9 @@ class CanStrategy(ContinualStrategy):
         return None
 
     def _check_forgetting(self, site: str, answer: Tensors) -> Finding | None:
-        (most,), claimed = forgetting_weights([0], epsilon=self.settings.method["epsilon"]), answer["weights"].max()
+        """Report a site whose forgetting weight is above 1/ε, the most that Eq. 7 can give."""
+        (most,) = forgetting_weights([0], epsilon=self.settings.method["epsilon"])
+        claimed = answer["weights"].max()
         reason = f"it claims a forgetting weight of {claimed:.3g}, and method.epsilon allows {most:.3g}"
         return Finding("forgetting", reason) if claimed > most else None
 

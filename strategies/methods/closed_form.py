@@ -19,6 +19,7 @@ class ClosedFormStrategy(ContinualStrategy):
 
     @classmethod
     def adapt_settings(cls, settings: Settings) -> Settings:
+        """For a patch network, refuse hidden layers and use its features as they are."""
         if settings.model.name not in PATCH_NETWORKS:
             return settings
         if settings.model.hidden_layers:
@@ -27,6 +28,7 @@ class ClosedFormStrategy(ContinualStrategy):
         return settings.model_copy(update={"method": settings.method | {"descriptor": "features"}})
 
     def before_task(self) -> None:
+        """Before the first task, fit a patch network's filters, or warn that a backbone is untrained."""
         if self.task.index:
             return
         if isinstance(self.model.backbone, Patches):

@@ -20,13 +20,16 @@ GENERATED_AT_ONCE = 20
 
 
 def mean_of_holders(table: Tensor, sums: Tensors) -> Tensor:
-    """Each class's mean embedding over the sites that have the class. One that none has stays as it was."""
+    """Return each class's mean embedding over the sites that have the class, or its old one if none has."""
     holders = sums["held"][:, None]
     return torch.where(holders > 0, sums["table"] / holders.clamp(min=1), table)
 
 
 class DddrStrategy(ContinualStrategy):
-    """The companion is the projection head. ``generated`` has the current task's images until they join the pool."""
+    """DDDR's server half. The companion is the projection head.
+
+    In the state, ``generated`` holds the current task's images until they join the pool.
+    """
 
     class Options(BufferOptions, DiffusionOptions):
         buffer_size: Count = 20_000
@@ -53,23 +56,26 @@ class DddrStrategy(ContinualStrategy):
         self.state.bundles |= {"generated": generated.pack(), "added": generated.subset(list(range(count))).pack()}
 
     def payload(self, site: str) -> Payload:
-        """A buffer never repeats an image, however large its budget."""
+        """Return the task's added images and, once there are old classes, a buffer that repeats no image."""
         added = Payload(bundles={"added": self.state.bundles["added"]})
         if not self.task.old_count:
             return added
         pool = self.buffers.pool
-        return self.buffers.payload(list(map(min, pool.budgets(), map(len, pool.queues)))) | added
+        budgets = list(map(min, pool.budgets(), map(len, pool.queues)))
+        return self.buffers.payload(budgets) | added
 
     def after_task(self) -> None:
-        """The new pool has this task's images, and those of the classes that it did not have."""
+        """Renew the pool with this task's generated images, and the old pool's images of all other classes."""
         del self.state.bundles["added"]
         images = ImageSet.unpack(self.state.bundles.pop("generated"), self.compute)
         if self.task.index:
-            old, others = self.buffers.pool.images, sorted(set(range(self.task.old_count)) - set(self.task.classes))
+            old = self.buffers.pool.images
+            others = sorted(set(range(self.task.old_count)) - set(self.task.classes))
             images = images.joined(old.subset(take_turns(old.labels.tolist(), others)))
         self.buffers.renew(images)
 
     def _invert(self) -> Tensor:
+        """Learn an embedding for each of the task's classes, by federated textual inversion."""
         table = self.diffusion.first_embedding().cpu().repeat(len(self.task.classes), 1)
         for number in track(range(self.options.inversion_rounds), "Inversion"):
             sums = self.sites.total(Embeddings(embeddings=Bundle.of({"table": table})), repeat=number)
@@ -77,8 +83,9 @@ class DddrStrategy(ContinualStrategy):
         return table
 
     def _generate(self, table: Tensor) -> ImageSet:
-        """With the classes in turn, so that any prefix is balanced."""
-        options, data = self.options, self.settings.data
+        """Generate images from the embeddings, with the classes in turn, so that any prefix is balanced."""
+        options = self.options
+        data = self.settings.data
         random = seeds.generator(self.compute.device, self.settings.seed, self.task.index, "generation")
         rows = torch.arange(len(table)).repeat(options.images_per_class)
         pixels = []

@@ -14,16 +14,16 @@ from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOpt
 from can_flower.models.classifier import Classifier
 from strategies.continual import ContinualStrategy
 
-Offer = tuple[ConditionalGenerator, Sequence[int]]
+SiteGenerator = tuple[ConditionalGenerator, Sequence[int]]
 """A site's generator, and the classes that it has learnt."""
 
 
-def balanced_batch(offers: Sequence[Offer], count: int, device: torch.device) -> Batch:
-    """Labels uniform over all classes on offer, each made by a random one of the generators that know it."""
-    labels = draw_labels(sorted({label for _, classes in offers for label in classes}), count, device)
-    knows = torch.tensor([[label in classes for _, classes in offers] for label in labels.tolist()])
+def balanced_batch(generators: Sequence[SiteGenerator], count: int, device: torch.device) -> Batch:
+    """Generate a batch with uniform labels, each image by a random one of the generators that know its class."""
+    labels = draw_labels(sorted({label for _, classes in generators for label in classes}), count, device)
+    knows = torch.tensor([[label in classes for _, classes in generators] for label in labels.tolist()])
     makers = knows.float().multinomial(1)[:, 0].to(device)
-    parts = [offers[maker][0].batch(labels[makers == maker]) for maker in makers.unique().tolist()]
+    parts = [generators[maker][0].batch(labels[makers == maker]) for maker in makers.unique().tolist()]
     return Batch(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -39,10 +39,14 @@ class FedcilStrategy(ContinualStrategy):
         return {"classes": len(self.task.names)}
 
     def combine(self, updates: dict[str, Update]) -> Tensors:
-        options, device, mean = self.options, self.compute.device, super().combine(updates)
+        """Average the updates, and then train the mean ACGAN on images from the sites' generators."""
+        options = self.options
+        device = self.compute.device
+        mean = super().combine(updates)
         if not options.consolidation_steps:
             return mean
-        model, parts = self.compute.place(Classifier(self.settings).load(mean)), self._parts()
+        model = self.compute.place(Classifier(self.settings).load(mean))
+        parts = self._parts()
         parts.load_state_dict(self.state.bundles[COMPANION].tensors())
         replies = [(update.parts[COMPANION], update.answer) for update in updates.values()]
         current = [(self._generator(under("generator.", gan)), own["classes"].tolist()) for gan, own in replies]
@@ -53,7 +57,7 @@ class FedcilStrategy(ContinualStrategy):
         # BatchNorm's statistics must stay those of real images.
         gan = Acgan(model.eval(), parts, adam(trained), adam(parts.generator.parameters()))
         for _ in range(options.consolidation_steps):
-            genuine = [balanced_batch(offers, options.gan_batch_size, device) for offers in (current, frozen) if offers]
+            genuine = [balanced_batch(group, options.gan_batch_size, device) for group in (current, frozen) if group]
             gan.step(genuine, genuine[0].labels)
         self.state.bundles[COMPANION] = Bundle.of(parts.state_dict())
         return model.state_dict()

@@ -12,7 +12,7 @@ from strategies.federation.totals import Totals
 
 
 def masked_mean(total: Tensor, senders: Tensor) -> Tensor:
-    """Each channel's mean over the sites that sent it, or 0 if none did."""
+    """Return each channel's mean over the sites that sent it, or 0 if none did."""
     return total / by_channel(senders.clamp(min=1), total)
 
 
@@ -27,12 +27,14 @@ class FedweitStrategy(ContinualStrategy):
         return {"shapes": body_shapes(self.model)}
 
     def next_weights(self, totals: Totals) -> Tensors:
-        sums, senders = totals.sum(MODEL), totals.sum(ANSWER)
+        sums = totals.sum(MODEL)
+        senders = totals.sum(ANSWER)
         return totals.mean(MODEL) | {name: masked_mean(sums[name], senders[name]) for name in senders}
 
     def after_task(self) -> None:
-        """Each site's task weights are handed to all during the next task."""
-        shapes, requests = body_shapes(self.model), {site: self.payload(site) for site in self.sites.roster.holders}
+        """Collect each site's task-adaptive weights, which all sites receive during the next task."""
+        shapes = body_shapes(self.model)
+        requests = {site: self.payload(site) for site in self.sites.roster.holders}
         answers = self.sites.each(Adaptives(shapes=shapes), requests).values()
         stacked = {name: torch.stack([each[name] for each in answers]) for name in shapes}
         self.state.bundles["adaptives"] = Bundle.of(stacked)

@@ -17,15 +17,18 @@ Piece = dict[str, int]
 
 def pieces(sizes: Mapping[str, int], factor: float, numbers: int) -> Iterator[Piece]:
     """Cut the sketches, each d × ⌈factor·d⌉, by columns into messages of at most so many numbers, or one column."""
-    piece, room = Piece(), numbers
+    piece = Piece()
+    room = numbers
     for name, size in sizes.items():
         left = math.ceil(factor * size)
         while left:
             if piece and room < size:
                 yield piece
-                piece, room = Piece(), numbers
+                piece = Piece()
+                room = numbers
             piece[name] = min(left, max(1, room // size))
-            left, room = left - piece[name], room - piece[name] * size
+            left = left - piece[name]
+            room = room - piece[name] * size
     yield piece
 
 
@@ -42,7 +45,10 @@ class FotStrategy(ContinualStrategy):
         """Sketches are split into messages of this size."""
 
     def next_weights(self, totals: Totals) -> Tensors:
-        """Project the mean update. What that cannot protect, such as BatchNorm, stays as the first task left it."""
+        """Apply the mean update, projected off the protected subspace (survey, Eq. 20).
+
+        Apart from the head, what projection cannot protect, such as BatchNorm, stays as the first task left it.
+        """
         mean = totals.mean(MODEL)
         if not self.task.index:
             return mean
@@ -53,10 +59,13 @@ class FotStrategy(ContinualStrategy):
         return weights | {name: mean[name] for name in ("head.weight", "head.bias")}
 
     def after_task(self) -> None:
+        """Extend each layer's protected subspace from the summed sketches of its inputs (survey, Eq. 21)."""
         sizes = {name: layer.weight[0].numel() for name, layer in protected_layers(self.model.backbone).items()}
         self.state.bundles.setdefault("bases", Bundle.of({name: torch.empty(size, 0) for name, size in sizes.items()}))
-        bases, grams, outside = self.state.bundles["bases"].tensors(), Tensors(), dict[str, float]()
-        numbers = self.options.message_megabytes * 2**18
+        bases = self.state.bundles["bases"].tensors()
+        grams = Tensors()
+        outside = dict[str, float]()
+        numbers = self.options.message_megabytes * 2**18  # A number has four bytes.
         for number, piece in enumerate(pieces(sizes, self.options.sketch_factor, numbers)):
             shapes = {name: (sizes[name], columns) for name, columns in piece.items()}
             sums = self.sites.total(InputSketch(shapes=shapes, bases=self.state.bundles["bases"]), repeat=number)

@@ -25,11 +25,13 @@ class GlfcStrategy(ContinualStrategy):
 
         This stays on the CPU: the network is tiny, and L-BFGS would wait for a GPU many times in each step.
         """
-        network = glfc.encoder(size := self.settings.data.image_size, len(self.task.names))
+        size = self.settings.data.image_size
+        network = glfc.encoder(size, len(self.task.names))
         shared = Bundle.of(network.state_dict())
         answers = self.sites.each(glfc.Prototypes(classes=len(self.task.classes), encoder=shared))
         gradients = [row for answer in answers.values() for row in answer["gradients"]]
-        images, labels = [], []
+        images = []
+        labels = []
         for gradient in track(gradients, "Rebuilding"):
             images.append(glfc.rebuild(network, gradient, size, self.options.rebuild_steps, self.options.rebuild_kept))
             labels.append(glfc.label_of(network, gradient).repeat(len(images[-1])))
@@ -41,10 +43,11 @@ class GlfcStrategy(ContinualStrategy):
         return teacher_and(self)
 
     def next_weights(self, totals: Totals) -> Tensors:
-        """Keep the task's best model. Among equals the later one wins."""
+        """Return the mean, and keep it as the next teacher if it scores no worse than the task's best so far."""
         weights = totals.mean(MODEL)
         candidate = Classifier(self.settings).load(weights)
-        if (score := self._score(freeze(candidate, self.compute))) >= self.state.values["best_score"]:
+        score = self._score(freeze(candidate, self.compute))
+        if score >= self.state.values["best_score"]:
             self.state.values["best_score"] = score
             self.state.bundles["best"] = candidate.pack(self.settings.federation.transport)
         return weights
@@ -55,7 +58,9 @@ class GlfcStrategy(ContinualStrategy):
         self.state.bundles.pop("monitor", None)
 
     def _score(self, model: Classifier) -> int:
+        """Return how many of the rebuilt images a model classifies correctly."""
         if "monitor" not in self.state.bundles:
             return 0
         images, labels = (each.to(self.compute.device) for each in self.state.bundles["monitor"].tensors().values())
-        return int((torch.cat([model(chunk).argmax(1) for chunk in images.split(256)]) == labels).sum())
+        predictions = torch.cat([model(chunk).argmax(1) for chunk in images.split(256)])
+        return int((predictions == labels).sum())

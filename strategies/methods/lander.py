@@ -25,7 +25,8 @@ from strategies.replay.inversion import AdversaryOptions, Inversion, Schedule
 ROWS_PER_LAYER = 10
 ADVERSARY_DELAY = 3
 """Rounds between the student's start and that of L_adv."""
-STATISTICS_LR, STUDENT_LR = 0.01, 0.1
+STATISTICS_LR = 0.01
+STUDENT_LR = 0.1
 
 
 class LanderSchedule(Schedule):
@@ -57,29 +58,38 @@ class NoisyLayer(nn.Module):
 
 
 class LanderSynthesis(Inversion):
+    """Trains a generator from the class names' embeddings against the global model, and makes a pool of images."""
+
     def __init__(self, strategy: "LanderStrategy", projector: nn.Linear, anchors: Tensor) -> None:
         super().__init__(strategy)
-        self.options, self.schedule, device = strategy.options, strategy.options.synthesis, self.compute.device
-        self.projector, self.anchors = projector.to(device).requires_grad_(False), anchors.to(device)
+        self.options = strategy.options
+        self.schedule = strategy.options.synthesis
+        device = self.compute.device
+        self.projector = projector.to(device).requires_grad_(False)
+        self.anchors = anchors.to(device)
         self.norm = nn.BatchNorm1d(anchors.shape[1]).to(device)
         self.generator = self.compute.place(Decoder(self.settings.data.image_size, self.schedule))
-        self.mean, self.deviation = (torch.full((3,), each, device=device, requires_grad=True) for each in (0.5, 0.2))
+        self.mean = torch.full((3,), 0.5, device=device, requires_grad=True)
+        self.deviation = torch.full((3,), 0.2, device=device, requires_grad=True)
         self.student = self.new_student()
         self.student_projector = nn.Linear(self.model.width, anchors.shape[1]).to(device)
 
     def run(self) -> ImageSet:
-        schedule, adversarial = self.schedule, self.options.adversarial_weight > 0
+        schedule = self.schedule
+        adversarial = self.options.adversarial_weight > 0
         for index in track(range(schedule.warmup_rounds + schedule.rounds), "Synthesis"):
-            opposed = adversarial and len(self.kept) >= ADVERSARY_DELAY
-            batch = self.generate(freeze(self.student, self.compute) if opposed else None)
+            against_student = adversarial and len(self.kept) >= ADVERSARY_DELAY
+            batch = self.generate(freeze(self.student, self.compute) if against_student else None)
             if index >= schedule.warmup_rounds:
                 self.kept.append(batch)
                 if adversarial and len(self.kept) < schedule.rounds:
-                    self._teach()
+                    self._train_student()
         return self.pool()
 
     def generate(self, student: Classifier | None) -> Batch:
-        size, device = self.schedule.batch_size, self.compute.device
+        """Optimise the generator with a new noisy layer, and return the batch with the lowest loss."""
+        size = self.schedule.batch_size
+        device = self.compute.device
         remainder = torch.randperm(self.classes, generator=self.random, device=device)[: size % self.classes]
         labels = torch.cat([torch.arange(size - len(remainder), device=device) % self.classes, remainder])
         anchors = self.anchors[labels]
@@ -98,17 +108,22 @@ class LanderSynthesis(Inversion):
         return Batch(self.best_of(self.schedule.steps, step), labels)
 
     def loss(self, images: Tensor, labels: Tensor, student: Classifier | None) -> Tensor:
-        options, features = self.options, self.server.backbone(images)
+        """Return the generator's loss: cross-entropy, bounding loss and prior, and L_adv if there is a student."""
+        options = self.options
+        features = self.server.backbone(images)
         logits = self.server.head(features)
         bound = options.bound_weight * bounding_loss(self.projector(features), self.anchors[labels], options.radius)
         loss = self.with_prior(options.label_weight * functional.cross_entropy(logits, labels) + bound)
         return loss + options.adversarial_weight * adversarial_loss(logits, student(images)) if student else loss
 
-    def _teach(self) -> None:
-        teacher, student = freeze(self.model, self.compute), self.student
+    def _train_student(self) -> None:
+        """Distil the global model's logits and projected features into the student, on the kept images."""
+        teacher = freeze(self.model, self.compute)
+        student = self.student
 
         def loss(batch: Batch) -> Tensor:
-            own, theirs = student.backbone(batch.images), teacher.backbone(batch.images)
+            own = student.backbone(batch.images)
+            theirs = teacher.backbone(batch.images)
             distilled = distillation_loss(student.head(own), teacher.head(theirs), self.options.student_temperature)
             gap = functional.mse_loss(self.student_projector(own), self.projector(theirs))
             return distilled + self.options.bound_weight * gap
@@ -118,7 +133,7 @@ class LanderSynthesis(Inversion):
 
 
 class LanderStrategy(ContinualStrategy):
-    """The companion is the projector from features to embeddings."""
+    """LANDER's server half. The companion is the projector from features to embeddings."""
 
     Options = LanderOptions
     buffers = cached_property(Buffers)
@@ -133,6 +148,7 @@ class LanderStrategy(ContinualStrategy):
         return self.state.bundles["anchors"].tensors()["anchors"]
 
     def before_task(self) -> None:
+        """Embed the new classes' names as anchors, and share the projector."""
         if new := self.task.names[self.task.old_count :]:
             anchors = self.encoder.embed(class_words(new, self.settings.data.path))
             anchors = torch.cat([self.anchors, anchors]) if self.task.old_count else anchors
@@ -144,7 +160,7 @@ class LanderStrategy(ContinualStrategy):
         return self.buffers.payload() | Payload(bundles={name: self.state.bundles[name] for name in names})
 
     def next_weights(self, totals: Totals) -> Tensors:
-        """Remember the model that was sent out in the round on whose first epoch the sites did best."""
+        """Return the mean. Keep the model that was sent out if its first epoch's loss is the task's lowest."""
         loss = totals.sum(ANSWER)["loss"].item() / totals.sites
         if self.options.restore_best and loss < self.state.values.get("best_loss", math.inf):
             self.state.values["best_loss"] = loss
@@ -152,8 +168,10 @@ class LanderStrategy(ContinualStrategy):
         return totals.mean(MODEL)
 
     def after_task(self) -> None:
+        """Go back to the task's best model if one was kept, and synthesise a new pool from it."""
         if "best_loss" in self.state.values:
-            best, companion = self.state.bundles.pop("best"), self.state.bundles.pop("best projector")
+            best = self.state.bundles.pop("best")
+            companion = self.state.bundles.pop("best projector")
             del self.state.values["best_loss"]
             if self.rounds > 1:  # Or else the one model that was sent out has not seen the task.
                 self.model.load(best.tensors())

@@ -21,19 +21,22 @@ SMOOTHNESS_WEIGHT = 1e-3
 
 
 def diversity_loss(logits: Tensor) -> Tensor:
-    """1 − H(p̄)/log C, where p̄ is the batch's mean prediction."""
-    return 1 - torch.special.entr(logits.softmax(1).mean(0).clamp(min=1e-12)).sum() / math.log(max(2, logits.shape[1]))
+    """Return 1 − H(p̄)/log C, where p̄ is the batch's mean prediction."""
+    mean_prediction = logits.softmax(1).mean(0).clamp(min=1e-12)
+    entropy = torch.special.entr(mean_prediction).sum()
+    return 1 - entropy / math.log(max(2, logits.shape[1]))
 
 
 def statistics_divergence(running: Tensor, batch: Tensor) -> Tensor:
-    """The mean over channels of KL(running ‖ batch), for Gaussians given as a row of means and one of variances."""
-    running_variance, batch_variance = running[1] + 1e-8, batch[1] + 1e-8
+    """Return the mean over channels of KL(running ‖ batch). Each is a row of means and a row of variances."""
+    running_variance = running[1] + 1e-8
+    batch_variance = batch[1] + 1e-8
     ratio = (running_variance + (running[0] - batch[0]).square()) / batch_variance
     return ((batch_variance / running_variance).log() - 1 + ratio).mean() / 2
 
 
 def smoothness_loss(images: Tensor) -> Tensor:
-    """The squared error between images and their blur by a 5×5 kernel that is proportional to exp(−distance²/4)."""
+    """Return the squared error between images and their blur by a 5×5 kernel proportional to exp(−distance²/4)."""
     side = (-torch.arange(-2, 3, dtype=images.dtype, device=images.device).square() / 4).softmax(0)
     kernel = side.outer(side).expand(3, 1, 5, 5)
     return functional.mse_loss(images, functional.conv2d(functional.pad(images, [2] * 4, "reflect"), kernel, groups=3))
@@ -50,9 +53,13 @@ class MfclStrategy(ContinualStrategy):
         return teacher_and(self, "generator")
 
     def after_task(self) -> None:
+        """Keep the global model as the teacher, and train the generator further against it."""
         keep_teacher(self)
-        options, schedule, compute = self.options, self.options.synthesis, self.compute
-        generator, teacher = mfcl.generator(self.settings, options), freeze(self.model, compute, fold=False)
+        options = self.options
+        schedule = self.options.synthesis
+        compute = self.compute
+        generator = mfcl.generator(self.settings, options)
+        teacher = freeze(self.model, compute, fold=False)
         if "generator" in self.state.bundles:
             generator.load_state_dict(self.state.bundles["generator"].tensors())
         prior = BatchNormPrior(teacher, momentum=0)

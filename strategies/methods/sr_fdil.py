@@ -9,7 +9,7 @@ from can_flower.methods.sr_fdil import Gan, Importance, discriminator
 from strategies.continual import ContinualStrategy
 
 LEAST_SCORE = 0.01
-"""A site whose images all score nothing can still be chosen."""
+"""The floor of a site's score, so that every site can be chosen."""
 
 
 class SrFdilStrategy(ContinualStrategy):
@@ -26,11 +26,12 @@ class SrFdilStrategy(ContinualStrategy):
             self.state.values["scores"] = {site: answer["score"].item() for site, answer in answers.items()}
 
     def choose_sites(self) -> list[str]:
-        """In proportion to the mean score of a site's images, old and new (survey, Eqs. 33 and 34)."""
+        """Sample sites in proportion to the mean score of their images, old and new (survey, Eqs. 33 and 34)."""
         scores = self.state.values["scores"]
         return self.sample_sites({site: max(scores.get(site, 0.5), LEAST_SCORE) for site in self.sites.names})
 
     def after_task(self) -> None:
+        """Train the shared discriminator, and then let each site choose the images that it keeps."""
         bundles = self.state.bundles
         bundles.setdefault("discriminator", Bundle.of(discriminator().state_dict()))
         for number in range(self.options.gan_rounds):

@@ -20,7 +20,9 @@ from strategies.continual import ContinualStrategy
 from strategies.replay.buffers import Buffers
 from strategies.replay.inversion import AdversaryOptions, Inversion, Schedule
 
-STUDENT_LR, STUDENT_FINAL_LR, STUDENT_COSINE_ROUNDS = 0.2, 2e-4, 200
+STUDENT_LR = 0.2
+STUDENT_FINAL_LR = 2e-4
+STUDENT_COSINE_ROUNDS = 200
 
 
 class TargetSchedule(Schedule):
@@ -43,11 +45,12 @@ class TargetOptions(AdversaryOptions):
 
 
 class TargetSynthesis(Inversion):
-    """Every round's best batch joins the pool. The student and L_adv start after the warm-up, if it ever ends."""
+    """Makes a pool of each round's best batch. The student and L_adv start only after the warm-up rounds."""
 
     def __init__(self, strategy: "TargetStrategy") -> None:
         super().__init__(strategy)
-        self.options, self.schedule = strategy.options, strategy.options.synthesis
+        self.options = strategy.options
+        self.schedule = strategy.options.synthesis
         self.generator = self.compute.place(Decoder(self.settings.data.image_size, self.schedule))
         self.meta_optimiser = self.adam([{"params": self.generator.parameters()}], self.schedule.meta_lr)
         self.student = self.new_student()
@@ -58,15 +61,16 @@ class TargetSynthesis(Inversion):
     def run(self) -> ImageSet:
         schedule = self.schedule
         for index in track(range(schedule.rounds), "Synthesis"):
-            opposed = index >= schedule.warmup_rounds and self.options.adversarial_weight > 0
-            self.kept.append(self.generate(freeze(self.student, self.compute) if opposed else None))
-            if opposed and index + 1 < schedule.rounds:
-                self._teach(index - schedule.warmup_rounds)
+            against_student = index >= schedule.warmup_rounds and self.options.adversarial_weight > 0
+            self.kept.append(self.generate(freeze(self.student, self.compute) if against_student else None))
+            if against_student and index + 1 < schedule.rounds:
+                self._train_student(index - schedule.warmup_rounds)
         return self.pool()
 
     def generate(self, student: Classifier | None) -> Batch:
         """Adapt a clone of the generator to one batch of noise, and move the generator the way that the clone went."""
-        schedule, device = self.schedule, self.compute.device
+        schedule = self.schedule
+        device = self.compute.device
         labels = torch.randint(self.classes, (schedule.batch_size,), generator=self.random, device=device)
         noise = torch.randn(len(labels), CODE_LENGTH, generator=self.random, device=device).requires_grad_()
         clone = copy.deepcopy(self.generator)
@@ -93,12 +97,15 @@ class TargetSynthesis(Inversion):
         return Batch(images, labels)
 
     def loss(self, images: Tensor, labels: Tensor, student: Classifier | None) -> Tensor:
+        """Return the generator's loss: cross-entropy and prior, and L_adv if there is a student."""
         logits = self.server(images)
         loss = self.with_prior(self.options.label_weight * functional.cross_entropy(logits, labels))
         return loss + self.options.adversarial_weight * adversarial_loss(logits, student(images)) if student else loss
 
-    def _teach(self, finished: int) -> None:
-        teacher, temperature = freeze(self.model, self.compute), self.options.student_temperature
+    def _train_student(self, finished: int) -> None:
+        """Distil the global model into the student, at a rate that decays with the rounds that it has finished."""
+        teacher = freeze(self.model, self.compute)
+        temperature = self.options.student_temperature
         cosine = (1 + math.cos(math.pi * min(1, finished / STUDENT_COSINE_ROUNDS))) / 2
         lr = STUDENT_FINAL_LR + (STUDENT_LR - STUDENT_FINAL_LR) * cosine
 

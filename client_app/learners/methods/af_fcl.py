@@ -22,15 +22,15 @@ VARIANCE_FLOOR = 1e-2
 
 
 def replay_weights(latents: Tensor, labels: Tensor, real_latents: Tensor, real_labels: Tensor, fit: Tensor) -> Tensor:
-    """How well each replayed feature suits this site (survey, Eq. 17).
+    """Weight each replayed feature by how well it fits this site's data (survey, Eq. 17).
 
-    It is the mean over dimensions of the density at its latent, under a diagonal Gaussian that is fitted to the
+    A weight is the mean over dimensions of the density at its latent, under a diagonal Gaussian that is fitted to the
     real latents of its class in the batch. A class that the batch lacks gets ``fit``, which is ρ.
     """
     same = (labels[:, None] == real_labels).float()
-    shares = same / same.sum(1, keepdim=True).clamp(min=1)
-    mean = shares @ real_latents
-    variance = (shares @ real_latents.square() - mean.square()).clamp(min=VARIANCE_FLOOR)
+    averaging = same / same.sum(1, keepdim=True).clamp(min=1)
+    mean = averaging @ real_latents
+    variance = (averaging @ real_latents.square() - mean.square()).clamp(min=VARIANCE_FLOOR)
     density = (-(latents - mean).square() / (2 * variance)).exp() / (2 * math.pi * variance).sqrt()
     return torch.where(same.any(1), density.mean(1), fit)
 
@@ -57,32 +57,37 @@ class AfFclLearner(Learner):
         return Flow(self.model.width, self.options.flow_width, len(self.task.names))
 
     def train(self) -> Payload:
-        options, backbone, flow = self.options, cast(Deepened, self.model.train().backbone), self.companion
+        options = self.options
+        backbone = cast(Deepened, self.model.train().backbone)
+        flow = self.companion
         upper = [*backbone.upper.parameters(), *self.model.head.parameters()]
-        flowing = KeptAdam(self, "flow", flow.parameters(), options.flow_lr)
-        replaying = KeptAdam(self, "upper", upper, options.adam_lr)
-        learning = KeptAdam(self, "all", self.model.parameters(), options.adam_lr)
+        flow_optimiser = KeptAdam(self, "flow", flow.parameters(), options.flow_lr)
+        replay_optimiser = KeptAdam(self, "upper", upper, options.adam_lr)
+        real_optimiser = KeptAdam(self, "all", self.model.parameters(), options.adam_lr)
         losses = []
         for batch in self.batches():
             with self.job.compute.autocast():
                 features = backbone.lower(batch.images).float()
             latents, likelihoods = flow(features.detach(), batch.labels)
-            descend(flowing, self.flow_loss(likelihoods))
+            descend(flow_optimiser, self.flow_loss(likelihoods))
             if self.task.old_count:
-                descend(replaying, self.replay_loss(latents.detach(), batch.labels, likelihoods.detach()))
-            losses.append(descend(learning, self.real_loss(batch, features)))
-        for optimiser in (flowing, replaying, learning):
+                descend(replay_optimiser, self.replay_loss(latents.detach(), batch.labels, likelihoods.detach()))
+            losses.append(descend(real_optimiser, self.real_loss(batch, features)))
+        for optimiser in (flow_optimiser, replay_optimiser, real_optimiser):
             optimiser.keep()
         return self.round_reply(torch.stack(losses).mean().item())
 
     def flow_loss(self, likelihoods: Tensor) -> Tensor:
+        """Return the flow's negative log-likelihood of the real features, and of the last task's flow's samples."""
         if not self.task.old_count:
             return -likelihoods.mean()
         _, features, labels = self._sample(self.old_flow, self.task.old_count, len(likelihoods))
         return -likelihoods.mean() - self.options.old_flow_weight * self.companion(features, labels)[1].mean()
 
     def replay_loss(self, real_latents: Tensor, real_labels: Tensor, likelihoods: Tensor) -> Tensor:
-        options, teacher = self.options, self.frozen("teacher")
+        """Return the weighted cross-entropy and the distillation loss on features that the flow generates."""
+        options = self.options
+        teacher = self.frozen("teacher")
         latents, features, labels = self._sample(self.companion, len(self.task.names), len(real_labels))
         fit = (likelihoods / self.model.width).exp().mean()
         logits, old_logits = (own.head(cast(Deepened, own.backbone).upper(features)) for own in (self.model, teacher))
@@ -92,7 +97,9 @@ class AfFclLearner(Learner):
         return options.replay_weight * (loss + options.distillation_weight * distilled)
 
     def real_loss(self, batch: Batch, features: Tensor) -> Tensor:
-        options, logits = self.options, self.model.head(cast(Deepened, self.model.backbone).upper(features))
+        """Return the cross-entropy on real images, with terms that keep features and logits near the teacher's."""
+        options = self.options
+        logits = self.model.head(cast(Deepened, self.model.backbone).upper(features))
         loss = self.cross_entropy(logits, batch.labels)
         if not self.task.old_count:
             return loss
@@ -110,8 +117,9 @@ class AfFclLearner(Learner):
 
     @torch.no_grad()
     def _sample(self, flow: Flow, classes: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Latents, their features and their labels, uniform over the first so many classes."""
-        random, device = self.job.random, self.job.compute.device
+        """Draw latents and uniform labels below ``classes``. Return the latents, their features and the labels."""
+        random = self.job.random
+        device = self.job.compute.device
         labels = torch.randint(classes, (count,), generator=random, device=device)
         latents = torch.randn(count, flow.dimensions, generator=random, device=device)
         return latents, flow.inverse(latents, labels), labels

@@ -14,7 +14,8 @@ class CacheLearner(Learner):
 
     @answers(End)
     def end_task(self, request: End) -> None:
-        """Every image draws one lot in its life. The highest are a uniform sample of all that the site has seen."""
+        """Keep a uniform sample of all images so far: each draws one random number, and the highest stay."""
         drawn = torch.rand(len(self.job.data), generator=self.job.random, device=self.job.compute.device).cpu()
         lots = torch.cat([drawn, self.state.get("lots", torch.empty(0))])
-        self.state["lots"] = lots[remember_best(self, lots, self.options.buffer_size)]
+        kept = remember_best(self, lots, self.options.buffer_size)
+        self.state["lots"] = lots[kept]

@@ -37,7 +37,7 @@ class CanLearner(Learner):
         return map(self.replay.prepare, batches) if self.job.compute.graphs and self.task.old_count else batches
 
     def loss(self, batch: Batch) -> Tensor:
-        """Eq. 9, with whichever of our additions have a weight."""
+        """Return the loss of Eq. 9, plus whichever of our additions have a weight."""
         if not self.task.old_count:
             return super().loss(batch)
         step = self.replay.step(batch)
@@ -51,9 +51,10 @@ class CanLearner(Learner):
 
     @answers(Profile)
     def profile(self, request: Profile) -> Tensors:
-        """Train on the even buffer for τ steps, then see what is left of each old task (Eqs. 6 and 7)."""
+        """Train with the even buffer for τ steps, and return each old task's forgetting weight (Eqs. 6 and 7)."""
         job = self.job
-        batches = islice(chain.from_iterable(self.batches() for _ in count()), self.options.profile_steps)
+        endless = chain.from_iterable(self.batches() for _ in count())
+        batches = islice(endless, self.options.profile_steps)
         loop.train(self.model, self.loss, batches, job.settings.training.lr, job.compute)
         probe = ImageSet.unpack(request.probe, job.compute)
         right = loop.outputs(self.model, probe).argmax(1) == probe.labels if len(probe) else probe.labels
@@ -65,7 +66,8 @@ class CanLearner(Learner):
     @answers(Expertise)
     def score_classes(self, request: Expertise) -> Tensors:
         """Score this site's last local model: on its own images, and on its buffer for other classes (Eq. 2)."""
-        correct, counts = loop.correct_by_class(self.model, self.data, classes := len(self.task.names))
+        classes = len(self.task.names)
+        correct, counts = loop.correct_by_class(self.model, self.data, classes)
         if self.task.old_count:
             on_buffer = zip(*loop.correct_by_class(self.model, self.replay.buffer, classes), strict=True)
             for label, replayed in enumerate(on_buffer):

@@ -20,12 +20,12 @@ CONTRAST_TEMPERATURE = 0.07
 
 
 def contrastive_loss(projected: Tensor, labels: Tensor) -> Tensor:
-    """The supervised contrastive loss on one view. An image with no other of its class is skipped."""
+    """Return the supervised contrastive loss on one view. An image with no other of its class is skipped."""
     units = functional.normalize(projected.float())
     itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
-    log_shares = (units @ units.T / CONTRAST_TEMPERATURE).float().masked_fill(itself, -1e9).log_softmax(1)
+    log_probabilities = (units @ units.T / CONTRAST_TEMPERATURE).float().masked_fill(itself, -1e9).log_softmax(1)
     positives = (labels[:, None] == labels) & ~itself
-    by_anchor = -(log_shares * positives).sum(1) / positives.sum(1).clamp(min=1)
+    by_anchor = -(log_probabilities * positives).sum(1) / positives.sum(1).clamp(min=1)
     return by_anchor.sum() / positives.any(1).sum().clamp(min=1)
 
 
@@ -59,7 +59,8 @@ class DddrLearner(Learner):
         if not self.task.old_count:
             features = self.model.backbone(batch.images)
             return self._on_task(features, self.model.head(features), batch.labels)
-        options, step = self.options, self.replay.step(batch)
+        options = self.options
+        step = self.replay.step(batch)
         loss = self._on_task(step.features[: step.real], step.logits[: step.real], batch.labels)
         replayed = functional.cross_entropy(step.logits[step.real :, : self.task.old_count], step.replayed.labels)
         distilled = self.replay.distillation(step) / options.temperature**2
@@ -69,10 +70,14 @@ class DddrLearner(Learner):
     @answers(Embeddings)
     def invert(self, request: Embeddings) -> Tensors:
         """Move the embeddings of this task's classes so that the frozen model denoises this site's images."""
-        job, options, data, device = self.job, self.options, self.data, self.job.compute.device
+        job = self.job
+        options = self.options
+        data = self.data
+        device = self.job.compute.device
         table = request.embeddings.tensors()["table"].to(device).requires_grad_()
         matches = data.labels[:, None] == torch.tensor(self.task.classes, device=device)
-        rows, optimiser = matches.long().argmax(1), torch.optim.AdamW([table], options.inversion_lr)
+        rows = matches.long().argmax(1)
+        optimiser = torch.optim.AdamW([table], options.inversion_lr)
         flips = job.settings.data.augmentation.model_copy(update={"padding": 0})
         for _ in range(options.inversion_steps):
             indices = torch.randint(len(data), (options.inversion_batch_size,), generator=job.random, device=device)
@@ -82,10 +87,12 @@ class DddrLearner(Learner):
         return {"table": table * held[:, None], "held": held.byte()}
 
     def _on_task(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return the loss on the current task's images: cross-entropy and the contrastive loss."""
         contrast = contrastive_loss(self.companion(features), labels)
         return self.cross_entropy(logits, labels) + self.options.contrast_weight * contrast
 
     @property
     def diffusion(self) -> Diffusion:
-        options, device = DiffusionOptions.pick(self.settings.method), self.job.compute.device
+        options = DiffusionOptions.pick(self.settings.method)
+        device = self.job.compute.device
         return process_cache.keep("diffusion", (options, device), lambda: Diffusion(options, device))

@@ -16,14 +16,14 @@ from client_app.learners.base import Learner
 
 
 def penalty(weights: Tensors, anchors: Tensors, fisher: Tensors) -> Tensor:
-    """½·Σ F·(θ − θ*)². Of the head, only the rows that θ* has count."""
+    """Return ½·Σ F·(θ − θ*)². The head's rows for classes that are newer than θ* are left out."""
     terms = [(fisher[name] * (weights[name][: len(old)] - old).square()).sum() for name, old in anchors.items()]
     return torch.stack(terms).sum() / 2
 
 
-def merge_fisher(stored: Tensor, new: Tensor, old_share: float) -> Tensor:
-    """Blend the entries that existed. The head's new rows take the new estimate."""
-    return torch.cat([new[: len(stored)].lerp(stored, old_share), new[len(stored) :]])
+def merge_fisher(stored: Tensor, new: Tensor, old_fraction: float) -> Tensor:
+    """Blend a stored Fisher diagonal with a new one. The head's new rows take the new estimate."""
+    return torch.cat([new[: len(stored)].lerp(stored, old_fraction), new[len(stored) :]])
 
 
 class EwcLearner(Learner):
@@ -41,7 +41,8 @@ class EwcLearner(Learner):
     def end_task(self, request: End) -> None:
         """Estimate the Fisher diagonal at the task's final global model, and anchor to that."""
         weights = self.weights
-        fisher, steps = {name: torch.zeros_like(each) for name, each in weights.items()}, 0
+        fisher = {name: torch.zeros_like(each) for name, each in weights.items()}
+        steps = 0
         self.model.eval()
         for batch in self.data.epochs(1, self.settings, self.job.random):
             loss = functional.cross_entropy(self.model(batch.images), batch.labels)
@@ -50,11 +51,11 @@ class EwcLearner(Learner):
                 total.addcmul_(gradient, gradient)
             steps += 1
         fisher = {name: (total / steps).clamp(max=self.options.fisher_limit) for name, total in fisher.items()}
-        # K/C, in a form that also gives a task without new classes its share.
-        old_share = 1 - len(self.task.classes) / sum(map(len, self.task.history))
+        # K/C, in a form that also gives weight to a task without new classes.
+        old_fraction = 1 - len(self.task.classes) / sum(map(len, self.task.history))
         for name, stored in self.stored[1].items():
             if name in fisher:
-                fisher[name] = merge_fisher(stored, fisher[name], old_share)
+                fisher[name] = merge_fisher(stored, fisher[name], old_fraction)
         self.state = prefixed("anchor/", weights) | prefixed("fisher/", fisher)
 
     @cached_property
@@ -63,10 +64,11 @@ class EwcLearner(Learner):
 
     @cached_property
     def stored(self) -> tuple[Tensors, Tensors]:
-        """θ* and F of the weights that are trained, in their device and layout."""
+        """The anchors θ* and the Fisher diagonal F of the trained weights."""
         return self._placed(under("anchor/", self.state)), self._placed(under("fisher/", self.state))
 
     def _placed(self, stored: Tensors) -> Tensors:
+        """Return the stored tensors of the trained weights, on those weights' device and in their layout."""
         stored = move_all(stored, self.job.compute.device)
         likes = {name: each[: len(stored[name])] for name, each in self.weights.items() if name in stored}
         return {name: torch.empty_like(likes[name]).copy_(each) for name, each in stored.items() if name in likes}

@@ -17,7 +17,10 @@ from client_app.learners.parts.adam import KeptAdam
 
 
 class FedcilLearner(Learner):
-    """Its state has ``last/``, the generator and classes of its last round, and ``past/``, those of its last task."""
+    """FedCIL's site half.
+
+    Its state has the generator and classes of its last round under ``last/``, and of its last task under ``past/``.
+    """
 
     class Options(Learner.Options, GanOptions):
         cross_entropy: Literal["all"] = "all"
@@ -30,20 +33,23 @@ class FedcilLearner(Learner):
     def train(self) -> Payload:
         if self.state.get("last/task", self.task.index) != self.task.index:
             self.state |= prefixed("past/", under("last/", self.state))
-        options, parts, device = self.options, self.companion, self.job.compute.device
+        options = self.options
+        parts = self.companion
+        device = self.job.compute.device
         classes = sorted({*self.past_classes, *self.data.labels.tolist()})
         guide = copy.deepcopy(parts.generator) if self.job.round != 1 and options.consistency_weight else None
-        judged = [*self.model.parameters(), *parts.judge.parameters()]
-        judging = KeptAdam(self, "judge", judged, options.adam_lr, betas=BETAS)
-        generating = KeptAdam(self, "generator", parts.generator.parameters(), options.adam_lr, betas=BETAS)
-        gan, losses = Acgan(self.model.train(), parts, judging, generating), []
+        discriminator = [*self.model.parameters(), *parts.judge.parameters()]
+        discriminator_optimiser = KeptAdam(self, "judge", discriminator, options.adam_lr, betas=BETAS)
+        generator_optimiser = KeptAdam(self, "generator", parts.generator.parameters(), options.adam_lr, betas=BETAS)
+        gan = Acgan(self.model.train(), parts, discriminator_optimiser, generator_optimiser)
+        losses = []
         for batch in self.batches():
             genuine = [batch, self.replayed()] if self.past_classes else [batch]
             guides = self._guides(guide, batch) if guide else []
             fake_labels = draw_labels(classes, options.gan_batch_size, device)
             losses.append(gan.step(genuine, fake_labels, guides, options.consistency_weight))
-        judging.keep()
-        generating.keep()
+        discriminator_optimiser.keep()
+        generator_optimiser.keep()
         self.state |= parts.generator.state_dict(prefix="last/generator/")
         self.state |= {"last/task": torch.tensor(self.task.index), "last/classes": torch.tensor(classes)}
         own = {"classes": torch.tensor(classes), "past_classes": torch.tensor(self.past_classes, dtype=torch.long)}
@@ -55,6 +61,7 @@ class FedcilLearner(Learner):
         return self.repertoire
 
     def replayed(self) -> Batch:
+        """Generate a batch of the site's past classes with its last task's generator."""
         labels = draw_labels(self.past_classes, self.options.gan_batch_size, self.job.compute.device)
         return self.past_generator.batch(labels)
 
@@ -69,6 +76,7 @@ class FedcilLearner(Learner):
         return generator
 
     def _guides(self, guide: ConditionalGenerator, batch: Batch) -> list[Batch]:
+        """Generate the three batches of ``consistency_loss``. ``guide`` is the global generator."""
         size = self.options.gan_batch_size
         labels = draw_labels(range(len(self.task.names)), size, self.job.compute.device)
         return [guide.batch(batch.labels[:size]), guide.batch(labels), self.companion.generator.batch(labels)]

@@ -20,22 +20,25 @@ from client_app.learners.parts.adam import KeptAdam
 
 
 def own_weight(base: Tensor, mask: Tensor, adaptive: Tensor) -> Tensor:
-    """B·σ(m) + A."""
+    """Return B·σ(m) + A: the masked base plus the task-adaptive weight."""
     return base * by_channel(mask.sigmoid(), base) + adaptive
 
 
 def transfer(attention: Tensor, adaptives: Tensor) -> Tensor:
-    """Σ α_i·A⁽ⁱ⁾ over the adaptives that the site received."""
+    """Return Σ α_i·A⁽ⁱ⁾: the task-adaptive weights that the site received, weighted by its attention."""
     return torch.tensordot(attention, adaptives, dims=1)
 
 
 def sparse(adaptive: Tensor, threshold: float) -> Tensor:
+    """Zero the entries whose size is not above the threshold."""
     return adaptive * (adaptive.abs() > threshold)
 
 
 class FedweitLearner(Learner):
-    """Its state has ``base/``, and under each task's number its ``mask/``, ``adaptive/``, ``attention/``,
-    ``transfer/``, the ``snapshot/`` that later tasks hold it to, and the ``rest/`` of the model.
+    """FedWeIT's site half.
+
+    Its state has ``base/``, and under each task's number its ``mask/``, ``adaptive/``, ``attention/``, ``transfer/``,
+    the ``snapshot/`` that later tasks hold it to, and the ``rest/`` of the model.
     """
 
     class Options(Learner.Options):
@@ -69,14 +72,15 @@ class FedweitLearner(Learner):
     def train(self) -> Payload:
         sent = prefixed("", self.model.state_dict())
         if self.now not in self.learnt:
-            self._begin(sent)
-        self._open(sent)
+            self._start_task(sent)
+        self._load_state(sent)
         rest = [each for name, each in self.model.named_parameters() if name not in self.body]
         optimiser = KeptAdam(self, "all", [*self.live.values(), *rest], self.options.adam_lr)
         self.model.train()
-        loss = torch.stack([descend(optimiser, self.loss(batch)) for batch in self.batches()]).mean().item()
+        losses = [descend(optimiser, self.loss(batch)) for batch in self.batches()]
+        loss = torch.stack(losses).mean().item()
         optimiser.keep()
-        self._close()
+        self._store_state()
         return self._upload(sent, loss)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -86,9 +90,13 @@ class FedweitLearner(Learner):
         return self.cross_entropy(logits.float(), batch.labels) + self.penalty()
 
     def penalty(self) -> Tensor:
-        options, live, terms = self.options, self.live, []
+        """Return the sum of the sparsity, weight decay and retention terms."""
+        options = self.options
+        live = self.live
+        terms = []
         for name in self.body:
-            mask, adaptive = live[f"{self.now}/mask/{name}"], live[f"{self.now}/adaptive/{name}"]
+            mask = live[f"{self.now}/mask/{name}"]
+            adaptive = live[f"{self.now}/adaptive/{name}"]
             terms += [options.sparsity * adaptive.abs().sum(), options.mask_sparsity * mask.abs().sum()]
             decayed = [mask, adaptive] if self.old_tasks else [mask, adaptive, live[f"base/{name}"]]
             terms += [options.decay / 2 * each.square().sum() for each in decayed]
@@ -100,7 +108,7 @@ class FedweitLearner(Learner):
 
     @answers(Adaptives)
     def end_task(self, request: Adaptives) -> Tensors:
-        """A site that was never chosen in this task learns it now, for one round."""
+        """Return the task's sparse adaptive weights. A site that was never chosen first trains for one round."""
         if self.now not in self.learnt:
             self.train()
         self.drop_state("adam/")
@@ -109,18 +117,21 @@ class FedweitLearner(Learner):
 
     @answers(OwnPredictor)
     def predictor(self, request: OwnPredictor) -> Tensors:
-        """Each class has its logit under its own task's weights, or the mean of those if several tasks had it."""
+        """Return a committee of the tasks' models, in which a class's logit is the mean over tasks that had it."""
         if not (tasks := self.learnt):
             return {}
-        models, classes = [self._weights_of(task) for task in tasks], len(self.task.names)
-        weight, bias = torch.zeros(classes, len(tasks), models[0]["head.weight"].shape[1]), torch.zeros(classes)
+        models = [self._weights_of(task) for task in tasks]
+        classes = len(self.task.names)
+        weight = torch.zeros(classes, len(tasks), models[0]["head.weight"].shape[1])
+        bias = torch.zeros(classes)
         votes = torch.zeros(classes)
         for member, (task, model) in enumerate(zip(tasks, models, strict=True)):
             rows = [self.task.labels[name] for name in self.task.history[task]]
             weight[rows, member] = model["head.weight"][rows]
             bias[rows] += model["head.bias"][rows]
             votes[rows] += 1
-        weight, bias = weight.flatten(1) / votes.clamp(min=1)[:, None], torch.where(votes > 0, bias / votes, UNKNOWN)
+        weight = weight.flatten(1) / votes.clamp(min=1)[:, None]
+        bias = torch.where(votes > 0, bias / votes, UNKNOWN)
         return committee_weights(models, weight, bias)
 
     @cached_property
@@ -134,22 +145,25 @@ class FedweitLearner(Learner):
             return move_all(bundle.tensors(), self.job.compute.device)
         return {name: each.new_zeros(0, *each.shape) for name, each in self.body.items()}
 
-    def _begin(self, sent: Tensors) -> None:
+    def _start_task(self, sent: Tensors) -> None:
+        """Snapshot the old tasks' weights, and initialise this task's mask, adaptive weights and attention."""
         state = self.state
         for name in self.body:
             base = state.setdefault(f"base/{name}", sent[name].clone())
             first = state.setdefault(f"initial/{name}", base.clone())
             for task in self.learnt:
-                mask, adaptive = state[f"{task}/mask/{name}"], state[f"{task}/adaptive/{name}"]
+                mask = state[f"{task}/mask/{name}"]
+                adaptive = state[f"{task}/adaptive/{name}"]
                 state[f"{task}/snapshot/{name}"] = own_weight(base, mask, adaptive)
             state[f"{self.now}/adaptive/{name}"] = first / 3
             for part, size in [("mask", len(base)), ("attention", len(self.received_adaptives[name]))]:
                 state[f"{self.now}/{part}/{name}"] = torch.randn(size) / math.sqrt(max(1, size))
         state |= prefixed(f"{self.now}/rest/", {name: each for name, each in sent.items() if name not in self.body})
 
-    def _open(self, sent: Tensors) -> None:
+    def _load_state(self, sent: Tensors) -> None:
         """Put the state on the device, with the global base wherever that is not zero."""
-        device, trained = self.job.compute.device, ["base", f"{self.now}/mask", f"{self.now}/attention"]
+        device = self.job.compute.device
+        trained = ["base", f"{self.now}/mask", f"{self.now}/attention"]
         trained += [f"{task}/adaptive" for task in self.learnt]
         parts = trained + [f"{task}/{part}" for task in self.old_tasks for part in ("mask", "snapshot")]
         for name in self.body:
@@ -160,7 +174,8 @@ class FedweitLearner(Learner):
             self.live[f"{part}/{name}"] = placed.requires_grad_(part in trained and bool(stored.numel()))
         self.model.load_state_dict(move_all(under(f"{self.now}/rest/", self.state), device), strict=False)
 
-    def _close(self) -> None:
+    def _store_state(self) -> None:
+        """Copy what this round has trained back into the state."""
         weights = self.model.state_dict()
         rest = {f"{self.now}/rest/{name}": each for name, each in weights.items() if name not in self.body}
         transfers = {f"{self.now}/transfer/{name}": self._transfer(name) for name in self.body}
@@ -188,6 +203,7 @@ class FedweitLearner(Learner):
         return transfer(self.live[f"{self.now}/attention/{name}"], self.received_adaptives[name])
 
     def _weights_of(self, task: int) -> Tensors:
+        """Return the whole model's weights for one task."""
         own = under(f"{task}/", self.state)
         weights = under("rest/", own)
         for name, base in under("base/", self.state).items():

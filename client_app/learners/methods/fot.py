@@ -19,6 +19,7 @@ NUMBERS_AT_ONCE = 2**24
 
 class FotLearner(Learner):
     def train(self) -> Payload:
+        """Train for a round. After the first task, only the protected layers and the head learn."""
         if self.task.index:
             self.model = copy.deepcopy(self.model)  # The process keeps the original for other messages.
             self.model.backbone.requires_grad_(False)
@@ -34,9 +35,12 @@ class FotLearner(Learner):
     @answers(InputSketch)
     @torch.no_grad()
     def sketch(self, request: InputSketch) -> Tensors:
-        """X*·G and ‖X*‖/‖X‖ for the layers that were asked about, under the global model."""
-        job, backbone = self.job, copy.deepcopy(self.model.backbone).eval()
-        shapes, layers, device = request.shapes, protected_layers(backbone), job.compute.device
+        """Return X*·G and ‖X*‖/‖X‖ for the requested layers, under the global model."""
+        job = self.job
+        backbone = copy.deepcopy(self.model.backbone).eval()
+        shapes = request.shapes
+        layers = protected_layers(backbone)
+        device = job.compute.device
         bases = {name: each.to(device) for name, each in request.bases.tensors().items() if name in shapes}
         sketches = {name: torch.zeros(shape, device=device) for name, shape in shapes.items()}
         squares = {name: torch.zeros(2, device=device) for name in shapes}

@@ -20,7 +20,7 @@ from client_app.learners.parts.memory import MemoryOptions, remember, with_memor
 
 
 def compensation_weights(logits: Tensor, labels: Tensor, is_old: Tensor) -> Tensor:
-    """Each image's |σ(z_y) − 1|, divided by the mean of that in its group: the site's old classes, or the rest."""
+    """Return each image's |σ(z_y) − 1|, divided by its group's mean: the site's old classes, or the rest."""
     gaps = (1 - logits.detach().float().gather(1, labels[:, None])[:, 0].sigmoid()).clamp(min=1e-6)
     old_mean, new_mean = ((gaps * group).sum() / group.sum().clamp(min=1) for group in (is_old, ~is_old))
     return gaps / torch.where(is_old, old_mean, new_mean)
@@ -29,7 +29,9 @@ def compensation_weights(logits: Tensor, labels: Tensor, is_old: Tensor) -> Tens
 def herd(features: Tensor, count: int) -> list[int]:
     """Pick, one at a time, the row that brings the mean of the chosen normalised features nearest to that of all."""
     features = functional.normalize(features)
-    mean, total, chosen = features.mean(0), torch.zeros_like(features[0]), list[Tensor]()
+    mean = features.mean(0)
+    total = torch.zeros_like(features[0])
+    chosen = list[Tensor]()
     taken = features.new_zeros(len(features), dtype=torch.bool)
     for number in range(1, min(count, len(features)) + 1):
         distances = ((total + features) / number - mean).norm(dim=1)
@@ -48,7 +50,10 @@ class GlfcLearner(Learner):
     training_images = with_memory
 
     def loss(self, batch: Batch) -> Tensor:
-        """Sums over the classes, where the authors take the mean and a fifty times higher rate."""
+        """Return the gradient compensation loss, averaged with relation distillation once there are old classes.
+
+        Both sum over the classes, where the authors take the mean and a fifty times higher rate.
+        """
         logits = self.model(batch.images).float()
         targets = functional.one_hot(batch.labels, logits.shape[1]).float()
         compensated = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
@@ -68,12 +73,15 @@ class GlfcLearner(Learner):
 
     @answers(glfc.Prototypes)
     def prototypes(self, request: glfc.Prototypes) -> Tensors:
-        """For each of this task's classes here, the gradient of its most central image, perturbed."""
-        data, job = self.job.data, self.job
+        """Return, for each of the task's classes at this site, the gradient of its most central image, perturbed."""
+        data = self.job.data
+        job = self.job
         network = self.load_received("encoder", glfc.encoder(job.settings.data.image_size, len(self.task.names)))
-        features, labels = outputs(self.model.backbone, data), data.labels.unique()
+        features = outputs(self.model.backbone, data)
+        labels = data.labels.unique()
         groups = [(data.labels == label).nonzero()[:, 0] for label in labels]
-        images = data.as_input(data.read(torch.stack([rows[herd(features[rows], 1)[0]] for rows in groups])))
+        central = torch.stack([rows[herd(features[rows], 1)[0]] for rows in groups])
+        images = data.as_input(data.read(central))
         targets = functional.one_hot(labels, len(self.task.names)).float()
         for _ in range(self.options.perturbation_steps):
             logits = self.model(images.requires_grad_())
@@ -84,12 +92,15 @@ class GlfcLearner(Learner):
 
     @answers(End)
     def end_task(self, request: End) -> None:
-        """Each class gets an equal share. Stored exemplars are in order of herding, so the last ones go."""
-        classes, own = self.data.labels.unique().tolist(), set(self.job.data.labels.tolist())
-        share, features = max(1, self.options.buffer_size // len(classes)), outputs(self.model.backbone, self.data)
+        """Keep equally many exemplars of each class. Old ones are in order of herding, so their last are dropped."""
+        classes = self.data.labels.unique().tolist()
+        own = set(self.job.data.labels.tolist())
+        per_class = max(1, self.options.buffer_size // len(classes))
+        features = outputs(self.model.backbone, self.data)
         parts = []
         for label in classes:
             rows = (self.data.labels == label).nonzero()[:, 0]
-            parts.append(rows[herd(features[rows], share)] if label in own else rows[:share])
+            parts.append(rows[herd(features[rows], per_class)] if label in own else rows[:per_class])
         rows = torch.cat(parts)
-        remember(self, rows[take_turns(self.data.labels[rows].tolist(), classes)[: self.options.buffer_size]])
+        order = take_turns(self.data.labels[rows].tolist(), classes)
+        remember(self, rows[order[: self.options.buffer_size]])

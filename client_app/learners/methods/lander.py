@@ -38,17 +38,22 @@ class LanderLearner(Learner):
         return loss
 
     def round_answer(self) -> Tensors:
+        """Return the mean loss of the round's first epoch."""
         first_epoch = self.losses[: math.ceil(len(self.data) / self.settings.training.batch_size)]
         return {"loss": torch.stack(first_epoch).mean().double().cpu()}
 
     def _on_real(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return the loss on real images: cross-entropy and the bounding loss."""
         bound = bounding_loss(self.companion(features), self.anchors[labels], self.options.radius)
         return self.cross_entropy(logits, labels) + self.options.bound_weight * bound
 
     def _with_replay(self, batch: Batch) -> Tensor:
-        options, step = self.options, self.replay.step(batch)
+        """Return that loss, balanced against distillation of logits and projected features on replay images."""
+        options = self.options
+        step = self.replay.step(batch)
         new = self._on_real(step.features[: step.real], step.logits[: step.real], batch.labels)
-        projected, old = self.companion(step.features[step.real :]), self.old_projector(step.replayed.teacher_features)
+        projected = self.companion(step.features[step.real :])
+        old = self.old_projector(step.replayed.teacher_features)
         previous = self.replay.distillation(step) / options.temperature**2 + functional.mse_loss(projected, old)
         return options.balance(new, previous, self.task.old_count, len(self.task.names)) + self.replay.head_loss(step)
 

@@ -27,23 +27,26 @@ class MfclLearner(Learner):
     def loss(self, batch: Batch) -> Tensor:
         if not self.task.old_count:
             return super().loss(batch)
-        options, teacher, real = self.options, self.frozen("teacher"), len(batch.labels)
+        options = self.options
+        teacher = self.frozen("teacher")
+        real = len(batch.labels)
         images = torch.cat([batch.images, self.replayed(options.replay_batch_size or real)])
-        features, old_logits = self.model.backbone(images), teacher(images)
+        features = self.model.backbone(images)
+        old_logits = teacher(images)
         labels = torch.cat([batch.labels, old_logits[real:].argmax(1)])
         loss = self.cross_entropy(self.model.head(features[:real]), batch.labels)
         loss = loss + options.head_weight * functional.cross_entropy(self.model.head(features.detach()), labels)
         return loss + options.distillation_weight * functional.mse_loss(teacher.head(features), old_logits)
 
     def replayed(self, count: int) -> Tensor:
-        """New images, or a draw from the site's capped stock."""
+        """Return newly generated images, or with ``buffer_size`` a draw from the site's stock."""
         if not self.options.buffer_size:
             return self._generate(count, self.job.random)
         return self.stock[torch.randint(len(self.stock), (count,), generator=self.job.random, device=self.stock.device)]
 
     @cached_property
     def stock(self) -> Tensor:
-        """The same images in every round of a task."""
+        """The ``buffer_size`` generated images that this site replays, the same in every round of a task."""
         job = self.job
         random = seeds.generator(job.compute.device, job.settings.seed, self.task.index, job.site, "stock")
         return self._generate(self.options.buffer_size or 0, random)

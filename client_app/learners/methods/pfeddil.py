@@ -19,24 +19,29 @@ from can_flower.training.loop import outputs
 from can_flower.training.transfers import move, move_all
 from client_app.learners.base import Learner
 
-GATE_RIDGE, GATE_STEPS = 1e-3, 50
+GATE_RIDGE = 1e-3
+GATE_STEPS = 50
 
 
 def migration_loss(weights: Tensors, stored: list[Tensors], matches: Tensor) -> Tensor:
-    """Σ ρ_j·‖w − w_j‖² (survey, Eq. 25). Of the head, only the rows that w_j has count."""
+    """Return Σ ρ_j·‖w − w_j‖² (survey, Eq. 25). The head's rows for classes newer than w_j are left out."""
     squares = ([(each[: len(old[key])] - old[key]).square().sum() for key, each in weights.items()] for old in stored)
     return torch.stack([torch.stack(each).sum() for each in squares]) @ matches
 
 
 def corrupt(images: Tensor, random: torch.Generator) -> Tensor:
-    """The gates' negatives: each image's channels rotated and rescaled, blended with another image, and noisy."""
+    """Make negatives for a gate: rotate and rescale each image's channels, blend in another image, and add noise."""
     noise = torch.randn(images.shape, generator=random, device=images.device)
-    gains, strength = (torch.rand(len(images), size, 1, 1, generator=random, device=images.device) for size in (3, 1))
+    gains = torch.rand(len(images), 3, 1, 1, generator=random, device=images.device)
+    strength = torch.rand(len(images), 1, 1, 1, generator=random, device=images.device)
     return (2 * gains * images.roll(1, 1)).lerp(images.roll(1, 0).flip(2), strength / 2) + strength * noise
 
 
 def fit_gate(positives: Tensor, negatives: Tensor) -> Tensor:
-    """A logistic unit's weights, with its bias last. On a GPU, L-BFGS would wait many times in each step."""
+    """Fit a logistic unit, and return its weights with the bias last.
+
+    Pass tensors on the CPU: on a GPU, L-BFGS would wait many times in each step.
+    """
     features = functional.pad(torch.cat([positives, -negatives]), (0, 1), value=1)
     features[len(positives) :, -1] = -1
     gate = torch.zeros_like(features[0], requires_grad=True)
@@ -52,7 +57,10 @@ def fit_gate(positives: Tensor, negatives: Tensor) -> Tensor:
 
 
 class PfeddilLearner(Learner):
-    """Its state has ``model/j/`` and ``gate/j`` for each stored model, and ``task/t/`` while it learns the task t."""
+    """pFedDIL's site half.
+
+    Its state has ``model/j/`` and ``gate/j`` for each stored model, and ``task/t/`` while it learns the task t.
+    """
 
     class Options(Learner.Options):
         match_threshold: Share = 0.5
@@ -79,7 +87,8 @@ class PfeddilLearner(Learner):
         """Store the site's last local model, with a gate that knows this task's images."""
         if not self.local:
             self.train()
-        slot, weights = self.slot, self.local
+        slot = self.slot
+        weights = self.local
         backbone = self._frozen(weights).backbone
         batches = self.data.in_order(input_side(backbone))
         negatives = torch.cat([backbone(corrupt(batch.images, self.job.random)) for batch in batches])
@@ -89,11 +98,14 @@ class PfeddilLearner(Learner):
 
     @answers(OwnPredictor)
     def predictor(self, request: OwnPredictor) -> Tensors:
+        """Return a committee of the stored models, each with its gate."""
         if not self.stored:
             return {}
-        rows, biases = [], []
+        rows = []
+        biases = []
         for index, model in enumerate(self.stored):
-            unknown, gate = len(self.task.names) - len(model["head.bias"]), self._gate(index)
+            unknown = len(self.task.names) - len(model["head.bias"])
+            gate = self._gate(index)
             rows += [functional.pad(model["head.weight"], (0, 0, 0, unknown)), gate[None, :-1]]
             biases += [functional.pad(model["head.bias"], (0, unknown), value=UNKNOWN), gate[-1:]]
         return committee_weights(self.stored, torch.cat(rows), torch.cat(biases))
@@ -122,14 +134,15 @@ class PfeddilLearner(Learner):
         if f"{self.current}matches" not in self.state:
             matches = []
             for index in range(len(self.stored)):
-                backbone, gate = self._frozen(under(f"model/{index}/", self.state)).backbone, self._gate(index)
+                backbone = self._frozen(under(f"model/{index}/", self.state)).backbone
+                gate = self._gate(index)
                 matches.append((outputs(backbone, self.data).float() @ gate[:-1] + gate[-1]).sigmoid().mean())
             self.state[f"{self.current}matches"] = torch.stack(matches).float().cpu()
         return self.state[f"{self.current}matches"]
 
     @property
     def slot(self) -> int:
-        """The stored model that this task goes on from and replaces, or one past the last."""
+        """The index of the stored model that this task continues and replaces, or a new index if none matches."""
         matched = self.stored and self.measured_matches.max() >= self.options.match_threshold
         return int(self.measured_matches.argmax()) if matched else len(self.stored)
 

@@ -21,12 +21,12 @@ GRADIENT_NUMBERS = {"cpu": 2**23, "cuda": 2**28}
 
 
 def pull_strength(balance: float) -> float:
-    """q = (1 − λ)/(2λ), the personal model's pull towards the global one (survey, Eq. 59)."""
+    """Return q = (1 − λ)/(2λ), the personal model's pull towards the global one (survey, Eq. 59)."""
     return (1 - balance) / (2 * balance)
 
 
 def importance(squared_norms: list[Tensor]) -> Tensor:
-    """Σ G_p / p over the passes p = 1, 2, ... (survey, Eq. 60)."""
+    """Return Σ G_p / p over the passes p = 1, 2, ... (survey, Eq. 60)."""
     return torch.stack([norms / number for number, norms in enumerate(squared_norms, start=1)]).sum(0)
 
 
@@ -46,11 +46,16 @@ class ReFedLearner(Learner):
 
     @answers(End)
     def end_task(self, request: End) -> None:
-        """The personal model starts from the site's last local one of this task, or else from the global one."""
+        """Score the images by their gradient norms under a personal model, and keep the best.
+
+        The personal model starts from the site's last local one of this task, or else from the global one.
+        """
         shared = {name: each.detach() for name, each in self.model.eval().named_parameters() if each.requires_grad}
         local = move_all(under(f"local/{self.task.index}/", self.state), self.job.compute.device)
         personal = {name: local.get(name, each).to(each) for name, each in shared.items()}
-        lr, pull, history = self.settings.training.lr, pull_strength(self.options.balance), []
+        lr = self.settings.training.lr
+        pull = pull_strength(self.options.balance)
+        history = []
         for _ in range(self.options.passes):
             norms, mean = self.gradients(personal)
             history.append(norms)
@@ -59,7 +64,7 @@ class ReFedLearner(Learner):
         remember_best(self, importance(history), self.options.buffer_size)
 
     def gradients(self, weights: Tensors) -> tuple[Tensor, Tensors]:
-        """Each image's squared gradient norm at these weights, and the mean gradient."""
+        """Return each image's squared gradient norm at these weights, and the mean gradient."""
 
         def loss(weights: Tensors, image: Tensor, label: Tensor) -> Tensor:
             return functional.cross_entropy(torch.func.functional_call(self.model, weights, image[None]), label[None])
@@ -67,7 +72,8 @@ class ReFedLearner(Learner):
         by_image = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))
         numbers = sum(each.numel() for each in weights.values())
         size = max(1, GRADIENT_NUMBERS[self.job.compute.device.type] // numbers)
-        norms, total = [], {name: torch.zeros_like(each) for name, each in weights.items()}
+        norms = []
+        total = {name: torch.zeros_like(each) for name, each in weights.items()}
         for batch in self.data.in_order(input_side(self.model)):
             for images, labels in zip(batch.images.split(size), batch.labels.split(size), strict=True):
                 gradients = by_image(weights, images, labels)

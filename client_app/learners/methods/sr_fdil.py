@@ -16,19 +16,21 @@ from can_flower.training.loop import descend, outputs
 from client_app.learners.base import Learner
 from client_app.learners.parts.memory import MemoryOptions, remember_best, with_memory
 
-GAN_WIDTH, GAN_LR, GAN_BATCH_SIZE = 32, 2e-4, 32
+GAN_WIDTH = 32
+GAN_LR = 2e-4
+GAN_BATCH_SIZE = 32
 
 
 def local_scores(features: Tensor, labels: Tensor) -> Tensor:
-    """S_l: the cosine between an image's features and the mean of its class (survey, Eq. 12)."""
+    """Return S_l, the cosine between each image's features and the mean of its class (survey, Eq. 12)."""
     sums = features.new_zeros(int(labels.max()) + 1, features.shape[1]).index_add_(0, labels, features)
     return functional.cosine_similarity(features, sums[labels])
 
 
-def fused_scores(local: Tensor, shared: Tensor, local_share: float) -> Tensor:
-    """γ·S_l + (1 − γ)·S_g, each first stretched to run from 0 to 1."""
+def fused_scores(local: Tensor, shared: Tensor, local_weight: float) -> Tensor:
+    """Return γ·S_l + (1 − γ)·S_g, with each score first rescaled to run from 0 to 1."""
     local, shared = ((each - each.min()) / (each.max() - each.min()).clamp(min=1e-12) for each in (local, shared))
-    return local_share * local + (1 - local_share) * shared
+    return local_weight * local + (1 - local_weight) * shared
 
 
 def shrunk(images: Tensor) -> Tensor:
@@ -49,18 +51,21 @@ class SrFdilLearner(Learner):
     @answers(Gan)
     def train_gan(self, request: Gan) -> Tensors:
         """Train the shared discriminator against a generator that stays here."""
-        job, judge = self.job, self.load_received("discriminator", discriminator())
+        job = self.job
+        judge = self.load_received("discriminator", discriminator())
         decoder = Decoder(min(job.settings.data.image_size, GAN_SIZE), GeneratorSettings(width=GAN_WIDTH))
         if stored := under("generator/", self.state):
             decoder.load_state_dict(stored)
         generator = job.compute.place(nn.Sequential(decoder, nn.Sigmoid()))
-        judging, generating = (torch.optim.Adam(each.parameters(), GAN_LR, (0.5, 0.999)) for each in (judge, generator))
+        judge_optimiser = torch.optim.Adam(judge.parameters(), GAN_LR, (0.5, 0.999))
+        generator_optimiser = torch.optim.Adam(generator.parameters(), GAN_LR, (0.5, 0.999))
         for _ in range(self.options.gan_steps):
             real = shrunk(self.data.draw(GAN_BATCH_SIZE, job.settings.data.augmentation, job.random).images)
             codes = torch.randn(GAN_BATCH_SIZE, CODE_LENGTH, generator=job.random, device=job.compute.device)
             fake = self.data.as_input(255 * generator(codes).permute(0, 2, 3, 1))
-            descend(judging, (functional.softplus(-judge(real)) + functional.softplus(judge(fake.detach()))).mean())
-            descend(generating, functional.softplus(-judge(fake)).mean())
+            losses = functional.softplus(-judge(real)) + functional.softplus(judge(fake.detach()))
+            descend(judge_optimiser, losses.mean())
+            descend(generator_optimiser, functional.softplus(-judge(fake)).mean())
         self.state |= prefixed("generator/", decoder.state_dict())
         return judge.state_dict()
 
@@ -74,7 +79,10 @@ class SrFdilLearner(Learner):
 
     @torch.no_grad()
     def scores(self) -> Tensor:
-        """S_g is 1 − D(x) as the survey has it (Eq. 13), or D(x) if typical images are preferred."""
+        """Return each image's fused score.
+
+        S_g is 1 − D(x) (survey, Eq. 13), or D(x) if typical images are preferred.
+        """
         judge = self.load_received("discriminator", discriminator())
         typical = torch.cat([judge(shrunk(batch.images)) for batch in self.data.in_order()]).sigmoid()
         local = local_scores(outputs(self.model.backbone, self.data), self.data.labels)

@@ -31,8 +31,9 @@ class TargetLearner(Learner):
         return self.cross_entropy(step.logits[: step.real], batch.labels) + distilled + self.replay.head_loss(step)
 
     def batches(self) -> Iterator[Batch]:
-        """With ``short_epochs``, an epoch ends when the buffer has been gone through, as in the authors' code."""
-        settings, steps = self.settings, None
+        """Yield a round's batches. With ``short_epochs``, an epoch ends after one pass over the buffer."""
+        settings = self.settings
+        steps = None
         if self.options.short_epochs and self.task.old_count:
             size = self.options.replay_batch_size or settings.training.batch_size
             steps = math.ceil(len(self.replay.buffer) / size)

@@ -12,13 +12,17 @@ from client_app.learners.base import Learner
 
 
 class KeptAdam(torch.optim.Adam):
-    """``peak`` is its rate where the run's schedule is at ``training.lr``. A new task starts it afresh."""
+    """Adam that resumes from the site's state within a task, and starts afresh with a new one.
+
+    Its learning rate follows the run's schedule, scaled to be ``peak`` where that is ``training.lr``.
+    """
 
     def __init__(self, learner: Learner, name: str, parameters: Iterable[Tensor], peak: float, **options: Any) -> None:
         training = learner.job.settings.training
         trained = [each for each in parameters if each.requires_grad]
         super().__init__(trained, peak * learner.round_lr / training.lr, fused=training.fused or None, **options)
-        self.learner, self.group = learner, f"adam/{name}/"
+        self.learner = learner
+        self.group = f"adam/{name}/"
         self.prefix = f"{self.group}{learner.task.index}/"
         stored = under(self.prefix, learner.state)
         placed = move_all(stored, learner.job.compute.device)
@@ -29,7 +33,7 @@ class KeptAdam(torch.optim.Adam):
                     self.state[parameter][key] = torch.empty_like(parameter).copy_(placed[f"{index}/{key}"])
 
     def keep(self) -> None:
-        """After the last step. The moments leave the device with the rest of the state."""
+        """Store the optimiser's moments in the site's state. Call this after the last step."""
         self.learner.drop_state(self.group)
         for index, parameter in enumerate(self.param_groups[0]["params"]):
             self.learner.state |= {f"{self.prefix}{index}/{key}": each for key, each in self.state[parameter].items()}

@@ -17,11 +17,12 @@ class MemoryOptions(Learner.Options):
 
 
 def with_memory(learner: Learner) -> ImageSet:
-    """The task's images, and then the kept ones."""
+    """Return the task's images, followed by the kept ones."""
     job = learner.job
     if "memory/labels" not in job.state:
         return job.data
-    pixels, labels = job.state["memory/pixels"], job.state["memory/labels"]
+    pixels = job.state["memory/pixels"]
+    labels = job.state["memory/labels"]
     return job.data.joined(ImageSet.of(pixels, labels, job.data.scale, job.data.offset, job.compute))
 
 

@@ -40,6 +40,7 @@ class BalanceOptions(ReplayOptions):
     """α_base of CAN's Eq. 14, which scales distillation."""
 
     def balance(self, new: Tensor, previous: Tensor, old: int, count: int) -> Tensor:
+        """Return the weighted sum of the losses on new and on previous tasks (CAN, Eqs. 9, 13 and 14)."""
         weights = loss_weights(old, count, alpha_current=self.alpha_current, alpha_base=self.alpha_base)
         return replay_loss(new, previous, weights)
 
@@ -64,27 +65,35 @@ class Replay:
     """The teacher and the buffer that the strategy sent, and the terms that are computed on them."""
 
     def __init__(self, learner: Learner) -> None:
-        self.job, self.model, self.data = learner.job, learner.model, learner.data
-        self.options, self.teacher = cast(ReplayOptions, learner.options), learner.frozen("teacher")
+        self.job = learner.job
+        self.model = learner.model
+        self.data = learner.data
+        self.options = cast(ReplayOptions, learner.options)
+        self.teacher = learner.frozen("teacher")
         self.buffer = ImageSet.unpack(self.job.request.bundles["buffer"], self.job.compute)
         self.augmentation = self.job.settings.data.augmentation.model_copy(update={"brightness": 0})
         self.queue = self.buffer.rows[:0]
         self.prepared: dict[int, Replayed] = {}
 
     def take(self, count: int) -> Replayed:
-        """From shuffled passes over the buffer: over its stored views if there are any, or else augmented afresh."""
-        (source, features), random = self.views or (self.buffer, None), self.job.random
+        """Return the next replay images, from shuffled passes over the buffer.
+
+        They come from its stored views if there are any, and are otherwise augmented afresh.
+        """
+        source, features = self.views or (self.buffer, None)
+        random = self.job.random
         while len(self.queue) < count:
             order = torch.randperm(len(source), generator=random, device=self.queue.device)
             self.queue = torch.cat([self.queue, order])
-        indices, self.queue = self.queue[:count], self.queue[count:]
+        indices = self.queue[:count]
+        self.queue = self.queue[count:]
         if features is not None:
             return Replayed(source.as_input(source.read(indices)), source.labels[indices], features[indices])
         images, labels = source.augmented(indices, self.augmentation, random)
         return Replayed(images, labels, self.teacher.backbone(images))
 
     def prepare(self, batch: Batch) -> Batch:
-        """Take the next step's images now, into the same tensors each time, where a CUDA graph will look for them."""
+        """Copy the next step's replay images into the fixed tensors that a CUDA graph reads. Return the batch."""
         real = len(batch.labels)
         with self.job.compute.autocast():
             taken = self.take(self.options.replay_batch_size or real)
@@ -93,6 +102,7 @@ class Replay:
         return batch
 
     def step(self, batch: Batch) -> Step:
+        """Run the model on a real batch and on the next replay images."""
         real = len(batch.labels)
         replayed = self.prepared.get(real) or self.take(self.options.replay_batch_size or real)
         parts = [batch.images, replayed.images]
@@ -102,8 +112,9 @@ class Replay:
         return Step(batch, replayed, real, features, self.model.head(features))
 
     def distillation(self, step: Step) -> Tensor:
-        """T²·KL from the teacher on the replayed images, and on the real ones if that has a weight."""
-        options, teacher = self.options, self.teacher
+        """Return T²·KL from the teacher on the replay images, and on the real ones if that has a weight."""
+        options = self.options
+        teacher = self.teacher
         targets = teacher.head(step.replayed.teacher_features)
         loss = distillation_loss(step.logits[step.real :], targets, options.temperature)
         if options.real_distillation:
@@ -112,7 +123,7 @@ class Replay:
         return loss
 
     def head_loss(self, step: Step) -> Tensor | float:
-        """Our cross-entropy over all logits, which trains only the head, with its weight."""
+        """Return the weighted cross-entropy over all logits that trains only the head. It is our addition."""
         if not self.options.head_weight:
             return 0
         logits = self.model.head(step.features.detach()) + self._head_offsets
@@ -121,7 +132,7 @@ class Replay:
 
     @cached_property
     def _head_offsets(self) -> Tensor:
-        """What the head's loss adds to the logits. The head unlearns it, so a class that is raised here is lowered."""
+        """The offsets that ``head_loss`` adds to the logits. Training then lowers a class whose offset is high."""
         classes = len(self.job.task.names)
         offsets = torch.zeros(classes, device=self.job.compute.device)
         if self.job.settings.training.logit_adjustment:
@@ -132,8 +143,9 @@ class Replay:
 
     @cached_property
     def views(self) -> tuple[ImageSet, Tensor] | None:
-        """Augmented copies of the buffer, with the teacher's features. They pay if training replays each twice."""
-        job, views = self.job, self.options.replay_views
+        """Augmented copies of the buffer with the teacher's features, or ``None`` unless each is replayed twice."""
+        job = self.job
+        views = self.options.replay_views
         replayed = job.settings.training.rounds * job.settings.training.epochs * len(self.data)
         if not views or not job.round or replayed < 2 * views * len(self.buffer):
             return None
@@ -144,7 +156,9 @@ class Replay:
 
     @torch.no_grad()
     def _make_views(self) -> tuple[ImageSet, Tensor]:
-        job, buffer, count = self.job, self.buffer, self.options.replay_views
+        job = self.job
+        buffer = self.buffer
+        count = self.options.replay_views
         random = seeds.generator(job.compute.device, job.settings.seed, job.task.index, job.site, "views")
         pixels = torch.cat([crop_and_flip(buffer.read(slice(None)), self.augmentation, random) for _ in range(count)])
         images = ImageSet.of(pixels, buffer.labels.repeat(count), buffer.scale, buffer.offset, job.compute)
