@@ -133,9 +133,7 @@ def test_glfc_makes_the_best_rounds_model_the_teacher():
         {"best_score": 0}, {"monitor": Bundle.of({"images": torch.zeros(1, 3, 8, 8), "labels": torch.tensor([1])})}
     )
     for bias in ([99.0, 0.0], [0.0, 99.0], [98.0, 0.0]):
-        strategy.combine(
-            {"north": Update(strategy.model.state_dict() | {"head.bias": torch.tensor(bias)}, 1, 0, Payload())}
-        )
+        strategy.combine({"north": Update(strategy.model.state_dict() | {"head.bias": torch.tensor(bias)}, 1, 0)})
 
     strategy.after_task()
 

@@ -7,7 +7,7 @@ from torch import nn
 from can_flower.data.images import ImageSet
 from can_flower.data.public import public_images
 from can_flower.errors import InputError
-from can_flower.messages import MODEL, Bundle, Payload, under
+from can_flower.messages import MODEL, Bundle, under
 from can_flower.messages.training import End, Update
 from can_flower.methods.cfed import ReviewOptions, review_loss
 from can_flower.methods.fot import InputSketch, extend_basis, input_rows, project_out
@@ -93,7 +93,7 @@ def test_a_round_of_fot_changes_no_output_for_inputs_in_the_span_and_no_batch_no
     name, before = "backbone.stages.0.0.weight", strategy.model.pack().tensors()
     strategy.state.bundles["bases"] = Bundle.of({name: torch.eye(27)[:, :5]})
 
-    after = strategy.combine({"north": Update(filled(strategy, 1), 1, 0, Payload())})
+    after = strategy.combine({"north": Update(filled(strategy, 1), 1, 0)})
 
     torch.testing.assert_close(after[name].flatten(1)[:, :5], before[name].flatten(1)[:, :5])
     torch.testing.assert_close(after[name].flatten(1)[:, 5:], torch.ones(16, 22))
@@ -135,7 +135,8 @@ def test_fot_sums_the_sketches_and_weighs_the_ratios_by_the_sites_images():
     name = "backbone.stages.0.0.weight"
 
     def answer(site, exchange, request):
-        sketches = {layer: torch.zeros(shape) for layer, shape in InputSketch.of(request).shapes.items()}
+        shapes = InputSketch.of(request, strategy.settings).shapes
+        sketches = {layer: torch.zeros(shape) for layer, shape in shapes.items()}
         diagonal, examples, ratio = {"north": ([9.0, 1, 2, 0], 6, 0.3), "south": ([-8.0, 2, 2, 2], 1, 1)}[site]
         sketches[name][:4, :4] = torch.diag(torch.tensor(diagonal))
         outside = {f"outside/{layer}": ratio * examples if layer == name else 0 for layer in sketches}

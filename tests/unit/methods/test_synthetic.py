@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from can_flower.errors import InputError
-from can_flower.messages import ANSWER, COMPANION, Bundle, Payload
+from can_flower.messages import ANSWER, COMPANION, Bundle
 from can_flower.messages.training import Update
 from can_flower.methods import mfcl
 from can_flower.methods.af_fcl import Flow
@@ -113,7 +113,7 @@ def test_lander_restores_the_model_that_was_sent_out_in_the_best_round(config, p
     for number, loss in enumerate([3.0, 1.0, 2.0], start=1):
         parts = {ANSWER: doubles(loss=loss), COMPANION: strategy.state.bundles[COMPANION].tensors()}
         weights = strategy.model.state_dict() | {"head.bias": torch.full((2,), float(number))}
-        strategy.model.load(strategy.combine({"north": Update(weights, 1, 0, Payload(), parts)}))
+        strategy.model.load(strategy.combine({"north": Update(weights, 1, 0, parts)}))
 
     strategy.after_task()
 
