@@ -11,7 +11,7 @@ from can_flower.errors import RefusalError
 from can_flower.messages import Payload, decode
 from can_flower.messages.envelope import PROTOCOL, Envelope, MissingError
 from can_flower.messages.exchange import Exchange, handler_name
-from client_app.guard import admission, masks, noise, outbound
+from client_app.guard import admission, masks, noise, outbound, peers
 from client_app.guard.policy import read_policy
 from client_app.handlers import describe, learning, moments, patches, scores
 from client_app.site.context import Site
@@ -44,7 +44,7 @@ def _respond(node: Node, kind: str, envelope: Envelope, payload: Payload) -> Rec
     exchange = admission.admit(policy, kind, envelope)
     site = Site(node, envelope, policy)
     if envelope.masks:
-        masks.require_known(site.secrets, site.name, envelope.masks.keys, policy, pin=bool(node.name))
+        site.vouched = peers.admit_group(site, envelope.masks)
     try:
         site.receive(payload)
         request = exchange.of(site.request, site.settings)

@@ -18,6 +18,7 @@ from can_flower.hosting import keys
 SETTINGS, AUTHORITY = "kit.yaml", "ca.crt"
 AUTHORITY_KEY, CERTIFICATE, SERVER_KEY, SITES, FLOWER_HOME = "ca.key", "server.crt", "server.key", "sites", "flwr"
 SITE_KEY, POLICY, AUDIT, STATE = "site.key", "policy.yaml", "audit.jsonl", "state"
+PEERS, SIGNER_KEY = "peers.json", "peers.key"
 SERVER = "server"
 LOOPBACK = "127.0.0.1"
 SECONDS_FOR_LOCK = 2

@@ -14,7 +14,19 @@ PROTOCOL = 6
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 StageName = Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")]
+KeyText = Annotated[str, Field(max_length=300)]
 ImageCount = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
+
+
+class KeyProof(BaseModel):
+    """Shows that a masking key is a peer's. ``can_flower.hosting.peers`` makes and checks it."""
+
+    site_key: KeyText
+    """The public half of the key in the site's kit."""
+    admission: KeyText
+    """The federation's signature on the site's name and that key, if its kit has one."""
+    signature: KeyText
+    """That key's signature on the site's name and its masking key."""
 
 
 class Masks(BaseModel):
@@ -24,6 +36,8 @@ class Masks(BaseModel):
     part: str = ""
     keys: dict[str, Digest]
     """The public key of each site in the sum."""
+    proofs: dict[str, KeyProof] = {}
+    """Of those that have one."""
 
 
 class Envelope(BaseModel):
@@ -87,6 +101,9 @@ class SiteInfo(BaseModel):
     """The counts by domain, if its images are sorted by domain."""
     public_key: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""
     """For secure sums."""
+    proof: KeyProof | None = None
+    knows_peers: bool = False
+    """Whether it can check its peers' keys. Only then does it share the noise of a masked sum with them."""
 
     def images_of(self, task: Task) -> list[int]:
         """Of each of the task's classes."""

@@ -3,18 +3,16 @@
 import hashlib
 import json
 import os
-import textwrap
 from pathlib import Path
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from can_flower.console import say
 from can_flower.errors import RefusalError
-from can_flower.messages import FEWEST_IN_A_SUM, Bundle, Payload
+from can_flower.messages import Bundle, Payload
 from can_flower.messages.exchange import Exchange
 from can_flower.privacy.masking import add_masks, to_fixed_point
-from can_flower.storage.files import write_atomically, write_json
+from can_flower.storage.files import write_atomically
 from client_app.guard.policy import Policy
 from client_app.site.context import Site
 
@@ -44,40 +42,6 @@ def own_key(folder: Path) -> X25519PrivateKey:
 
 def public_key(folder: Path) -> str:
     return own_key(folder).public_key().public_bytes_raw().hex()
-
-
-def fingerprint(key: str) -> str:
-    return "-".join(textwrap.wrap(hashlib.sha256(bytes.fromhex(key)).hexdigest()[:32], 4))
-
-
-def own_fingerprint(folder: Path) -> str:
-    return fingerprint(public_key(folder))
-
-
-def require_known(folder: Path, site: str, keys: dict[str, str], policy: Policy | None, *, pin: bool) -> None:
-    """Refuse a sum with too few sites, or with other keys than the policy lists or than were seen first."""
-    if keys.get(site) != public_key(folder):
-        raise RefusalError("the server has another masking key for it than its own.")
-    if len(set(keys.values())) < max(len(keys), FEWEST_IN_A_SUM):
-        raise RefusalError(f"a secure sum needs at least {FEWEST_IN_A_SUM} sites, each with a key of its own.")
-    seen = {name: fingerprint(key) for name, key in keys.items() if name != site}
-    if policy and policy.peers:
-        for name in (name for name, each in seen.items() if policy.peers.get(name) != each.replace("-", "")):
-            raise RefusalError.by_policy("peers", f"it does not list {name} with the fingerprint {seen[name]}")
-    elif pin:
-        _pin(folder / "masks/peers.json", seen)
-
-
-def _pin(path: Path, seen: dict[str, str]) -> None:
-    pinned = json.loads(path.read_bytes()) if path.exists() else {}
-    for name in (name for name in seen if pinned.get(name, seen[name]) != seen[name]):
-        raise RefusalError(
-            f"the masking key of {name} has changed, to {seen[name]}. If {name} confirms that, list it under `peers` "
-            "in the policy, or delete the pinned keys of the state folder."
-        )
-    if new := sorted(seen.keys() - pinned.keys()):
-        write_json(path, pinned | seen)
-        say("\n".join(f"Pinned the masking key of {name}: {seen[name]}" for name in new))
 
 
 def claim_context(home: Path, total: Any, attempt: str, keys: dict[str, str], policy: Policy | None) -> bytes:

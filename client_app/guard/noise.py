@@ -51,7 +51,7 @@ def with_noise(handler: Callable[[Site, Any], Tensors]) -> Callable[[Site, Any],
             _require_budget(site, planned, envelope.earlier_stages)
             site.training_images = _affordable_images(site, account, name, planned)
             sums = on_host(handler(site, request))
-        variance = _deviation(site) ** 2 / (len(envelope.masks.keys) if envelope.masks else 1)
+        variance = _deviation(site) ** 2 / site.vouched
         if planned.variance < variance:
             sums = noise.with_noise(sums, request.sensitivity(), variance - planned.variance)
             planned.variance = variance

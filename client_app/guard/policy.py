@@ -37,7 +37,7 @@ secure_sums: false
 second_attempts: true
 
 # The sites with which sums may be masked, as NAME: FINGERPRINT. `can-flower join` prints a site's fingerprint.
-# With null, a site's key is trusted when it is first seen.
+# With null, they are those of the kit's peers.json. Without that file, a key is trusted when it is first seen.
 peers: null
 
 # If set, only runs with privacy.epsilon, and this much for an image over all tasks and runs, at this delta.

@@ -6,7 +6,7 @@ from can_flower.console import warn
 from can_flower.messages.envelope import SiteInfo
 from can_flower.messages.exchange import answers
 from can_flower.messages.reports import Close, Describe, DescribePublicly
-from client_app.guard import masks, noise
+from client_app.guard import masks, noise, peers
 from client_app.site import process_cache
 from client_app.site.context import Site
 
@@ -20,6 +20,8 @@ def describe(site: Site, request: Describe) -> SiteInfo:
     )
     if site.name:
         description.public_key = masks.public_key(site.secrets)
+        description.proof = peers.own_proof(site)
+        description.knows_peers = peers.knows_peers(site)
     if site.settings.data.site_folders:
         return description
     public = isinstance(request, DescribePublicly) and site.name

@@ -15,6 +15,7 @@ from can_flower.hosting import kit as files
 from can_flower.hosting.flower.supernode import run_supernode
 from can_flower.hosting.greeting import Greeting, release
 from can_flower.hosting.kit import Kit
+from can_flower.hosting.peers import PeerList
 from can_flower.hosting.supervisor import supervise
 from can_flower.storage.files import write_atomically
 from client_app.app import app
@@ -42,6 +43,15 @@ def join(kit: Kit, key_file: Path | None, options: dict[str, Any]) -> None:
     if key_file.stat().st_mode & 0o077:
         warn(f"Other users may read {key_file}. Run chmod 600 on it.")
     kit.trust()
+    config["key"] = str(key_file)
+    if (kit.path / files.PEERS).exists():
+        config["peers"] = str(kit.path / files.PEERS)
+        PeerList.read(kit.path / files.PEERS)
+    else:
+        warn(
+            f"{kit.path} has no {files.PEERS}, so unless its policy lists `peers` this site takes the server's word "
+            "for the other sites' masking keys, and shares no noise. `can-flower federation peers` writes one."
+        )
     with kit.lock("join"):
         supervise({"SuperNode": JoinedSite(kit, key, config).run})
 
@@ -69,7 +79,7 @@ class JoinedSite:
 
     def _check_host(self) -> None:
         from can_flower.training.compute import choose_device
-        from client_app.guard.masks import own_fingerprint
+        from client_app.guard.peers import own_fingerprint
         from client_app.guard.policy import read_policy
 
         read_policy(Path(self.config["policy"]))

@@ -35,6 +35,8 @@ class Site:
         self.receipt = Receipt(site=self.name, state=envelope.state)
         self.disclosure: dict[str, Any] = {}
         """What the audit log says of the reply, besides its contents."""
+        self.vouched = 1
+        """How many sites of a masked sum are known to be real, this one included. They share the noise."""
         self.request = Payload()
 
     @cached_property

@@ -40,6 +40,8 @@ class Node(Section):
     worker: AbsolutePath | None = None
     policy: AbsolutePath | None = None
     audit: AbsolutePath | None = None
+    key: AbsolutePath | None = None
+    peers: AbsolutePath | None = None
     backbone: Annotated[str, AfterValidator(_backbone)] | None = None
 
     @classmethod

@@ -56,6 +56,14 @@ def remove(
 
 
 @federation.command()
+def peers(folder: Kits) -> None:
+    """Sign the list of the server's sites, by which each site checks the others' masking keys."""
+    from server_app.hosting import kits
+
+    kits.list_peers(kits.server_kit(_path(folder)))
+
+
+@federation.command()
 def renew(folder: Kits) -> None:
     """Renew the server's certificate, for the address in its kit.yaml."""
     from server_app.hosting import kits

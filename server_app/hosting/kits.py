@@ -10,18 +10,20 @@ import yaml
 from cryptography.hazmat.primitives.serialization import PrivateFormat
 
 from can_flower.config import normal_name
-from can_flower.console import say
+from can_flower.console import say, warn
 from can_flower.errors import InputError, suggestion
 from can_flower.hosting import keys
 from can_flower.hosting import kit as files
 from can_flower.hosting.kit import SERVER, Address, Kit
 from can_flower.storage.files import write_atomically
 from server_app.hosting import certificates
+from server_app.hosting.signer import Signer
 
 NewSites = Mapping[str, Path | None]
 """Each site's name, and the file of its public key if it brings one."""
 
 MAX_SITES = 10_000
+RESERVED = (SERVER, files.PEERS, files.SIGNER_KEY)
 
 
 def server_kit(path: Path) -> Kit:
@@ -35,24 +37,53 @@ def create_federation(folder: Path, address: Address, sites: NewSites, policy: s
         raise InputError(f"--server is the address at which sites reach the server, and {address.host} is none.")
     kit = Kit(folder / SERVER, address, SERVER)
     own_keys = _check_new_sites(kit, {}, sites)
+    for path in (kit.path, folder / files.SIGNER_KEY, folder / files.PEERS):
+        _require_new(path)
     with _new_kit(kit.path, server=str(address)):
         authority_key = keys.new_key()
         keys.write_private(kit.path / files.AUTHORITY_KEY, authority_key, PrivateFormat.PKCS8)
         keys.write_new(kit.path / files.AUTHORITY, certificates.new_authority(authority_key))
         keys.write_private(kit.path / files.SERVER_KEY, keys.new_key(), PrivateFormat.PKCS8)
         _write_certificate(kit)
-        _write_sites(kit, own_keys, policy)
+        _write_sites(kit, own_keys, policy, Signer(folder, keys.new_key()))
     say(f"The server's kit is {kit.path}. Send each site its own kit, by a way that keeps it secret.")
+    _advise_on_signer(folder)
 
 
 def add_sites(kit: Kit, sites: NewSites, policy: str) -> None:
-    _write_sites(kit, _check_new_sites(kit, kit.sites(), sites), policy)
+    """Write the new sites' kits, with an admission that the old sites accept as they are, if the signer is here."""
+    signer = Signer.find(kit.path.parent)
+    _write_sites(kit, _check_new_sites(kit, kit.sites(), sites), policy, signer)
+    if not signer:
+        warn(
+            f"There is no {kit.path.parent / files.SIGNER_KEY}, so sites that have a list of peers will not mask with "
+            f"{', '.join(sites)}. Run `can-flower federation peers` on a copy of the server's kit beside that key, "
+            f"and put its {files.PEERS} into each new kit."
+        )
+
+
+def list_peers(kit: Kit) -> None:
+    """Sign the list of the sites in the server's kit, and put it into each of their kits that is still beside that."""
+    folder, sites = kit.path.parent, kit.sites()
+    signer = Signer.find(folder) or Signer(folder, keys.new_key())
+    signer.strike(signer.peers.sites)
+    signer.admit(sites)
+    signer.save()
+    for name, key in sites.items():
+        if (folder / name / files.SETTINGS).exists():
+            signer.hand_to(folder / name)
+        say(f"Admitted {name}, with the key {keys.fingerprint(key)}.")
+    say(f"Check these with the sites. Each puts {folder / files.PEERS} into its kit, and starts `join` again.")
+    _advise_on_signer(folder)
 
 
 def remove_sites(kit: Kit, names: list[str]) -> None:
     registered = {normal_name(file.stem): file for file in (kit.path / files.SITES).glob("*.pub")}
     for name in set(names) - registered.keys():
         raise InputError(f"{kit.path} has no site {name!r}.{suggestion(name, registered)}")
+    if signer := Signer.find(kit.path.parent):
+        signer.strike(names)
+        signer.save()
     for name in names:
         registered[name].unlink()
         say(f"The server no longer accepts {name}'s key.")
@@ -75,6 +106,10 @@ def make_key(path: Path) -> None:
     say(f"Keep {path}, and send {public} to the server. Its fingerprint is {keys.fingerprint(key.public_key())}.")
 
 
+def _advise_on_signer(folder: Path) -> None:
+    say(f"Keep {folder / files.SIGNER_KEY} away from the server: whoever holds it can admit peers to masked sums.")
+
+
 def _write_certificate(kit: Kit) -> None:
     authority = certificates.read_certificate(kit.path / files.AUTHORITY)
     signer, key = (keys.read_private(kit.path / name) for name in (files.AUTHORITY_KEY, files.SERVER_KEY))
@@ -95,9 +130,9 @@ def _check_new_sites(kit: Kit, present: dict[str, keys.PublicKey], sites: NewSit
     owners = {keys.public_text(key): name for name, key in present.items()}
     own_keys: dict[str, keys.PublicKey | None] = {}
     for name, file in sites.items():
-        if not re.fullmatch(r"\w([\w .-]{0,58}\w)?", name) or name.casefold() == SERVER:
+        if not re.fullmatch(r"\w([\w .-]{0,58}\w)?", name) or name.casefold() in RESERVED:
             rule = "up to 60 letters and digits, with _ - . or spaces between them"
-            raise InputError(f"{name!r} cannot be a site's name. It must be {rule}, and not {SERVER!r}.")
+            raise InputError(f"{name!r} cannot be a site's name. It must be {rule}, and none of {', '.join(RESERVED)}.")
         if name.casefold() in taken:
             raise InputError(f"There is a site named {name!r} already.")
         taken.add(name.casefold())
@@ -108,7 +143,7 @@ def _check_new_sites(kit: Kit, present: dict[str, keys.PublicKey], sites: NewSit
     return own_keys
 
 
-def _write_sites(kit: Kit, own_keys: Mapping[str, keys.PublicKey | None], policy: str) -> None:
+def _write_sites(kit: Kit, own_keys: Mapping[str, keys.PublicKey | None], policy: str, signer: Signer | None) -> None:
     """Write all of the sites' kits or none, and only then register their keys."""
     public: dict[str, keys.PublicKey] = {}
     with ExitStack() as written:
@@ -120,6 +155,11 @@ def _write_sites(kit: Kit, own_keys: Mapping[str, keys.PublicKey | None], policy
                 keys.write_private(path / files.SITE_KEY, private := keys.new_key())
                 key = private.public_key()
             public[name] = key
+        if signer:
+            signer.admit(public)
+            for name in public:
+                signer.hand_to(kit.path.parent / name)
+            signer.save()
     for name, key in public.items():
         write_atomically(kit.path / files.SITES / f"{name}.pub", keys.public_text(key))
         own = f" It has no key: {name} puts its own there, as {files.SITE_KEY}." if own_keys[name] else ""

@@ -63,7 +63,9 @@ class MaskedGroup(SingleSites):
             warn(f"{cause} The run goes on without.")
             return {}
         keys = {site: roster.descriptions[site].public_key for site in sites}
-        attempt.masks = dict.fromkeys(sites, Masks(attempt=uuid.uuid4().hex, part=_part(attempt), keys=keys))
+        proofs = {site: proof for site in sites if (proof := roster.descriptions[site].proof)}
+        masks = Masks(attempt=uuid.uuid4().hex, part=_part(attempt), keys=keys, proofs=proofs)
+        attempt.masks = dict.fromkeys(sites, masks)
         return {site: requests[site] for site in sites}
 
     def reader(self, exchange: Exchange) -> Reader:

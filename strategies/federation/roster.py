@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Message
@@ -80,6 +80,13 @@ class Roster:
     def round_size(self) -> int:
         """How many sites a round invites."""
         return max(1, math.floor(round(self.federation.participation * len(self.holders), 9) + 0.5))
+
+    def noise_in(self, group: Collection[str]) -> float:
+        """Return the variance of the noise in these sites' sum, as a multiple of what the privacy budget needs.
+
+        A site that knows its peers adds its share, and any other site the whole.
+        """
+        return sum(1 / len(group) if self.descriptions[site].knows_peers else 1 for site in group)
 
     def connect(self) -> None:
         """Wait for the sites. Meanwhile a run stops for a fault that it would later only warn of."""

@@ -139,7 +139,9 @@ class GaussianHead(Head):
             return stored
         if isinstance(request, NoisyMoments):
             noisy_contributions = set(federation.answered.values()) - federation.defence.excluded(task)
-            self.state.noise_variance += len(noisy_contributions) * request.deviation(self.settings) ** 2
+            for contribution in noisy_contributions:
+                group = [site for site, name in federation.answered.items() if name == contribution]
+                self.state.noise_variance += federation.roster.noise_in(group) * request.deviation(self.settings) ** 2
             moments["counts"].clamp_(min=1)
         return self._updated(stored, moments, task)
 

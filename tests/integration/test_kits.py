@@ -45,7 +45,7 @@ def test_each_kit_has_only_its_own_secrets(command, tmp_path):
     files = contents(tmp_path / "kits")
     secret = {name for name, data in files.items() if b"PRIVATE KEY" in data}
 
-    assert secret == {"server/ca.key", "server/server.key", "north/site.key", "south/site.key"}
+    assert secret == {"peers.key", "server/ca.key", "server/server.key", "north/site.key", "south/site.key"}
     assert {stat.S_IMODE((tmp_path / "kits" / name).stat().st_mode) for name in secret} == {0o600}
     assert files["north/ca.crt"] == files["server/ca.crt"] and files["north/site.key"] != files["south/site.key"]
     assert read_policy(tmp_path / "kits/north/policy.yaml") == Policy()
@@ -64,6 +64,7 @@ def test_each_kit_has_only_its_own_secrets(command, tmp_path):
         ("federation init new --server a:1 --sites east,../west", "cannot be a site's name"),
         ("federation init new --server a:1 --sites ,", "names no site"),
         ("federation add kits --sites east,Server", "cannot be a site's name"),
+        ("federation add kits --sites peers.key", "cannot be a site's name"),
         ("federation add kits --sites east,North", "a site named 'North' already"),
         ("federation add kits --sites east=kits/server/sites/north.pub", "the key of the site north"),
         ("federation add kits --sites east=kits/north/site.key", "is a private key"),

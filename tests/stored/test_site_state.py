@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from can_flower.errors import RefusalError
-from client_app.guard import masks
+from client_app.guard import masks, peers
 from client_app.guard.account import Account
 from client_app.site.learnt import hashes_of
 from tests import support
@@ -24,9 +24,10 @@ def state(tmp_path):
 
 
 def test_a_stored_site_keeps_its_key_its_peers_and_its_used_masks(state):
-    masks.require_known(state, "north", KEYS, None, pin=True)
+    assert masks.public_key(state) == KEYS["north"]
+    peers.require_pinned(state, {site: KEYS[site] for site in ("south", "west")})
     with pytest.raises(RefusalError, match="masking key of west has changed"):
-        masks.require_known(state, "north", KEYS | {"west": "11" * 32}, None, pin=True)
+        peers.require_pinned(state, {"west": "11" * 32})
     with pytest.raises(RefusalError, match="used before"):
         masks.claim_context(state, [*SUM, None, "all 0"], "7c021833b0d94d7b8c3cf693265de562", KEYS, None)
 

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from can_flower.hosting import keys
+from can_flower.hosting.peers import PeerList
 from can_flower.messages import decode
 from client_app.site import process_cache
 from server_app.runtimes.in_process import InProcessGrid
@@ -52,7 +54,19 @@ class Hosts(InProcessGrid):
         if not (data := self.root / site / "data").exists():
             support.write_folders(data, ["red", "green", "blue", "pink"], train=8, test=0, seed=ord(site[0]))
         config = {"name": site, "data": str(data), "state": str(self.root / site / "state"), "device": "cpu"}
+        config |= self._kit(site)
         self.nodes[node or max(self.nodes, default=1) + 1] = config
+
+    def _kit(self, site):
+        """A key, and a list that admits this site alone. The others show their own admissions."""
+        (folder := self.root / ".kits").mkdir(exist_ok=True)
+        signer, key, peers = folder / "signer", folder / f"{site}.key", folder / f"{site}.json"
+        for path in (path for path in (signer, key) if not path.exists()):
+            keys.write_private(path, keys.new_key())
+        peers.write_bytes(
+            PeerList.signed(keys.read_private(signer), {site: keys.read_private(key).public_key()}).as_bytes()
+        )
+        return {"key": str(key), "peers": str(peers)}
 
     def deliver(self, message):
         process_cache.clear()  # Every message has a new process.

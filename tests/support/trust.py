@@ -51,5 +51,9 @@ class Sites(grids.Hosts):
         node = message.metadata.dst_node_id
         return super().deliver(Message(encode(payload, envelope), node, kind or message.metadata.message_type))
 
+    @staticmethod
+    def masks_of(request):
+        return decode(request.content)[1]["masks"]
+
     def audit(self, site):
         return [json.loads(line) for line in (self.root / site / "state/audit.jsonl").read_text().splitlines()]

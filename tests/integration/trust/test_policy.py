@@ -10,7 +10,7 @@ from can_flower.config import yaml_text
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import decode, size_of
 from can_flower.methods.table import METHODS
-from client_app.guard import masks
+from client_app.guard import masks, peers
 from client_app.guard.policy import TEMPLATE, Policy, read_policy
 from tests import support
 from tests.support import grids
@@ -138,14 +138,14 @@ def test_a_site_guards_its_masks(secure):
 
     assert "used before" in secure.again(west).error.reason
     assert "at least 3 sites" in secure.again(west, attempt(["east", "south"])).error.reason
-    assert "key of east has changed" in secure.again(west, attempt(east=stranger)).error.reason
+    assert "key of east is not signed" in secure.again(west, attempt(east=stranger)).error.reason
     assert secure.again(west, attempt(["east"])).has_content()
     assert "rule `second_attempts`" in secure.again(north, attempt(["east"])).error.reason
     assert secure.again(north, attempt()).has_content()
 
 
 def test_only_listed_peers_share_a_sum(secure):
-    listed = {site: masks.own_fingerprint(secure.root / site / "state") for site in grids.SITES}
+    listed = {site: peers.own_fingerprint(secure.root / site / "state") for site in grids.SITES}
     secure.set_policy("east", f"peers: {listed}")
     request, stranger = secure.sent("east", "train")[0][0], masks.public_key(secure.root / "stranger")
 
