@@ -14,7 +14,8 @@ from can_flower.hosting.flower.grid import CheckedGrid, HttpGrid
 from server_app.hosting.control import SERVED
 from server_app.hosting.named_grid import NamedGrid
 from server_app.runs.directory import note_refusal
-from server_app.settings.reading import absolute, load_settings, parse_overrides
+from server_app.settings.paths import absolute
+from server_app.settings.reading import load_settings, parse_overrides
 from server_app.training import actions
 
 app = ServerApp()

@@ -307,7 +307,7 @@ def methods() -> None:
 
 def full_path(text: str) -> Path:
     """Return a path from the command line as an absolute one."""
-    from server_app.settings.reading import absolute
+    from server_app.settings.paths import absolute
 
     return absolute(text, Path.cwd(), "The path")
 

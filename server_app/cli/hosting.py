@@ -151,7 +151,7 @@ def _parse_sites(words: Iterable[str]) -> dict[str, Path | None]:
 
 def _path(text: str) -> Path:
     """Return an absolute path that can be written into a kit's files."""
-    from server_app.settings.reading import require_text
+    from server_app.settings.paths import require_text
 
     path = full_path(text)
     require_text(str(path), "The path")

@@ -20,7 +20,8 @@ from can_flower.errors import InputError
 from can_flower.hosting.processes import PLAIN_OUTPUT
 from can_flower.imports import FILE_PREFIX
 from server_app.runtimes import child, in_process
-from server_app.settings.reading import absolute, anchor, build, flatten, read_layers
+from server_app.settings.paths import absolute
+from server_app.settings.reading import anchor, build, flatten, read_layers
 from server_app.training import actions
 
 RUNTIMES = ("ray", "in-process")

@@ -1,6 +1,5 @@
 """From a preset or a file, and ``key=value`` overrides, to checked settings."""
 
-import os
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -11,6 +10,7 @@ from can_flower.config import HUGGING_FACE, Change, Settings, is_own_backbone, y
 from can_flower.config.conflicts import conflicts, with_implied
 from can_flower.errors import InputError, UnsupportedError, suggestion
 from can_flower.methods.table import DEFAULT_METHOD, METHODS, find_method, method_of
+from server_app.settings.paths import absolute, require_text
 
 PRESETS = {
     path.stem: path
@@ -88,20 +88,6 @@ def flatten(values: Mapping[Any, Any], origin: str, prefix: str = "") -> Layer:
         if len(layer) > 1000:
             raise InputError(f"{origin} has more keys than there are settings.")
     return layer
-
-
-def absolute(text: str, directory: Path | None, what: str) -> Path:
-    """Resolve a path against ``directory``. Without one, refuse a relative path."""
-    path = Path(os.path.expanduser(text))  # noqa: PTH111, since Path's version raises for an unknown ~user
-    if not (path.is_absolute() or directory):
-        raise InputError(f"{what} must be an absolute path here, not {text!r}.")
-    return ((directory or Path()) / path).resolve()
-
-
-def require_text(path: str, what: str) -> None:
-    """Refuse a path that is not UTF-8, since a run writes it into its files and messages."""
-    if any("\ud800" <= character <= "\udfff" for character in path):
-        raise InputError(f"{what}: a name in {path} is not UTF-8. Rename it.")
 
 
 def anchor(layer: Layer, directory: Path | None) -> Layer:

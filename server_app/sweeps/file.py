@@ -15,7 +15,8 @@ import configs
 from can_flower.config import Section, Settings, Whole, yaml_text
 from can_flower.console import warn
 from can_flower.errors import InputError, UnsupportedError, suggestion
-from server_app.settings.reading import OPERATIONAL, Layer, absolute, anchor, as_layer, build, flatten, read_layers
+from server_app.settings.paths import absolute
+from server_app.settings.reading import OPERATIONAL, Layer, anchor, as_layer, build, flatten, read_layers
 
 SWEEPS = {path.stem: path for path in sorted((Path(configs.__file__).parent / "sweeps").glob("*.yaml"))}
 MAXIMUM_RUNS = 10_000

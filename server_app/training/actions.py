@@ -19,7 +19,8 @@ from can_flower.models.classifier import with_published
 from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, locked, opened, require_unused
 from server_app.runs.results import show_results, write_results
-from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes, is_fixed, require_text
+from server_app.settings.paths import require_text
+from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes, is_fixed
 from server_app.training.memory import lowered_batch_sizes, shortage_advice
 from server_app.training.runner import Runner
 
