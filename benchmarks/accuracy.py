@@ -51,7 +51,7 @@ def experiments(data: Path) -> dict[str, tuple[list[str], dict[str, list[str]]]]
 def finish(out: Path, row: str, seed: int, overrides: list[str]) -> dict[str, Any]:
     (trial,) = read_sweep("mini", parse_overrides(overrides, Path.cwd()), only=[row], seeds=[seed]).trials
     if stored_run(trial, out):
-        return actions.resume(out / trial.folder, {}, in_process.open_grid)
+        return actions.resume(out / trial.folder, {"method.name": trial.settings.method["name"]}, in_process.open_grid)
     return actions.run(trial.settings, out / trial.folder, in_process.open_grid)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeGuard
 
 from pydantic import create_model
 
@@ -100,9 +100,14 @@ class Declaration:
         return hashlib.sha256(json.dumps(terms).encode()).hexdigest()[:16]
 
 
+def is_own_method(name: object) -> TypeGuard[str]:
+    """Return whether a method's name is the address of code."""
+    return isinstance(name, str) and ":" in name
+
+
 def find_method(name: object) -> Declaration:
     """Return a method of the table, or import a user's own from ``module:NAME`` or ``file.py:NAME``."""
-    if isinstance(name, str) and ":" in name:
+    if is_own_method(name):
         method = import_object(name)
         if not isinstance(method, Declaration):
             raise InputError(f"method.name: {name!r} is not a server_app.methods.Method.")

@@ -9,7 +9,7 @@ from can_flower.console import printable, say, warn
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.head import gaussian
-from can_flower.methods.table import method_of
+from can_flower.methods.table import is_own_method, method_of
 from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_model
 from server_app.editing import names
 from server_app.editing.edits import NOT_CALIBRATED_AGAIN, head_state, open_finished, record_edit, store, store_head
@@ -85,7 +85,8 @@ def _require_usable_name(run: RunDirectory, old: str, new: str) -> None:
 
 
 def _say_what_stays(run: RunDirectory, fate: str) -> None:
-    if method_of(run.manifest.settings).round:
+    settings = run.manifest.settings
+    if is_own_method(settings.method.get("name")) or method_of(settings).round:  # Unnamed code is not imported.
         say(f"Only the published head has changed. The backbone and the method's state, at the sites too, {fate}.")
     if run.checkpoint.task > 1:
         say("The models of earlier tasks, in tasks/, stay as they were.")

@@ -91,7 +91,7 @@ def _run_trial(trial: Trial, out: Path, slots: SimpleQueue[dict[str, str]]) -> s
     if (directory / MANIFEST).exists():
         now = {key: values[key.split(".")[0]][key.split(".")[1]] for key in OPERATIONAL}
         arguments = ["resume", str(directory), *(f"{key}={each}" for key, each in now.items() if each is not None)]
-        arguments.append(f"model.name={trial.settings.model.name}")
+        arguments += [f"model.name={trial.settings.model.name}", f"method.name={trial.settings.method['name']}"]
     arguments += ["--runtime", "in-process"]
     slot = slots.get()
     try:

@@ -15,6 +15,7 @@ from can_flower.console import say, warn
 from can_flower.data.tasks import registry
 from can_flower.errors import FederationError, InputError, ResumableError
 from can_flower.imports import require_extra
+from can_flower.methods.table import is_own_method
 from can_flower.models.classifier import with_published
 from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, locked, opened, require_unused
@@ -54,6 +55,7 @@ def resume(path: Path, overrides: Layer, runtime: Runtime) -> dict[str, Any]:
     """Finish a run from its last checkpoint."""
     with opened(path) as directory:
         stage = directory.manifest.stages[-1]
+        _require_named_method(stage.settings, overrides)
         settings = build([as_layer(stage.settings), overrides])
         lowered = [] if directory.finished else lowered_batch_sizes(stage.settings, settings)
         if changed := [key for key in _changes(stage.settings, settings) if key not in (*OPERATIONAL, *lowered)]:
@@ -76,6 +78,7 @@ def extend(path: Path, overrides: Layer, runtime: Runtime) -> dict[str, Any]:
     with opened(path) as directory:
         directory.require_finished()
         before = directory.manifest.settings
+        _require_named_method(before, overrides)
         carried = as_layer(before) | dict.fromkeys(("tasks.count", "tasks.classes", "tasks.domains", "data.classes"))
         settings = build([carried, overrides])
         if changed := [key for key in _changes(before, settings) if is_fixed(key, before)]:
@@ -95,6 +98,21 @@ def _changes(before: Settings, after: Settings) -> list[str]:
     """Return the keys that differ. A user's own backbone may move, since another network would not fit the weights."""
     own = is_own_backbone(before.model.name) and is_own_backbone(after.model.name)
     return [key for key in changes(before, after) if not (own and key == "model.name")]
+
+
+def _require_named_method(stored: Settings, overrides: Layer) -> None:
+    """Refuse a stored run whose method is code that the caller has not named. Building its settings imports that."""
+    name = stored.method.get("name")
+    if is_own_method(name) and overrides.get("method.name") != name:
+        naming = _naming_of_code(stored)
+        raise InputError(f"This run's method is code, which runs only if you name it. If you trust it, add:{naming}")
+
+
+def _naming_of_code(settings: Settings) -> str:
+    """Return the words by which a command names the run's own method and backbone, each after a space."""
+    method, backbone = settings.method.get("name"), settings.model.name
+    own = {f"method.name={method}": is_own_method(method), f"model.name={backbone}": is_own_backbone(backbone)}
+    return "".join(f" {shlex.quote(naming)}" for naming, is_code in own.items() if is_code)
 
 
 def _require_named_backbone(settings: Settings, overrides: Layer) -> None:
@@ -133,10 +151,11 @@ def _train(directory: RunDirectory, settings: Settings, runtime: Runtime) -> dic
 def _with_way_out(error: BaseException, directory: RunDirectory) -> Exception | None:
     """Return the error with the commands that resume or undo the stage, if either can help."""
     way_back = f"\nTo take the extension back: {directory.command('undo')}" if directory.undoable else ""
+    command = directory.command("resume") + _naming_of_code(directory.manifest.settings)
     if advice := shortage_advice(directory.manifest.settings, error):
-        return ResumableError(f"{error}\n{advice}", directory.command("resume"), way_back)
+        return ResumableError(f"{error}\n{advice}", command, way_back)
     if isinstance(error, FederationError | OSError):
-        return ResumableError(str(error), directory.command("resume"), way_back)
+        return ResumableError(str(error), command, way_back)
     if isinstance(error, InputError) and way_back:
         return type(error)(f"{error}{way_back}")
     return None

@@ -12,10 +12,13 @@ from strategies.federation.loop import Federation
 
 
 class Head(ABC):
-    calibrates_itself = False
-    """Whether nothing else learns, so that images can first calibrate the head and then enter it."""
     minimum_count: int | None = None
     """The fewest images that a site must have of a class for them to enter the head, if there is such a limit."""
+
+    @property
+    def calibrates_itself(self) -> bool:
+        """Whether nothing else learns, so that images can first calibrate the head and then enter it."""
+        return False
 
     @abstractmethod
     def fit(self, model: Classifier, task: Task, federation: Federation, split: DataSplit) -> Iterable[Classifier]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -37,10 +37,17 @@ class GaussianHead(Head):
         self.run_state = state
         self.state = GaussianState(state)
         self.exchange = next(kind for kind in (NoisyMoments, OwnMoments, Moments) if kind.needed_by(settings))
-        self.calibrates_itself = method_of(settings).round is None
         self.minimum_count = None if self.exchange is NoisyMoments else self.options.minimum_count
-        # Only where the backbone stays do sums fit whenever they come.
-        self.log = ContributionLog(state.values) if self.calibrates_itself else None
+
+    @property
+    def calibrates_itself(self) -> bool:
+        """Whether the method trains nothing. This imports it, which an edit of a stored run must not do."""
+        return method_of(self.settings).round is None
+
+    @cached_property
+    def log(self) -> ContributionLog | None:
+        """Who has given which sums. Only where the backbone stays do sums fit whenever they come."""
+        return ContributionLog(self.run_state.values) if self.calibrates_itself else None
 
     def fit(self, model: Classifier, task: Task, federation: Federation, split: DataSplit) -> Iterable[Classifier]:
         """Bring the Gaussians up to this task. Images that calibrate the head enter it only after they have."""

@@ -30,7 +30,7 @@ def probed(request, config, tmp_path_factory):
     options = ("seed=7", "method.bias=0.25", "method.steps=3", "method.pull=0.5", request.param)
     first = ("tasks.domains=[day]", "tasks.classes=[[red,green]]")
     support.train(config, root / "run", PROBE, *data, *federation, *options, *first)
-    support.extend(root / "run", "tasks.domains=[night]", "tasks.classes=[[green,blue]]")
+    support.extend(root / "run", PROBE, "tasks.domains=[night]", "tasks.classes=[[green,blue]]")
     return root / "run"
 
 

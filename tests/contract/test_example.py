@@ -81,7 +81,7 @@ def test_it_resumes_exactly(config, tmp_path, monkeypatch, method):
     with support.interrupt(monkeypatch):
         support.train(config, tmp_path / "cut", method, *EVEN)
 
-    support.resume(tmp_path / "cut")
+    support.resume(tmp_path / "cut", method)
 
     assert support.weights(tmp_path / "cut") == support.weights(tmp_path / "whole")
 

@@ -73,7 +73,7 @@ def test_draws_in_choose_sites_and_payload_are_the_same_after_a_resume(config, t
     with pytest.raises(Killed):
         support.train(config, tmp_path / "cut", *settings, grid=Dying())
 
-    support.resume(tmp_path / "cut")
+    support.resume(tmp_path / "cut", settings[0])
 
     assert support.weights(tmp_path / "cut") == support.weights(tmp_path / "whole")
 

@@ -121,7 +121,7 @@ def test_a_round_below_the_quorum_is_repeated_from_the_same_state(deploy, hosts,
     hosts.event = event
     with pytest.raises(Killed):
         deploy(f"method.name={tmp_path}/counting.py:METHOD", "federation.deadline=0.2")
-    support.resume(tmp_path / "run", grid=Hosts(tmp_path))
+    support.resume(tmp_path / "run", f"method.name={tmp_path}/counting.py:METHOD", grid=Hosts(tmp_path))
 
     # Each site counts its rounds in its state, and reports the count as its loss.
     assert [line["loss"] for line in support.rounds(tmp_path / "run")] == [1, 2, 3, 4, 5, 6, 7, 8]
