@@ -223,7 +223,7 @@ class FederationSettings(Section):
     deadline: Operational[Positive] = 3600
     """Seconds to wait for replies. It must cover a site's first decoding of its folder."""
     wait: Operational[Weight] = 300
-    """Seconds to wait for sites to connect, or to come back for a quorum."""
+    """Seconds to wait for sites to connect, to come back for a quorum, or to restart in mid-round."""
     transport: Literal["float32", "float16"] = "float32"
     """``float16`` halves the traffic of models. The server still averages and stores in float32."""
     secure_sums: bool = False

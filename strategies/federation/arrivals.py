@@ -1,21 +1,24 @@
 """Sending an attempt's messages, and waiting for the replies."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flwr.app import Message
 
-from can_flower.console import warn
+from can_flower.console import say, warn
 from can_flower.errors import FederationError, InputError, NotFiniteError
 from can_flower.messages import EVERY_ROUND, Bundle, Payload
 from strategies.federation.attempt import Attempt, Requests
-from strategies.federation.delivery import MALFORMED, ShortageError, WorkerDiedError, open_reply
+from strategies.federation.delivery import MALFORMED, ShortageError, WorkerDiedError, open_reply, was_lost
 from strategies.federation.roster import Roster
 
 ATTEMPTS = 3
 SENDINGS = 3
 """A site may first ask for bundles that it has lost, and then for the model."""
+LOSSES = 2
+"""How often a lost message is sent again. It may be the message itself that makes a site crash."""
 
 Reader = Callable[[Payload], Any]
 """Turns a reply into an answer, or raises ``ValueError`` to drop it."""
@@ -35,6 +38,7 @@ class Invitation(NamedTuple):
     site: str
     request: Payload
     sendings: int = 1
+    losses: int = 0
     sent_at: float = 0
 
 
@@ -106,24 +110,32 @@ class Delivered(Punctual):
 
 
 class Outbox:
-    """The messages that await a reply. A site that lacks a bundle is sent its message again."""
+    """The messages that await a reply.
+
+    A site is sent its message again if it lacks a bundle, if the message or the reply was lost, or if it restarts.
+    """
 
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
         self.delivery = roster.delivery
         self.deadline = roster.federation.deadline
         self._waiting: dict[str, Invitation] = {}
+        self._unsent: list[Invitation] = []
+        """Those that go out as soon as their sites are online."""
 
     @property
     def busy(self) -> set[str]:
-        """The sites that are at work."""
-        return {invitation.site for invitation in self._waiting.values()}
+        """The sites that are at work, or are waited for."""
+        return {invitation.site for invitation in [*self._waiting.values(), *self._unsent]}
 
     def send(self, attempt: Attempt, requests: Requests) -> None:
         """Send the requests. The largest sites get theirs first, so that those which share cores end together."""
         present = [site for site in requests if site in self.roster.nodes]
         for site in requests.keys() - present:
-            attempt.lose(site, "absent")
+            if attempt.required and self.roster.may_be_restarting(site):
+                self._unsent.append(Invitation(attempt, site, requests[site], sent_at=time.monotonic()))
+            else:
+                attempt.lose(site, "absent")
         if attempt.round:
             present.sort(key=lambda site: -sum(self.roster.descriptions[site].images_of(attempt.task)))
         self._push(attempt, [Invitation(attempt, site, requests[site]) for site in present])
@@ -135,13 +147,15 @@ class Outbox:
         replies = [self._open(attempt, self._waiting.pop(key), message) for key, message in messages.items()]
         for key in [key for key, each in self._waiting.items() if now - each.sent_at > self.deadline]:
             attempt.lose(self._waiting.pop(key).site, f"no reply within {self.deadline:g} s (federation.deadline)")
+        if self._unsent:
+            self._send_unsent(attempt)
         if not messages:
             self.delivery.pause()
         return [reply for reply in replies if reply]
 
     def _wanted(self, attempt: Attempt, now: float) -> Mapping[str, Invitation] | list[str]:
         """Replies expire soon after the deadline, so from half-way a slow site no longer holds up the others."""
-        oldest = min(each.sent_at for each in self._waiting.values())
+        oldest = min((each.sent_at for each in self._waiting.values()), default=-math.inf)
         if attempt.in_turn and now - oldest < self.deadline / 2:
             return [min(self._waiting, key=lambda key: self._waiting[key].site)]
         return self._waiting
@@ -149,13 +163,40 @@ class Outbox:
     def _push(self, attempt: Attempt, invitations: list[Invitation]) -> None:
         keys = self.delivery.push([each.attempt.message(each.site, each.request) for each in invitations])
         for key, invitation in zip(keys, invitations, strict=True):
+            sent = invitation._replace(sent_at=time.monotonic())
             if key:
-                self._waiting[key] = invitation._replace(sent_at=time.monotonic())
-            else:
+                self._waiting[key] = sent
+            elif not self._keep_for_later(sent):
                 attempt.lose(invitation.site, "absent")
+
+    def _is_in_time(self, invitation: Invitation) -> bool:
+        return time.monotonic() - invitation.sent_at < self.deadline
+
+    def _keep_for_later(self, invitation: Invitation) -> bool:
+        """Have a lost message sent again, with all its bundles, and return whether it will be."""
+        if self.roster.simulated or invitation.losses == LOSSES:
+            return False
+        self.delivery.held.pop(invitation.site, None)
+        self._unsent.append(invitation._replace(losses=invitation.losses + 1))
+        return True
+
+    def _send_unsent(self, attempt: Attempt) -> None:
+        """Send to the sites that are online, go on waiting for those that may be restarting, and lose the others."""
+        self.roster.refresh()
+        unsent, self._unsent = self._unsent, []
+        for invitation in unsent:
+            if invitation.site in self.roster.nodes:
+                say(f"Sending {invitation.site} the message that it missed.")
+                self._push(attempt, [invitation])
+            elif self.roster.may_be_restarting(invitation.site) and self._is_in_time(invitation):
+                self._unsent.append(invitation)
+            else:
+                attempt.lose(invitation.site, "it went offline, and did not come back in time (federation.wait)")
 
     def _open(self, attempt: Attempt, invitation: Invitation, message: Message) -> Reply | None:
         site = invitation.site
+        if was_lost(message) and self._is_in_time(invitation) and self._keep_for_later(invitation):
+            return None
         try:
             payload, receipt = open_reply(message)
             if receipt.site != site:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from flwr.app import Error, Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
@@ -15,6 +16,8 @@ from can_flower.messages.envelope import PROTOCOL, Envelope, Receipt
 from can_flower.training.compute import OUT_OF_MEMORY
 
 MALFORMED = (KeyError, TypeError, ValueError, OverflowError, RecursionError, SafetensorError)
+
+LOST = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE, ErrorCode.NODE_UNAVAILABLE)
 
 TTL_GRACE_SECONDS = 5
 """A message outlives the deadline a little, so that the cause we report is ours and not Flower's expiry."""
@@ -26,6 +29,11 @@ class ShortageError(FederationError):
 
 class WorkerDiedError(FederationError):
     """The Ray process that played a site has died."""
+
+
+def was_lost(reply: Message) -> bool:
+    """Return whether this is Flower's word that a message or its reply did not arrive, or that its node is gone."""
+    return reply.has_error() and reply.error.code in LOST
 
 
 def open_reply(reply: Message) -> tuple[Payload, Receipt]:

@@ -13,10 +13,11 @@ from can_flower.errors import FederationError, InputError, NotFiniteError
 from can_flower.messages import BAD_INPUT, Payload
 from can_flower.messages.envelope import PROTOCOL, SiteInfo
 from can_flower.messages.reports import Describe
-from strategies.federation.delivery import MALFORMED, Delivery, WorkerDiedError, open_reply
+from strategies.federation.delivery import MALFORMED, Delivery, WorkerDiedError, open_reply, was_lost
 from strategies.federation.site_kinds import Deployed, SiteKind, simulated_sites
 
 FIRST_RETRY_SECONDS = 20
+SECONDS_AFTER_A_LOST_PROBE = 2
 
 
 def quorum_size(fraction: float, sites: int) -> int:
@@ -49,6 +50,8 @@ class Roster:
         """It stays so unless the first node to answer is a simulated one."""
         self._unknown: dict[int, UnknownNode] = {}
         self._probes: dict[str, int] = {}
+        self._left: dict[str, float] = {}
+        """When each site that is offline was found to be so."""
         self._simulated_node: SiteInfo | None = None
         """What a simulated node says before it plays any site."""
         self._connected = False
@@ -131,8 +134,14 @@ class Roster:
             absent = ", ".join(name for name in self.holders if name not in self.nodes)
             raise FederationError(f"The quorum is {self.quorum} sites, and these did not come back: {absent}.")
 
+    def may_be_restarting(self, name: str) -> bool:
+        """Return whether a site went offline so lately that a message for it should wait."""
+        patience = min(self.federation.wait, self.federation.deadline)
+        return name in self._left and time.monotonic() - self._left[name] < patience
+
     def lose(self, name: str) -> None:
-        """Count a deployed site as absent. A simulated site cannot go away."""
+        """Count a deployed site as absent, and wait for it no longer. A simulated site cannot go away."""
+        self._left.pop(name, None)
         if not self.simulated:
             self.nodes.pop(name, None)
 
@@ -162,6 +171,7 @@ class Roster:
         for name in [name for name, node in self.nodes.items() if node not in online]:
             warn(f"{name} has gone offline.")
             self.lose(name)
+            self._left[name] = time.monotonic()
         unknown = sorted(online - set(self.nodes.values()))
         self._unknown = {node: self._unknown.get(node, UnknownNode()) for node in unknown}
         self._probes = {identifier: node for identifier, node in self._probes.items() if node in unknown}
@@ -173,6 +183,9 @@ class Roster:
         self._probes |= {identifier: node for identifier, node in zip(probes, due, strict=True) if identifier}
 
     def _read_description(self, node: int, reply: Message) -> None:
+        if was_lost(reply):
+            unknown = self._unknown[node]
+            unknown.next_probe = min(unknown.next_probe, time.monotonic() + SECONDS_AFTER_A_LOST_PROBE)
         try:
             self._admit(node, open_reply(reply)[0])
         except (InputError, FederationError, NotFiniteError) as error:
@@ -199,4 +212,5 @@ class Roster:
         self.delivery.interval = 0.05
         self.announce(name, description, "is back" if name in self.descriptions else "joined")
         self.nodes[name], self.descriptions[name] = node, description
+        self._left.pop(name, None)
         del self._unknown[node]

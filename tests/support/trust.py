@@ -3,6 +3,7 @@
 import json
 
 from flwr.app import Error, Message
+from flwr.common.constant import ErrorCode
 
 from can_flower.messages import decode, encode
 from client_app.site import process_cache
@@ -14,7 +15,7 @@ FOUR = ["east", *grids.SITES]
 
 
 class Sites(grids.Hosts):
-    """``lose(envelope)`` says whether a reply is lost on its way. ``exchanged`` has every message with its reply."""
+    """``lose(envelope)`` says whether a reply is lost for good. ``exchanged`` has every message with its reply."""
 
     def __init__(self, root, sites=grids.SITES, **policies):
         super().__init__(root, sites)
@@ -33,7 +34,7 @@ class Sites(grids.Hosts):
         reply = super().deliver(message)
         self.exchanged.append((message, reply))
         if self.lose(decode(message.content)[1]):
-            return Message(error=Error(5, "its node is offline"), reply_to=message)
+            return Message(error=Error(ErrorCode.CLIENT_APP_CRASHED, "its process has died"), reply_to=message)
         return reply
 
     def sent(self, site, kind):

@@ -131,12 +131,12 @@ def test_killed_and_cut_off_sites_come_back_and_ctrl_c_ends_the_run(federation, 
     wait_for_round(SITES)
     federation.processes["north", "join"].kill()
     federation.start_site("north")
-    wait_for_round(["south", "west"])
+    wait_for(lambda: "north is back" in federation.log("server", "run"), "north")
     wait_for_round(SITES)
 
     (node,) = [each for each in federation.running("south") if each.pid != federation.processes["south", "join"].pid]
     node.kill()
-    wait_for_round(["north", "west"])
+    wait_for(lambda: "south is back" in federation.log("server", "run"), "south")
     wait_for_round(SITES)
 
     federation.ip("west", "link set dev wire down")
