@@ -47,6 +47,10 @@ class RejectedError(InputError):
     """The server does not take this key, or this host. Waiting will not mend that."""
 
 
+class ReplacedError(RejectedError):
+    """A later host has joined with the same key."""
+
+
 def check_images(root: Path) -> None:
     """Require one readable training image, with or without domains, since those are the run's choice."""
     from can_flower.data import split_rules
@@ -89,7 +93,7 @@ def check_server(kit: Kit, key: keys.PrivateKey, hello: Greeting) -> None:
     if welcome.site != kit.name:
         raise RejectedError(f"The server knows this key as {welcome.site}'s, but the kit is {kit.name}'s.")
     if welcome.replaced:
-        raise RejectedError(f"Another host has joined as {kit.name}, with the same key, and takes this one's place.")
+        raise ReplacedError(f"Another host has joined as {kit.name}, with the same key, and takes this one's place.")
 
 
 def _greet(kit: Kit, key: keys.PrivateKey, hello: Greeting) -> Welcome:

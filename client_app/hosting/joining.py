@@ -20,13 +20,15 @@ from can_flower.hosting.supervisor import supervise
 from can_flower.storage.files import write_atomically
 from client_app.app import app
 from client_app.guard import outbound
-from client_app.hosting.checks import RejectedError, UnreachableError, check_images, check_server
+from client_app.hosting.checks import RejectedError, ReplacedError, UnreachableError, check_images, check_server
 from client_app.site.node import Node
 
 SECONDS_FOR_A_NEW_SERVER = 10
 SECONDS_BETWEEN_TRIES = 2
 JOINED = "joined"
 """In the state folder: the address at which the site last found its server."""
+REPLACED = "replaced"
+"""In the state folder of a host whose place another has taken. Started again, it would take that place back."""
 
 
 def join(kit: Kit, key_file: Path | None, options: dict[str, Any]) -> None:
@@ -52,6 +54,8 @@ def join(kit: Kit, key_file: Path | None, options: dict[str, Any]) -> None:
             f"{kit.path} has no {files.PEERS}, so unless its policy lists `peers` this site takes the server's word "
             "for the other sites' masking keys, and shares no noise. `can-flower federation peers` writes one."
         )
+    if (mark := Path(config["state"]) / REPLACED).exists():
+        raise InputError(f"Another host has taken this one's place as {kit.name}. {_way_back(mark)}")
     with kit.lock("join"):
         supervise({"SuperNode": JoinedSite(kit, key, config).run})
 
@@ -105,6 +109,9 @@ class JoinedSite:
             try:
                 check_server(self.kit, self.key, hello)
                 break
+            except ReplacedError as error:
+                write_atomically(mark := record.with_name(REPLACED), b"")
+                raise ReplacedError(f"{error} {_way_back(mark)}") from None
             except RejectedError:
                 raise
             except InputError as error:
@@ -117,6 +124,10 @@ class JoinedSite:
             time.sleep(SECONDS_BETWEEN_TRIES)
         if not known:
             write_atomically(record, address)
+
+
+def _way_back(mark: Path) -> str:
+    return f"To use this host again, stop the other and delete {mark}."
 
 
 def answer(message: Message, context: Context) -> Message:
