@@ -16,7 +16,7 @@ from can_flower.hosting import keys
 from can_flower.hosting import kit as files
 from can_flower.hosting.kit import Address, Kit
 from can_flower.storage.files import write_atomically
-from server_app.hosting import certificates
+from server_app.hosting import renewal
 
 STATUS_ROUTE, RUN_ROUTE = "/can-flower/status", "/can-flower/run"
 SECONDS_TO_ANSWER = 60
@@ -57,7 +57,7 @@ def ask_status(kit: Kit, patience: float = 0) -> dict[str, Any]:
 def show_status(kit: Kit, *, as_json: bool) -> None:
     """Print each site by name, and the runs. If no server answers, print what the kit says, and then raise."""
     registered = kit.sites()
-    expires = certificates.read_certificate(kit.path / files.CERTIFICATE).not_valid_after_utc
+    expires = renewal.expiry(kit)
     live: dict[str, Any] = {"sites": {}, "runs": []}
     try:
         live, failure = ask_status(kit), None
@@ -76,6 +76,7 @@ def show_status(kit: Kit, *, as_json: bool) -> None:
             print(on_one_line(f"{line}: {problem}" if problem else line))
         for run in live["runs"]:
             print(on_one_line(f"Running: {run['directory'] or 'Flower run ' + run['id']}"))
+    renewal.warn_of_expiry(kit, expires)
     if failure:
         raise failure
 

@@ -27,7 +27,10 @@ from server_app.hosting.control import RUN_ROUTE, STATUS_ROUTE
 from server_app.hosting.members import Member, Members
 
 SECONDS_HELD = 10
-"""A SuperNode waits 30 seconds for an answer."""
+"""A site waits at least twice as long for an answer."""
+SMALL_BODY = 2**16
+LARGE_BODIES = {superlink.PUSH: 2**20, superlink.PUSH_PART: 2**23}
+"""In bytes. A reply is announced by a list of its parts, and each part, of at most 5 MiB, then comes on its own."""
 ESTABLISHED = "01"
 
 
@@ -74,48 +77,56 @@ class Gate:
         if request.method != "POST" or route not in {greeting.ROUTE, *superlink.SITE_ROUTES}:
             return refusal("A site may not ask for this.", 403)
         if timely := signatures.is_timely(ahead):
+            request.state.claim(member.name)
             member.seen_at(request.client.host if request.client else "")
         else:
             member.set_problem(f"its clock is {abs(ahead):.0f} s {'ahead' if ahead > 0 else 'behind'}")
-        if route == greeting.ROUTE:
-            return await self._welcome(request, member, ahead)
-        if not timely:
+        if not (timely or route == greeting.ROUTE):
             return refusal(f"The request's time is {ahead:+.0f} s from the server's. Set the site's clock.")
-        receive, node = request.receive, member.node
+        limit = LARGE_BODIES.get(route, SMALL_BODY)
+        if (body := await _body_within(request, limit)) is None:
+            return refusal(f"A request on this route may have at most {limit:,} bytes.", 413)
+        if route == greeting.ROUTE:
+            return self._welcome(body, member, ahead)
+        if route in (superlink.PULL, superlink.PUSH) and not superlink.speaks_for(route, body, member.node):
+            return refusal("This is not the site's own request.")
         if route == superlink.ACTIVATE:
             self.members.reset_node(member)
-        elif route in (superlink.PULL, superlink.PUSH):
-            if not superlink.speaks_for(route, body := await request.body(), node):
-                return refusal("This is not the site's own request.")
-            if route == superlink.PULL:
-                await self._hold(node, request.receive)
-            receive = _replaying(body, request.receive)
-        await self.link.app(request.scope, receive, send)
+        elif route == superlink.PULL and not await self._hold(member, request.receive):
+            return refusal("The site has asked again since.", 503)
+        await self.link.app(request.scope, _replaying(body, request.receive), send)
         return None
 
-    async def _welcome(self, request: Request, member: Member, ahead: float) -> Response:
+    def _welcome(self, body: bytes, member: Member, ahead: float) -> Response:
         """Answer a greeting with what the site needs in order to check itself."""
         replaced = False
         if signatures.is_timely(ahead):
             with suppress(ValidationError):  # The site learns from the answer that its release is another.
-                hello = Greeting.model_validate_json(await request.body())
+                hello = Greeting.model_validate_json(body)
                 member.set_problem(None if hello.release == self.release else f"it has release {hello.release!r}")
                 replaced = not member.problem and self.members.is_replaced(member, hello)
         return JSONResponse(
             Welcome(release=self.release, site=member.name, ahead=ahead, replaced=replaced).model_dump()
         )
 
-    async def _hold(self, node: int, receive: Receive) -> None:
-        """Keep a pull open until there is a message. A site that hangs up meanwhile is offline."""
+    async def _hold(self, member: Member, receive: Receive) -> bool:
+        """Keep a pull open until there is a message, and return whether it is still the site's latest.
+
+        Nobody listens to an earlier one, so that must get no message. A site that hangs up on its latest is offline.
+        """
+        member.pulls += 1
+        number, node = member.pulls, member.node
         self.link.set_online(node, True)
+        self.link.recover_lost_messages(node)
         waiting = asyncio.ensure_future(self._message_for(node))
         hung_up = asyncio.ensure_future(receive())
         done, _ = await asyncio.wait([waiting, hung_up], timeout=SECONDS_HELD, return_when=asyncio.FIRST_COMPLETED)
         waiting.cancel()
         hung_up.cancel()
-        if hung_up in done:
+        if number == member.pulls and hung_up in done:
             self.link.set_online(node, False)
             raise ClientDisconnect
+        return number == member.pulls
 
     async def _message_for(self, node: int) -> None:
         while not self.link.has_message_for(node):
@@ -158,6 +169,18 @@ class Gate:
         finally:
             self.link.stop_run(run)
             say(f"The run in {self._directories.pop(run)} has ended.")
+
+
+async def _body_within(request: Request, limit: int) -> bytes | None:
+    """Return a request's body, or ``None`` as soon as it is known to be longer than the limit."""
+    if int(request.headers.get("content-length", 0)) > limit:
+        return None
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > limit:
+            return None
+    return bytes(body)
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

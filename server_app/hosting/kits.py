@@ -16,7 +16,7 @@ from can_flower.hosting import keys
 from can_flower.hosting import kit as files
 from can_flower.hosting.kit import SERVER, Address, Kit
 from can_flower.storage.files import write_atomically
-from server_app.hosting import certificates
+from server_app.hosting import certificates, renewal
 from server_app.hosting.signer import Signer
 
 NewSites = Mapping[str, Path | None]
@@ -91,8 +91,7 @@ def remove_sites(kit: Kit, names: list[str]) -> None:
 
 def renew_certificate(kit: Kit) -> None:
     _write_certificate(kit)
-    expires = certificates.read_certificate(kit.path / files.CERTIFICATE).not_valid_after_utc
-    say(f"The certificate is for {kit.address.host}, and lasts until {expires:%Y-%m-%d}.")
+    say(f"The certificate is for {kit.address.host}, and lasts until {renewal.expiry(kit):%Y-%m-%d}.")
 
 
 def make_key(path: Path) -> None:

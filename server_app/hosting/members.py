@@ -26,6 +26,8 @@ class Member:
     instance: str = ""
     started: float = 0
     """When the `join` of that instance began, on this process's monotonic clock."""
+    pulls: int = 0
+    """How often the site has asked for a message."""
 
     def seen_at(self, address: str) -> None:
         self.address = address.removeprefix("::ffff:")
@@ -73,6 +75,7 @@ class Members:
         """Whether a host that started later is online with the same kit. If not, record this one as the site's."""
         started = time.monotonic() - greeting.age
         if greeting.instance != member.instance and started < member.started and self.link.is_online(member.node):
+            warn(f"Two hosts have joined with {member.name}'s kit. The later one stays, and the other is told to stop.")
             return True
         member.instance, member.started = greeting.instance, started
         return False

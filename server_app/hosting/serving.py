@@ -3,29 +3,26 @@
 import asyncio
 import os
 import socket
-import ssl
 import sysconfig
 from contextlib import AbstractContextManager, nullcontext
-from datetime import UTC, datetime, timedelta
 
 import uvicorn
 
-from can_flower.console import say, warn
+from can_flower.console import say
 from can_flower.errors import InputError
-from can_flower.hosting import keys
 from can_flower.hosting import kit as files
 from can_flower.hosting.flower.superlink import SuperLink, run_server_apps
 from can_flower.hosting.kit import LOOPBACK, Address, Kit
 from can_flower.hosting.supervisor import supervise
-from server_app.hosting import certificates, control
+from server_app.hosting import control
 from server_app.hosting.gate import Gate
 from server_app.hosting.members import Members
+from server_app.hosting.port import Port
+from server_app.hosting.renewal import ServedCertificate, require_usable
 
-EXPIRY_NOTICE = timedelta(days=30)
 SECONDS_BETWEEN_LOOKS = 0.5
 SECONDS_KEPT_OPEN = 60
 """Longer than clients keep an idle connection, so that none is closed just as it is used again."""
-RENEW = "Run: can-flower federation renew"
 
 
 class Server(uvicorn.Server):
@@ -37,7 +34,7 @@ class Server(uvicorn.Server):
 def serve(kit: Kit, listen: Address | None) -> None:
     """Run the server until Ctrl-C. This process owns the ports, so they stay the same when the SuperLink restarts."""
     sites = kit.sites()
-    _check_certificate(kit)
+    require_usable(kit)
     with kit.lock("serve"), _public_socket(kit.address, listen) as public, socket.create_server((LOOPBACK, 0)) as own:
         address = Address(*own.getsockname())
         control.write_address(kit, address)
@@ -50,27 +47,6 @@ def serve(kit: Kit, listen: Address | None) -> None:
                 "SuperExec": lambda _: run_server_apps(str(address), kit.path / files.AUTHORITY),
             }
         )
-
-
-def _check_certificate(kit: Kit) -> None:
-    path = kit.path / files.CERTIFICATE
-    certificate = certificates.read_certificate(path)
-    kit.trust()
-    if not certificates.is_for(certificate, kit.address):
-        raise InputError(f"{path} is not for {kit.address.host}. {RENEW} {kit.path}")
-    expires = certificate.not_valid_after_utc
-    if expires < datetime.now(UTC):
-        raise InputError(f"{path} expired on {expires:%Y-%m-%d}. {RENEW} {kit.path}")
-    if expires < datetime.now(UTC) + EXPIRY_NOTICE:
-        warn(f"{path} expires on {expires:%Y-%m-%d}. {RENEW} {kit.path}")
-    _load_certificate(kit, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
-
-
-def _load_certificate(kit: Kit, context: ssl.SSLContext) -> None:
-    try:
-        context.load_cert_chain(kit.path / files.CERTIFICATE, kit.path / files.SERVER_KEY)
-    except OSError as error:
-        raise InputError(f"Cannot use {kit.path / files.SERVER_KEY} with {files.CERTIFICATE}: {error}") from None
 
 
 def _public_socket(address: Address, listen: Address | None) -> socket.socket:
@@ -104,18 +80,19 @@ def _run_link(kit: Kit, public: socket.socket, own: socket.socket) -> None:
     )
     config.load()
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-        runner.run(_serve_and_follow(Server(config), [public, own], members))
+        runner.run(_serve_and_follow(Server(config), public, own, members))
 
 
-async def _serve_and_follow(server: Server, sockets: list[socket.socket], members: Members) -> None:
+async def _serve_and_follow(server: Server, public: socket.socket, own: socket.socket, members: Members) -> None:
     """Serve, and follow the kit's sites and certificate without a restart."""
-    serving = asyncio.create_task(server.serve(sockets))
-    path = members.kit.path / files.CERTIFICATE
-    loaded = path.read_bytes()
-    while not serving.done():
+    assert server.config.ssl
+    certificate = ServedCertificate(members.kit, server.config.ssl)
+    serving = asyncio.create_task(server.serve([own]))
+    while not (server.started or serving.done()):
+        await asyncio.sleep(SECONDS_BETWEEN_LOOKS / 10)
+    accepting = asyncio.create_task(Port(server).serve(public))
+    while not (ended := [task for task in (serving, accepting) if task.done()]):
+        certificate.follow()
         await asyncio.sleep(SECONDS_BETWEEN_LOOKS)
         members.refresh()
-        if server.config.ssl and loaded != (present := keys.read_pem(path)):
-            _load_certificate(members.kit, server.config.ssl)
-            loaded = present
-    await serving
+    await ended[0]

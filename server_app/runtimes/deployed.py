@@ -13,7 +13,7 @@ from can_flower.errors import FederationError, InputError, ResumableError
 from can_flower.hosting.flower.grid import connect
 from can_flower.hosting.kit import Kit
 from can_flower.hosting.supervisor import bypass_proxies_for_this_host
-from server_app.hosting import control
+from server_app.hosting import control, renewal
 from server_app.hosting.named_grid import NamedGrid
 from server_app.settings.reading import PRESETS, Layer, build, parse_overrides, read_layers
 from server_app.training.actions import Runtime
@@ -58,6 +58,7 @@ def runtime_of(kit: Kit) -> Iterator[Runtime]:
     If the run fails, the command that resumes it gains the kit.
     """
     bypass_proxies_for_this_host()
+    renewal.warn_of_expiry(kit, renewal.expiry(kit))
     sites = control.ask_status(kit, SECONDS_FOR_SERVE)["sites"]
     if absent := [name for name, site in sites.items() if not site["online"]]:
         say(f"Not online yet: {', '.join(absent)}.")

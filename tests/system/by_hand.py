@@ -13,7 +13,7 @@ from flwr.proto.fleet_pb2 import (
     PushMessagesRequest,
     PushMessagesResponse,
 )
-from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest
+from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest, PushObjectResponse
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
@@ -55,12 +55,13 @@ def one_part(content):
     return ObjectTree(object_id=name), {name: content}
 
 
-def send(kit, key, reply, tree, parts):
-    """Announce ``reply``, and upload these parts as its bytes."""
+def send(kit, key, reply, tree, parts, times=1):
+    """Announce ``reply``, and upload these parts as its bytes, each so many times."""
     set_identifier(reply, tree.object_id)
     node, announced = {"node_id": reply.metadata.src_node_id}, message_to_proto(remove_content_from_message(reply))
     request = PushMessagesRequest(node=node, messages_list=[announced], message_object_trees=[tree])
     session = PushMessagesResponse.FromString(post(kit, key, "push-messages", request).raise_for_status().content)
-    for name in session.objects_to_push:
+    for name in [name for name in session.objects_to_push if name in parts] * times:
         upload = {"run_id": reply.metadata.run_id, "session_id": session.session_id, "object_content": parts[name]}
-        post(kit, key, "push-object", PushObjectRequest(node=node, object_id=name, **upload)).raise_for_status()
+        receipt = post(kit, key, "push-object", PushObjectRequest(node=node, object_id=name, **upload))
+        assert PushObjectResponse.FromString(receipt.raise_for_status().content).stored

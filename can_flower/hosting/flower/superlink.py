@@ -1,6 +1,7 @@
 """Flower's SuperLink as an ASGI app that listens nowhere by itself, and its state."""
 
 import logging
+import math
 import os
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from flwr.common.constant import (
 from flwr.proto.fleet_pb2 import PullMessagesRequest, PushMessagesRequest
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
 from flwr.supercore.constant import NOOP_FEDERATION_ID, NodeStatus
+from flwr.supercore.corestate import in_memory_corestate
 from flwr.supercore.fab import Fab
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.object_store import NoObjectInStoreError
@@ -25,6 +27,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.superexec.run_superexec import run_superexec
 from flwr.superlink.cli.flower_superlink import SuperLinkLifespan, _parse_superlink_lifespan_config
 from flwr.superlink.main import create_app
+from flwr.superlink.routers.fleet import node_auth
 from flwr.superlink.routers.fleet.router import router as fleet_router
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
@@ -32,9 +35,14 @@ from can_flower.hosting.flower import Patch
 from can_flower.hosting.keys import PublicKey
 
 ACTIVATE, PULL, PUSH = "/v1/fleet/activate-node", "/v1/fleet/pull-messages", "/v1/fleet/push-messages"
+PUSH_PART = "/v1/fleet/push-object"
 SITE_ROUTES = frozenset(getattr(route, "path", "") for route in fleet_router.routes)
 SERVER_PUSHES = ("/v1/runtime/push-messages", "/v1/runtime/push-object")
 GET_REPLIES = Patch(InMemoryLinkState, "get_message_res")
+STORE_PART = Patch(InMemoryLinkState, "store_object")
+SECONDS_FOR_A_PART = Patch(in_memory_corestate, "OBJECT_PUSH_SESSION_TTL_SECONDS")
+AGE_OF_A_SIGNATURE = Patch(node_auth, "TIMESTAMP_TOLERANCE")
+YEAR = 365 * 24 * 3600
 
 TASK_TYPE = "can-flower"
 """No SuperExec takes a task of this type."""
@@ -62,7 +70,9 @@ class SuperLink:
         self.app = _create_app(["--enable-supernode-auth", "--isolation=process", *files])
         self.state: InMemoryLinkState = self.app.state.linkstate_factory.state()
         self._bundle = self.state.store_fab(Fab("", build_fab_from_files({"pyproject.toml": PROJECT})[0], {}))
+        self._offered_again: dict[int, str] = {}
         self._hide_half_uploaded_replies()
+        self._allow_slow_and_repeated_uploads()
 
     def register(self, name: str, key: PublicKey) -> int:
         """Register a site's key as a new node, and return the node's id."""
@@ -73,6 +83,7 @@ class SuperLink:
         """Delete a node, so that messages to it fail at once. Flower's own way would bar its key for ever."""
         with self.state.lock:
             del self.state.node_public_key_to_node_id[self.state.nodes.pop(node).public_key]
+        self._offered_again.pop(node, None)
 
     def is_online(self, node: int) -> bool:
         return any(each.status == NodeStatus.ONLINE for each in self.state.get_node_info(node_ids=[node]))
@@ -89,6 +100,27 @@ class SuperLink:
             stored = [(key, each.metadata) for key, each in self.state.message_ins_store.items()]
         waiting = [key for key, each in stored if each.dst_node_id == node and not each.delivered_at]
         return bool(waiting) and self._is_whole(waiting[0])
+
+    def recover_lost_messages(self, node: int) -> None:
+        """Deal with the unanswered messages of a node that asks for a new one, and so is at work on none.
+
+        Flower gives out a message only once. One that never arrived is offered once more. Any other is deleted, and
+        its sender, who then gets an error, can send it again.
+        """
+        state = self.state
+        with state.lock:
+            for key, message in list(state.message_ins_store.items()):
+                if message.metadata.dst_node_id != node or not message.metadata.delivered_at:
+                    continue
+                reply = state.message_ins_id_to_message_res_id.get(key)
+                if reply and self._is_whole(reply):
+                    continue
+                if not reply and key in state.object_store and self._offered_again.get(node) != key:
+                    self._offered_again[node] = key
+                    message.metadata.delivered_at = ""
+                else:
+                    state.delete_messages({key})
+                    state.object_store.delete(reply or key)
 
     def start_run(self) -> tuple[int, str]:
         """Start a run whose ServerApp the caller plays. Return the run's id, and the token for its Grid."""
@@ -133,6 +165,21 @@ class SuperLink:
                 return GET_REPLIES.original(state, {asked for asked in message_ids if not is_uploading(asked)}, run_id)
 
         GET_REPLIES.apply(get_whole_replies, instance=state)
+
+    def _allow_slow_and_repeated_uploads(self) -> None:
+        """Leave the time for a reply to the run's deadline, and accept a part again whose receipt was lost.
+
+        Flower gives each part 180 s. It also takes a signature's age after the whole body, and the gate does before.
+        """
+        state = self.state
+
+        def store_part(run_id: int, session_id: str, object_id: str, object_content: bytes) -> bool:
+            stored = STORE_PART.original(state, run_id, session_id, object_id, object_content)
+            return stored or state.object_store.get(object_id) == object_content
+
+        STORE_PART.apply(store_part, instance=state)
+        SECONDS_FOR_A_PART.apply(YEAR)
+        AGE_OF_A_SIGNATURE.apply(math.inf)
 
 
 def _create_app(arguments: list[str]) -> Any:

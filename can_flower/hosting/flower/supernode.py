@@ -14,6 +14,7 @@ from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_conte
 from flwr.supercore.logger import update_console_handler
 from flwr.supercore.object_store import ObjectStore, ObjectStoreFactory
 from flwr.supernode import start_client_internal as loop
+from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.nodestate import NodeState, NodeStateFactory
 
 from can_flower.hosting.flower import Patch, set_identifier
@@ -21,9 +22,13 @@ from can_flower.hosting.keys import PrivateKey
 
 SECONDS_OF_RETRIES = 60
 """By then the SuperLink counts the node as offline."""
+SECONDS_FOR_A_RESPONSE = 20
+"""After these a response counts as lost, and the request is made again. The server holds a pull for half as long."""
+MOST_SECONDS_FOR_A_PART = 1280
 
 PULL = Patch(loop, "_pull_and_store_message")
 PUSH = Patch(loop, "_push_messages")
+REQUEST = Patch(FleetHttpClient, "_unary_unary")
 
 Answer = Callable[[Message, Context], Message]
 
@@ -56,6 +61,7 @@ def run_supernode(address: str, authority: bytes, key: PrivateKey, config: dict[
     threading.excepthook = _report_unless_refused
     PULL.apply(pull_until_one_comes)
     PUSH.apply(answer_and_push)
+    REQUEST.apply(_with_timeouts(REQUEST.original))
     loop.start_client_internal(
         state_factory=NodeStateFactory(objectstore_factory=ObjectStoreFactory()),
         server_address=address,
@@ -66,6 +72,30 @@ def run_supernode(address: str, authority: bytes, key: PrivateKey, config: dict[
         max_wait_time=SECONDS_OF_RETRIES,
         isolation=ISOLATION_MODE_PROCESS,
     )
+
+
+def _with_timeouts(request: Callable[..., Any]) -> Callable[..., Any]:
+    """Return Flower's function for a request, with a timeout for uploads that doubles until the link can meet it.
+
+    A proxy or a tunnel may take a whole part at once and pass it on slowly. That looks like a lost response.
+    """
+    seconds_for_a_part = SECONDS_FOR_A_RESPONSE
+
+    def timed(client: FleetHttpClient, **arguments: Any) -> Any:
+        nonlocal seconds_for_a_part
+        if not arguments["path"].endswith("/push-object"):
+            return request(client, **arguments | {"timeout": SECONDS_FOR_A_RESPONSE})
+        while True:
+            seconds = seconds_for_a_part
+            try:
+                timeout = httpx.Timeout(seconds, connect=SECONDS_FOR_A_RESPONSE)
+                return request(client, **arguments | {"timeout": timeout})
+            except (httpx.ReadTimeout, httpx.WriteTimeout):
+                if seconds >= MOST_SECONDS_FOR_A_PART:
+                    raise
+                seconds_for_a_part = max(seconds_for_a_part, 2 * seconds)  # Two parts are under way at a time.
+
+    return timed
 
 
 def _report_unless_refused(failure: threading.ExceptHookArgs) -> None:
