@@ -19,7 +19,7 @@ from client_app.site.node import Node
 
 HANDLERS: dict[str, Callable[[Site, Any], Any]] = {
     name: handler
-    for module in (describe, moments, patches, scores)
+    for module in (describe, masks, moments, patches, scores)
     for name, handler in vars(module).items()
     if hasattr(handler, "exchange")
 }
@@ -49,12 +49,11 @@ def _respond(node: Node, kind: str, envelope: Envelope, payload: Payload) -> Rec
         site.receive(payload)
         request = exchange.of(site.request, site.settings)
         admission.admit_request(policy, request)
-        reply = _answerer(site)(site, request)
+        answer = _answerer(site)
+        reply = masks.masked(answer, site, request) if envelope.masks and request.combine else answer(site, request)
     except MissingError as error:
         site.receipt.missing = error.args[0]
         return outbound.reply(site, kind, Payload())
-    if envelope.masks:
-        reply = masks.masked(site, request, reply)
     return outbound.reply(site, kind, reply)
 
 
@@ -74,8 +73,8 @@ def _answer(site: Site, request: Exchange) -> Payload:
     if request.sensitivity():
         handler = noise.with_noise(handler)
     reply = request.reply(handler(site, request))
-    if minimum := request.minimum_learnt():
-        site.images.note_learnt(site.task, minimum)
+    if request.teaches:
+        site.images.note_learnt(site.task)
     if not site.envelope.round:  # Only the next round of training would use the same memory again.
         site.compute.empty_cache()
     return reply

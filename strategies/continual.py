@@ -12,10 +12,11 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from can_flower.config import OUR_NETWORKS, Declared, Half, Settings
+from can_flower.config.conflicts import MIN_SITES
 from can_flower.console import say
 from can_flower.data.tasks import Task
 from can_flower.head.exchanges import HeadOptions, LabelCheck
-from can_flower.messages import COMPANION, MODEL, Bundle, Payload, Tensors, from_arrays, to_arrays
+from can_flower.messages import COMPANION, FEWEST_IN_A_SUM, MODEL, Bundle, Payload, Tensors, from_arrays, to_arrays
 from can_flower.messages.exchange import Exchange
 from can_flower.messages.training import Train, Update
 from can_flower.methods.table import method_of
@@ -24,7 +25,7 @@ from can_flower.models.descriptor import DescriptorOptions
 from can_flower.training.compute import Compute
 from can_flower.training.seeds import derive_seed
 from strategies.defence.sums import COMPARED_FEATURES
-from strategies.defence.suspects import MIN_SITES, Rule
+from strategies.defence.suspects import Rule
 from strategies.federation.arrivals import Delivered
 from strategies.federation.loop import Federation
 from strategies.federation.roster import Roster
@@ -117,7 +118,8 @@ class ContinualStrategy(Strategy):
         purpose = (self.settings.seed, self.task.index, self.round, "participation")
         # Each site's key is its own, so one that is absent changes nothing for the others.
         keys = {site: Random(derive_seed(*purpose, site)).expovariate(weight) for site, weight in weights.items()}
-        return sorted(sorted(keys, key=keys.__getitem__)[: self.sites.roster.round_size])
+        fewest = FEWEST_IN_A_SUM if self.sites.masked else 1
+        return sorted(sorted(keys, key=keys.__getitem__)[: max(fewest, self.sites.roster.round_size)])
 
     def share_companion(self, network: nn.Module) -> None:
         """Have this network trained and averaged beside the model. It takes over an earlier one's weights."""

@@ -226,10 +226,14 @@ class FederationSettings(Section):
     """Seconds to wait for sites to connect, to come back for a quorum, or to restart in mid-round."""
     transport: Literal["float32", "float16"] = "float32"
     """``float16`` halves the traffic of models. The server still averages and stores in float32."""
-    secure_sums: bool = False
-    """Sites mask their replies, so that the server sees only sums."""
-    defence: Literal["none", "robust"] = "none"
-    """``robust`` keeps sites that look wrong out of the model. They are named either way."""
+    secure_sums: Literal["auto"] | bool = "auto"
+    """Sites mask their replies, so that the server sees only sums. ``auto`` does so if the method needs only sums and
+    there are at least two sites."""
+    group_size: Annotated[int, Field(ge=3)] | None = None
+    """Sites mask within fixed groups of so many, whose sums the defence compares. Unset, all are one group."""
+    defence: Literal["auto", "none", "robust"] = "auto"
+    """``robust`` keeps sites that look wrong out of the model, and ``none`` only names them. ``auto`` is ``robust``
+    from three sites on."""
 
 
 class BadSites(Section):

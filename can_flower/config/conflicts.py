@@ -11,6 +11,8 @@ from can_flower.messages import FEWEST_IN_A_SUM
 from can_flower.messages.exchange import Exchange, Reveals
 from can_flower.methods.table import METHODS, method_of
 
+MIN_SITES = 3
+"""The fewest sites among which one is named. Of two sites that differ, either may be the wrong one."""
 UNLISTED = "privacy.epsilon needs a public list of classes, since a site will not say which it has. Give tasks.classes."
 
 
@@ -18,6 +20,23 @@ def conflicts(settings: Settings) -> list[str]:
     """Return a sentence for each pair of settings that cannot be had together."""
     features = (_with_the_method, _with_graphs, _with_lateness, _with_masks, _with_noise)
     return [conflict for feature in features for conflict in feature(settings)]
+
+
+def resolved(settings: Settings) -> Settings:
+    """Return the settings with what ``auto`` turns out as, for masks and for the defence."""
+    federation = settings.federation
+    defence = federation.defence
+    if defence == "auto":
+        defence = "robust" if federation.sites >= MIN_SITES else "none"
+    masked = not why_unmasked(settings) if federation.secure_sums == "auto" else federation.secure_sums
+    return _with_federation(settings, secure_sums=masked, defence=defence)
+
+
+def why_unmasked(settings: Settings) -> str | None:
+    """Return why a run with these settings has no masks, or ``None`` if it has."""
+    if not settings.federation.secure_sums:
+        return "federation.secure_sums is false"
+    return next(_against_masks(_with_federation(settings, secure_sums=True)), None)
 
 
 def with_implied(settings: Settings) -> Settings:
@@ -59,8 +78,6 @@ def _with_lateness(settings: Settings) -> Iterator[str]:
     if not (federation.staleness or federation.slow_sites):
         return
     key = "federation.staleness" if federation.staleness else "federation.slow_sites"
-    if federation.secure_sums:
-        yield f"federation.secure_sums excludes {key}: masks cancel only within a round."
     if not rounds:
         yield f"{name} has no rounds for {key}. An absent site adds its sums later."
     elif federation.staleness and not rounds.may_be_late:
@@ -69,18 +86,31 @@ def _with_lateness(settings: Settings) -> Iterator[str]:
 
 def _with_masks(settings: Settings) -> Iterator[str]:
     federation = settings.federation
-    if not federation.secure_sums:
-        return
-    hides = "federation.secure_sums hides each site's own reply, but"
-    if federation.defence != "none":
-        yield f"{hides} federation.defence compares them."
+    if federation.secure_sums:
+        for why in _against_masks(settings):
+            yield f"federation.secure_sums hides each site's own reply, but {why}."
+    if federation.group_size and not federation.secure_sums:
+        yield "federation.group_size is for masked runs, and this one cannot be. federation.secure_sums=true says why."
+    if federation.group_size and federation.participation < 1:
+        yield "federation.group_size needs every site in every round, so federation.participation must be 1."
+
+
+def _against_masks(settings: Settings) -> Iterator[str]:
+    federation = settings.federation
     for exchange, setting in method_of(settings).exchanges_under(settings).items():
         if defeats_masks(exchange):
-            yield f"{hides} {setting} needs it."
+            yield f"{setting} needs single replies"
     if settings.report.alone:
-        yield f"{hides} report.alone needs it."
-    if not settings.data.site_folders and federation.participation * federation.sites + 0.5 < FEWEST_IN_A_SUM:
-        yield f"{hides} only among at least {FEWEST_IN_A_SUM} sites. Raise federation.sites or participation."
+        yield "report.alone needs single replies"
+    if federation.staleness or federation.slow_sites:
+        key = "staleness" if federation.staleness else "slow_sites"
+        yield f"federation.{key} is for replies that come late, and masks cancel only within a round"
+    if federation.participation * federation.sites + 0.5 < FEWEST_IN_A_SUM:
+        yield f"a sum needs at least {FEWEST_IN_A_SUM} sites (federation.sites and participation)"
+
+
+def _with_federation(settings: Settings, **changes: object) -> Settings:
+    return settings.model_copy(update={"federation": settings.federation.model_copy(update=changes)})
 
 
 def _with_noise(settings: Settings) -> Iterator[str]:

@@ -42,6 +42,11 @@ class Task:
         return self.domain_history[-1] if self.domain_history else []
 
     @cached_property
+    def all_cells(self) -> list[Cell]:
+        """The cells of every task so far, each once."""
+        return list(dict.fromkeys(chain(*self.cells)))
+
+    @cached_property
     def cells(self) -> list[list[Cell]]:
         """For each task so far, the images that it is about."""
         domains = self.domain_history or [[] for _ in self.history]

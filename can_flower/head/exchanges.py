@@ -1,6 +1,6 @@
 """The Gaussian head's options, and the exchanges that feed it and its patch filters."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
 
 import torch
@@ -10,6 +10,7 @@ from can_flower.config import PATCH_NETWORKS, Count, Fixed, Positive, Settings
 from can_flower.head import gaussian
 from can_flower.head.triangles import triangle_size
 from can_flower.messages import MOST_IMAGES, Bundle
+from can_flower.messages.census import Census, ClassCounts
 from can_flower.messages.exchange import Combine, Exchange, Expected, Layout, Reveals
 from can_flower.models.descriptor import DescriptorOptions
 from can_flower.privacy.noise import coarse_deviation_for
@@ -23,7 +24,7 @@ class HeadOptions(DescriptorOptions):
     """``trained``, or the ``gaussian`` head. The personal methods take only the first, and a method without rounds
     only the second."""
     minimum_count: Count = 5
-    """A site sends no feature sums of a class of which it has fewer images."""
+    """The fewest images behind any sum of a class's features, or of scores. Under masks that is over all sites."""
     drift_ridge: Positive = 0.01
     """The pull of the Gaussian head's drift map towards the identity, times trace/d."""
     shrinkage: Positive = 0.05
@@ -33,50 +34,81 @@ class HeadOptions(DescriptorOptions):
 
 
 class FeatureSums(Exchange):
-    """Sums over a site's images. A class with fewer than ``minimum_count`` of them there enters none."""
+    """Sums over a site's images. No class enters with fewer than ``minimum_count`` of them in the sum."""
 
     combine: ClassVar[Combine] = "sum"
     reveals = Reveals.FEATURE_SUMS
     with_model = False
 
-    minimum_count: int
+    minimum_count: Count
+
+    def subject(self) -> str | None:
+        return self.name
 
 
-class Moments(FeatureSums):
-    """Each class's image count and sum of features, and the features' second moments.
+class TaskFeatures(Exchange):
+    """A request about the features of a site's images of the task, or of a subset of them.
 
-    With the last task's feature extractor, also the sums that show how the features have drifted. A site's privacy
-    account knows a request by its fields' names as they travel, so those must not change.
+    A site's privacy account knows a request by its fields' names as they travel, so those must not change.
     """
-
-    name = "moments"
 
     descriptor: DescriptorOptions
     classes: int
     width: int
+    minimum_count: Count
     feature_extractor: Bundle = Field(alias="describer")
     old_feature_extractor: Bundle | None = Field(default=None, alias="old_describer")
+    """The last task's, if the features have drifted since."""
     part: Subset = "all"
     set_aside: float = 0
+
+    def class_census(self) -> list[ClassCounts]:
+        """Return the census of classes. Images that are set aside need none, since each site's reach the minimum."""
+        return [] if self.part == "aside" else [ClassCounts(classes=self.classes, minimum_count=self.minimum_count)]
+
+
+class ActiveFeatures(TaskFeatures, Census):
+    """For each feature, how many of the site's images make it active, up to the minimum count."""
+
+    name = "active_features"
+
+    def layout(self) -> Layout:
+        networks = 2 if self.old_feature_extractor else 1
+        return {"active": Expected((networks, self.width), torch.int64, 0, self.minimum_count)}
+
+
+class Moments(TaskFeatures, FeatureSums):
+    """Each class's image count and sum of features, and the features' second moments.
+
+    With the last task's feature extractor, also the sums that show how the features have drifted.
+    """
+
+    name = "moments"
+    teaches = True
+
+    sparse: bool = False
+    """Whether features can be exactly zero. A row of the second moment then shows the images that make its feature
+    active, so a feature that fewer than ``minimum_count`` do is left out of the sum."""
+    tallied: bool = False
+    """Whether the answer also counts the images that are ``offered``, and those that are set ``aside``."""
 
     @classmethod
     def needed_by(cls, settings: Settings) -> str | None:
         special = OwnMoments.needed_by(settings) or NoisyMoments.needed_by(settings)
         return "method.head=gaussian" if settings.method.get("head") == "gaussian" and not special else None
 
-    @property
-    def fewest_images(self) -> int:
-        """The fewest images that a site must have of a class to sum them."""
-        return self.minimum_count
-
-    def minimum_learnt(self) -> int | None:
-        return self.fewest_images
-
     def layout(self) -> Layout:
         shapes = gaussian.moment_shapes(self.classes, self.width, drift=self.old_feature_extractor is not None)
         counts = Expected(shapes["counts"], torch.float64, 0, MOST_IMAGES)
         sums = {name: Expected(shape, gaussian.moment_type(name, self.width)) for name, shape in shapes.items()}
-        return sums | {"counts": counts}
+        tallies = {"offered": counts._replace(shape=()), "aside": counts._replace(shape=())} if self.tallied else {}
+        return sums | {"counts": counts} | tallies
+
+    def censuses(self) -> Sequence[Exchange]:
+        return [*self.class_census(), *([self.feature_census()] if self.sparse else [])]
+
+    def feature_census(self) -> ActiveFeatures:
+        return ActiveFeatures(**{name: getattr(self, name) for name in TaskFeatures.model_fields})
 
 
 class OwnMoments(Moments):
@@ -92,18 +124,25 @@ class OwnMoments(Moments):
 class NoisyMoments(Moments):
     """The moments of features of unit length, with noise (``privacy.epsilon``)."""
 
+    sparse: Literal[False] = Field(default=False, exclude=True)
+    tallied: Literal[False] = Field(default=False, exclude=True)
+    part: Literal["all"] = "all"
+
     @classmethod
     def needed_by(cls, settings: Settings) -> str | None:
         return "a private run" if settings.privacy.epsilon else None
 
-    @property
-    def fewest_images(self) -> int:
-        """One, since a minimum would let one image decide about others."""
-        return 1
-
     def layout(self) -> Layout:
         """Noise can take a count below zero."""
         return {name: Expected(each.shape, torch.float64) for name, each in super().layout().items()}
+
+    def class_census(self) -> list[ClassCounts]:
+        """Noise stands in for the minimum count, which would let one image decide about others."""
+        return []
+
+    def subject(self) -> str | None:
+        """Any other request gets new noise, and is charged again."""
+        return None
 
     @staticmethod
     def deviation(settings: Settings) -> float:
@@ -119,15 +158,14 @@ class LabelCheck(Moments):
     """The moments of a few features, by which the defence compares the sites' classes before they train."""
 
     name = "label_check"
+    teaches = False
     combine = None
     required = False
 
     @classmethod
     def needed_by(cls, settings: Settings) -> str | None:
-        return "federation.defence=robust" if settings.federation.defence == "robust" else None
-
-    def minimum_learnt(self) -> int | None:
-        return None
+        compared = settings.federation.defence == "robust" and not settings.federation.secure_sums
+        return "federation.defence=robust" if compared else None
 
 
 class PatchSums(FeatureSums):
@@ -141,7 +179,7 @@ class PatchSums(FeatureSums):
 
 
 class UsableImages(PatchSums):
-    """The number of images in the classes that reach the minimum count."""
+    """The number of the site's images that may enter these sums."""
 
     name = "usable_images"
 
@@ -158,6 +196,9 @@ class LayerSums(PatchSums):
     fold: int
     folds: int
     length: int
+
+    def subject(self) -> str | None:
+        return f"{self.name} {self.layer} {self.length}"
 
 
 class PatchMoments(LayerSums):

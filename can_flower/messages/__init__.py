@@ -38,8 +38,12 @@ MOST_IMAGES = 2**40
 LARGEST = (2 - 2**-23) * 2**127
 """The largest number of float32."""
 
-FEWEST_IN_A_SUM = 3
-"""With two sites in a secure sum, each could work out the other's contribution."""
+FEWEST_IN_A_SUM = 2
+"""Masks hide a site's answer from the server only in a sum with another's."""
+SEALED = "model/sealed"
+"""In a masked reply: what the site has encrypted for other sites."""
+CENSUS = "model/census/"
+"""Starts the name under which the server relays the replies to a census. Sites do not keep those."""
 
 # Error codes in replies, beyond Flower's own.
 BAD_INPUT = 100

@@ -33,7 +33,6 @@ class Masks(BaseModel):
     """The terms of one attempt at a secure sum."""
 
     attempt: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
-    part: str = ""
     keys: dict[str, Digest]
     """The public key of each site in the sum."""
     proofs: dict[str, KeyProof] = {}

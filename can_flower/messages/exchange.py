@@ -1,5 +1,7 @@
 """``Exchange``: a kind of message, declared once for the server and the sites."""
 
+import hashlib
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
@@ -59,6 +61,8 @@ class Exchange(BaseModel):
     """Whether the server needs a quorum of answers, or makes do with those that come."""
     with_model: ClassVar[bool] = True
     """Whether the global model travels with the request."""
+    teaches: ClassVar[bool] = False
+    """Whether the task's images count as learnt once a site has answered."""
     kind: ClassVar[str] = QUERY
 
     @classmethod
@@ -78,10 +82,6 @@ class Exchange(BaseModel):
         """Return the answer, or raise ``ValueError``. A site calls this before it leaves, and the server again."""
         return checked(answer, self.layout())
 
-    def minimum_learnt(self) -> int | None:
-        """Return how many images a class needs for an answer to teach them to the model, or ``None`` if none can."""
-        return None
-
     # How it travels.
 
     @classmethod
@@ -95,6 +95,12 @@ class Exchange(BaseModel):
         bundles = {name: value for name, value in self if isinstance(value, Bundle)}
         values = self.model_dump(mode="json", exclude=set(bundles), by_alias=True)
         return Payload(values, {fields[name].alias or name: bundle for name, bundle in bundles.items()})
+
+    def digest(self) -> str:
+        """Return a hash of the whole request."""
+        request = self.request()
+        fields = [self.name, request.values, {name: bundle.digest for name, bundle in request.bundles.items()}]
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
     @classmethod
     def of(cls, request: Payload, settings: Settings) -> Self:
@@ -111,6 +117,17 @@ class Exchange(BaseModel):
         return self.check(reply.bundles[ANSWER].tensors() if reply.bundles else {})
 
     # How it is added up under masks.
+
+    def censuses(self) -> Sequence["Exchange"]:
+        """Return the censuses that the sites must take among themselves before they can answer, in order."""
+        return []
+
+    def subject(self) -> str | None:
+        """Return what a site's images are summed for, if sums for the same over other sites could be subtracted.
+
+        With ``None``, only the sums of the very same request could.
+        """
+        return None
 
     def summed_layouts(self) -> dict[str, Layout]:
         """Return the layout of each part of a reply that is summed."""
@@ -144,6 +161,15 @@ def handler_name(exchange: type[Exchange], namespace: Mapping[str, Any]) -> str 
 def like(tensors: Mapping[str, Tensor]) -> Layout:
     """Return the layout of these tensors, in which one floating type may stand for another."""
     return {name: Expected(each.shape, None if each.dtype in FLOATS else each.dtype) for name, each in tensors.items()}
+
+
+def layout_of_a_sum(layout: Layout, sites: int) -> Layout:
+    """Return what so many answers add up to, if each has this layout."""
+    summed = {}
+    for name, (shape, dtype, low, high) in layout.items():
+        whole = dtype is not None and not dtype.is_floating_point
+        summed[name] = Expected(shape, torch.int64 if whole else dtype, sites * low, sites * high)
+    return summed
 
 
 def checked(tensors: Tensors, layout: Layout) -> Tensors:

@@ -1,16 +1,19 @@
 """The exchanges in which a site reports: on what it holds, and on how well a finished model does there."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from pydantic import Field
 
-from can_flower.config import Settings
+from can_flower.config import Count, Settings
 from can_flower.data.tasks import Task
 from can_flower.errors import LayoutError
 from can_flower.evaluation import calibration, classification
+from can_flower.head.exchanges import NoisyMoments
 from can_flower.messages import MOST_IMAGES, Bundle, Payload, Tensors
+from can_flower.messages.census import Census
 from can_flower.messages.envelope import SiteInfo
 from can_flower.messages.exchange import Exchange, Expected, Layout, Reveals
 from can_flower.models.classifier import Classifier
@@ -32,13 +35,21 @@ class Describe(Exchange):
 
     @classmethod
     def needed_by(cls, settings: Settings) -> str | None:
-        return None if settings.privacy.epsilon else "every run"
+        return None if settings.privacy.epsilon or settings.federation.secure_sums else "every run"
 
     def reply(self, answer: SiteInfo) -> Payload:
         return Payload(answer.model_dump())
 
     def read(self, reply: Payload) -> SiteInfo:
         return SiteInfo.model_validate(reply.values)
+
+
+class DescribeClasses(Describe):
+    """A site's name and device in a masked run, and its classes without their image counts."""
+
+    @classmethod
+    def needed_by(cls, settings: Settings) -> str | None:
+        return Census.needed_by(settings)
 
 
 class DescribePublicly(Describe):
@@ -48,7 +59,26 @@ class DescribePublicly(Describe):
 
     @classmethod
     def needed_by(cls, settings: Settings) -> str | None:
-        return None if Describe.needed_by(settings) else "a private run"
+        return "a private run" if NoisyMoments.needed_by(settings) else None
+
+
+class ImageTotal(Exchange):
+    """The number of the site's images of some classes, from which a masked run chooses how many calibrate."""
+
+    name = "image_total"
+    combine = "sum"
+    reveals = Reveals.SCORES
+    required = False
+    with_model = False
+
+    classes: list[str]
+
+    @classmethod
+    def needed_by(cls, settings: Settings) -> str | None:
+        return Census.needed_by(settings)
+
+    def layout(self) -> Layout:
+        return {"images": Expected((), torch.int64, 0, MOST_IMAGES)}
 
 
 class Close(Exchange):
@@ -60,6 +90,18 @@ class Close(Exchange):
     required = False
     with_model = False
     kind = "query.close"
+
+
+class HeldOutCounts(Census):
+    """For each class of every task so far, how many images the site holds out, up to the minimum count."""
+
+    name = "held_out_counts"
+
+    cells: int
+    minimum_count: Count
+
+    def layout(self) -> Layout:
+        return {"counts": Expected((self.cells,), torch.int64, 0, self.minimum_count)}
 
 
 class ModelScores(Exchange):
@@ -75,6 +117,9 @@ class ModelScores(Exchange):
     blueprint: dict[str, Any]
     feature_extractor: Bundle = Field(alias="describer")
     scored_head: Bundle
+    cells: int
+    minimum_count: Count = 1
+    """The fewest images behind any figure of the sum."""
 
     @classmethod
     def about(cls, model: Classifier, task: Task, **fields: Any) -> Self:
@@ -83,11 +128,18 @@ class ModelScores(Exchange):
         return cls(
             tasks=task.index + 1,
             classes=len(task.names),
+            cells=len(task.all_cells),
             blueprint=model.blueprint,
             feature_extractor=Bundle.of(model.backbone.state_dict(prefix="backbone.") | no_classes),
             scored_head=Bundle.of(model.head.state_dict(prefix="head.")),
             **fields,
         )
+
+    def held_out_census(self) -> HeldOutCounts:
+        return HeldOutCounts(cells=self.cells, minimum_count=self.minimum_count)
+
+    def censuses(self) -> Sequence[Exchange]:
+        return [self.held_out_census()]
 
     def model(self, settings: Settings) -> Classifier:
         """Put the model together again."""
@@ -134,7 +186,9 @@ class Confidence(ModelScores):
 
     held_tasks: tuple[int, ...] = ()
     set_aside: float = 0
-    minimum_count: int = 1
+
+    def censuses(self) -> Sequence[Exchange]:
+        return [] if self.set_aside else super().censuses()
 
     @classmethod
     def needed_by(cls, settings: Settings) -> str | None:

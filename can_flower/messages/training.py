@@ -64,6 +64,7 @@ class Train(Exchange):
     combine: ClassVar[Combine] = "mean"
     reveals = Reveals.WEIGHTS
     with_model = False
+    teaches = True
     kind = "train"
     may_be_late: ClassVar[bool] = True
     """Whether a reply still means something in a later round."""
@@ -71,9 +72,6 @@ class Train(Exchange):
     settings: Settings = Field(exclude=True)
     model: Bundle
     companion: Bundle | None = Field(default=None, exclude=True, alias=COMPANION)
-
-    def minimum_learnt(self) -> int | None:
-        return 1
 
     def reply(self, answer: Payload) -> Payload:
         """Leave out a frozen backbone, which the server has. The weights are for the server to check."""

@@ -36,14 +36,12 @@ class LocalModel(OwnUpdate):
 
     name = "local_model"
     required = False
+    teaches = False
     kind = QUERY
 
     @classmethod
     def needed_by(cls, settings: Settings) -> str | None:
         return "method.experts=true" if settings.method.get("experts") else None
-
-    def minimum_learnt(self) -> int | None:
-        return None
 
 
 class Expertise(Exchange):

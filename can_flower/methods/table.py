@@ -13,6 +13,7 @@ from pydantic import create_model
 from can_flower.config import Fixed, Section, Settings
 from can_flower.errors import InputError, suggestion
 from can_flower.head.exchanges import (
+    ActiveFeatures,
     LabelCheck,
     Moments,
     NoisyMoments,
@@ -22,13 +23,24 @@ from can_flower.head.exchanges import (
     UsableImages,
 )
 from can_flower.imports import import_object
+from can_flower.messages.census import ClassCounts, Unmask
 from can_flower.messages.exchange import Exchange, Reveals
-from can_flower.messages.reports import Close, Confidence, Describe, DescribePublicly, Hits
+from can_flower.messages.reports import (
+    Close,
+    Confidence,
+    Describe,
+    DescribeClasses,
+    DescribePublicly,
+    HeldOutCounts,
+    Hits,
+    ImageTotal,
+)
 from can_flower.messages.training import End, GatedPredictor, OwnPredictor, Train
 from can_flower.methods import can, cfed, dddr, fedcil, fedweit, fot, glfc, lander, sr_fdil
 
 SHARED_EXCHANGES: tuple[type[Exchange], ...] = (
-    *(Describe, DescribePublicly, Close, Hits, Confidence),
+    *(Describe, DescribeClasses, DescribePublicly, ImageTotal, Close, Hits, Confidence),
+    *(ClassCounts, ActiveFeatures, HeldOutCounts, Unmask),
     *(UsableImages, PatchMoments, PatchClusters, Moments, OwnMoments, NoisyMoments),
 )
 """Those that the settings can bring into a run of any method."""

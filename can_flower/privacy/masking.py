@@ -1,11 +1,19 @@
-"""Pairwise masks in 64-bit fixed point, which cancel in the sum over all sites."""
+"""Secure sums in 64-bit fixed point (Bonawitz et al., CCS 2017), with masks between neighbours (Bell et al., CCS 2020).
 
-from collections.abc import Mapping
+Each pair of neighbours shares a mask that one adds and the other subtracts, so those cancel in the sum over all sites.
+Each site also adds a mask of its own, and reveals its seed only once every site has answered.
+"""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 
 import numpy as np
 import torch
+from Crypto.Protocol.SecretSharing import Shamir
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
@@ -18,6 +26,13 @@ STEP = 2.0**-28
 """Of floating numbers. Integers are summed as they are."""
 CHUNK = 2**15
 """Words of a stream at a time, which stay in the CPU's cache."""
+REACH = 2
+"""A site's neighbours are so many on either side, in a ring of the sites by name."""
+SEED_BYTES = NONCE_BYTES = 16
+SEALED_WORDS = 6
+"""The length of a sealed seed: a nonce, the seed and a tag."""
+
+_ZEROS = memoryview(bytes(8 * CHUNK))
 
 
 def to_fixed_point(tensors: Tensors, sites: int, weight: int = 1) -> Tensors:
@@ -46,15 +61,77 @@ def from_fixed_point(total: Tensors, layout: Layout, divisor: int = 1) -> Tensor
     return {name: restored(tensor, layout[name].dtype or torch.float32) for name, tensor in total.items()}
 
 
-def add_masks(fixed: list[Tensor], site: str, key: X25519PrivateKey, keys: Mapping[str, bytes], context: bytes) -> None:
-    """In place. Of each pair of sites, the first by name adds the pair's stream and the other subtracts it."""
-    zeros, stream = memoryview(bytes(8 * CHUNK)), np.empty(CHUNK, "<u8")
-    for other in keys.keys() - {site}:
-        secret = key.exchange(X25519PublicKey.from_public_bytes(keys[other]))
-        pair_key = HKDF(SHA256(), length=32, salt=None, info=context).derive(secret)
-        cipher = Cipher(algorithms.ChaCha20(pair_key, bytes(16)), mode=None).encryptor()
-        apply = np.add if site < other else np.subtract
-        for words in (tensor.numpy().reshape(-1).view(np.uint64) for tensor in fixed):
-            for part in (words[start : start + CHUNK] for start in range(0, len(words), CHUNK)):
-                cipher.update_into(zeros[: part.nbytes], stream.data.cast("B"))
-                apply(part, stream[: len(part)], out=part)
+def neighbours(site: str, sites: Collection[str]) -> list[str]:
+    """Return the sites with which this one shares masks, in order of name. Among five or fewer, that is all others."""
+    ring = sorted(sites)
+    place = ring.index(site)
+    return sorted({ring[(place + step) % len(ring)] for step in range(-REACH, REACH + 1)} - {site})
+
+
+def add_masks(fixed: list[Tensor], site: str, key: bytes, keys: Mapping[str, bytes], context: bytes) -> None:
+    """Add the masks that a site shares with its neighbours, in place. Of each pair, the first by name adds theirs."""
+    for other in neighbours(site, keys):
+        add_stream(fixed, derive(_shared_secret(key, keys[other]), b"mask" + context), subtract=other < site)
+
+
+def add_stream(fixed: Iterable[Tensor], secret: bytes, *, subtract: bool = False) -> None:
+    """Add the random words that a secret stands for, in place."""
+    cipher = Cipher(algorithms.ChaCha20(derive(secret, b"stream"), bytes(16)), mode=None).encryptor()
+    apply = np.subtract if subtract else np.add
+    stream = np.empty(CHUNK, "<u8")
+    for words in (tensor.numpy().reshape(-1).view(np.uint64) for tensor in fixed):
+        for part in (words[start : start + CHUNK] for start in range(0, len(words), CHUNK)):
+            cipher.update_into(_ZEROS[: part.nbytes], stream.data.cast("B"))
+            apply(part, stream[: len(part)], out=part)
+
+
+def derive(secret: bytes, purpose: bytes, length: int = 32) -> bytes:
+    """Return a key for one purpose, from which nothing follows about the secret."""
+    return HKDF(SHA256(), length=length, salt=None, info=purpose).derive(secret)
+
+
+def seal(seed: bytes, key: bytes, recipient: bytes, bound: bytes) -> bytes:
+    """Encrypt a seed for the holder of a public key. It opens only together with the same ``bound`` bytes."""
+    nonce = os.urandom(NONCE_BYTES)
+    return nonce + _pair_cipher(key, recipient).encrypt(nonce, seed, bound)
+
+
+def unseal(sealed: bytes, key: bytes, sender: bytes, bound: bytes) -> bytes:
+    """Return a sealed seed, or raise ``InvalidTag`` if the sender did not seal it so."""
+    return _pair_cipher(key, sender).decrypt(sealed[:NONCE_BYTES], sealed[NONCE_BYTES:], bound)
+
+
+def shares_needed(holders: int) -> int:
+    """Return how many of a seed's shares give it back: more than half."""
+    return holders // 2 + 1
+
+
+def split_seed(seed: bytes, holders: int) -> list[bytes]:
+    """Return Shamir's shares of a seed."""
+    return [share for _, share in Shamir.split(shares_needed(holders), holders, seed, ssss=False)] if holders else []
+
+
+def join_seed(shares: Mapping[int, bytes], holders: int) -> bytes | None:
+    """Return the seed from its shares by their place among the holders, or ``None`` if they are too few."""
+    needed = shares_needed(holders)
+    numbered = [(place + 1, share) for place, share in shares.items()]
+    return Shamir.combine(numbered[:needed], ssss=False) if len(numbered) >= needed else None
+
+
+def as_words(data: bytes) -> Tensor:
+    """Return bytes as the 64-bit words in which they travel."""
+    return torch.from_numpy(np.frombuffer(data, "<i8").copy())
+
+
+def as_bytes(words: Tensor) -> bytes:
+    return words.numpy().tobytes()
+
+
+@lru_cache(maxsize=2**14)
+def _shared_secret(key: bytes, other: bytes) -> bytes:
+    return X25519PrivateKey.from_private_bytes(key).exchange(X25519PublicKey.from_public_bytes(other))
+
+
+@lru_cache(maxsize=2**14)
+def _pair_cipher(key: bytes, other: bytes) -> AESGCM:
+    return AESGCM(derive(_shared_secret(key, other), b"seal"))

@@ -4,12 +4,13 @@ Every message has the run's settings, so the first one is refused, before any wo
 """
 
 from can_flower.config import Settings
-from can_flower.config.conflicts import conflicts, defeats_masks
+from can_flower.config.conflicts import conflicts
 from can_flower.errors import RefusalError
 from can_flower.head.exchanges import FeatureSums
+from can_flower.messages import FEWEST_IN_A_SUM
 from can_flower.messages.envelope import Envelope
 from can_flower.messages.exchange import Exchange, Reveals
-from can_flower.messages.reports import Confidence, ModelScores
+from can_flower.messages.reports import ModelScores
 from can_flower.methods.table import method_of
 from client_app.guard.policy import Policy
 
@@ -39,8 +40,7 @@ def admit(policy: Policy | None, kind: str, envelope: Envelope) -> type[Exchange
 
 def admit_request(policy: Policy | None, request: Exchange) -> None:
     """Refuse a request for sums over fewer images than the policy allows. Noise stands in for that minimum."""
-    over_a_subset = not isinstance(request, Confidence) or request.set_aside
-    if policy and over_a_subset and not request.sensitivity():
+    if policy and not request.sensitivity():
         _require_minimum(policy, getattr(request, "minimum_count", policy.minimum_count))
 
 
@@ -53,7 +53,7 @@ def _require_protection(policy: Policy, settings: Settings, exchanges: list[type
     if not (policy.individual_models or masked) and any(each.reveals >= Reveals.WEIGHTS for each in exchanges):
         cause = "the run needs federation.secure_sums=true, or a method that trains nothing"
         raise RefusalError.by_policy("individual_models", cause)
-    if not private and any(issubclass(exchange, FeatureSums) for exchange in exchanges):
+    if not private and any(issubclass(exchange, FeatureSums | ModelScores) for exchange in exchanges):
         _require_minimum(policy, int(settings.method.get("minimum_count", 0)))
 
 
@@ -64,15 +64,16 @@ def _require_minimum(policy: Policy, asked: int) -> None:
 
 
 def _require_masks(policy: Policy | None, exchange: type[Exchange], envelope: Envelope) -> None:
-    """Refuse to leave the masks off a sum of a masked run, or to put them on what is no sum."""
-    if envelope.masks and not exchange.combine:
-        raise RefusalError(f"the server asks for masks on {exchange.name!r}, which is no sum.")
-    needs_masks = exchange.combine or defeats_masks(exchange)
-    if envelope.masks or not (needs_masks and envelope.settings.federation.secure_sums):
+    """Refuse to leave the masks off a sum of a masked run. A policy also refuses a sum of which the site is all."""
+    masked_run, masks = envelope.settings.federation.secure_sums, envelope.masks
+    if masks and not masked_run:
+        raise RefusalError("the server asks for masks in a run that has none.")
+    if not (masked_run and exchange.combine) or (masks and len(masks.keys) >= FEWEST_IN_A_SUM):
         return
-    cause = f"the server asks for its own answer to {exchange.name!r}, unmasked"
+    cause = f"the server asks for its own answer to {exchange.name!r}, {'in a sum alone' if masks else 'unmasked'}"
     if policy and not policy.individual_models and exchange.reveals >= Reveals.WEIGHTS:
         raise RefusalError.by_policy("individual_models", cause)
     if policy and policy.secure_sums:
         raise RefusalError.by_policy("secure_sums", cause)
-    raise RefusalError(f"federation.secure_sums is on, but {cause}.")
+    if not masks:
+        raise RefusalError(f"federation.secure_sums is on, but {cause}.")

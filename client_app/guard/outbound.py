@@ -18,6 +18,7 @@ from can_flower.imports import users_line
 from can_flower.messages import (
     BAD_INPUT,
     NOT_FINITE,
+    SEALED,
     SITE_FAILED,
     Payload,
     encode,
@@ -35,7 +36,7 @@ def reply(site: Site, kind: str, payload: Payload) -> RecordDict:
     content = encode(payload, site.receipt.model_dump())
     if path := _audit_log(site.node.model_dump()):
         sizes = {name: f"{len(bundle.data)} bytes of tensors" for name, bundle in payload.bundles.items()}
-        sent = {"held": payload.values | sizes, "masked": bool(site.envelope.masks), "bytes": size_of(content)}
+        sent = {"held": payload.values | sizes, "masked": SEALED in payload.bundles, "bytes": size_of(content)}
         _log(path, kind, dict(site.envelope), **sent, **site.disclosure)
     return content
 

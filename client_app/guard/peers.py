@@ -10,7 +10,6 @@ from can_flower.console import say
 from can_flower.errors import RefusalError
 from can_flower.hosting import keys
 from can_flower.hosting.peers import PeerList, prove
-from can_flower.messages import FEWEST_IN_A_SUM
 from can_flower.messages.envelope import KeyProof, Masks
 from can_flower.storage.files import write_json
 from client_app.guard.masks import public_key
@@ -24,8 +23,8 @@ def admit_group(site: Site, masks: Masks) -> int:
     """
     if masks.keys.get(site.name) != public_key(site.secrets):
         raise RefusalError("the server has another masking key for it than its own.")
-    if len(set(masks.keys.values())) < max(len(masks.keys), FEWEST_IN_A_SUM):
-        raise RefusalError(f"a secure sum needs at least {FEWEST_IN_A_SUM} sites, each with a key of its own.")
+    if len(set(masks.keys.values())) < len(masks.keys):
+        raise RefusalError("each site of a secure sum needs a key of its own.")
     others = {name: key for name, key in masks.keys.items() if name != site.name}
     if site.policy and site.policy.peers:
         _require_in_policy(site.policy.peers, others)

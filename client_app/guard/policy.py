@@ -26,15 +26,18 @@ methods: [
 # Whether this site's own weights may leave unmasked.
 individual_models: true
 
-# The lowest method.minimum_count that the server may ask for: the fewest images behind a class's sum of features.
+# The lowest method.minimum_count that the server may ask for: the fewest images behind a sum of features or scores.
 minimum_count: 5
 
 # Whether every sum must be masked. Runs then need federation.secure_sums=true.
 secure_sums: false
 
-# Whether a masked sum may be repeated over other sites, as it must be when a site is lost.
-# A server that obtains both sums learns their difference.
+# Whether a masked sum that was never completed may be repeated over other sites, as it must be when a site is lost.
 second_attempts: true
+
+# Whether images that were in a completed sum may enter one like it with other sites, as in a new run after a site has
+# come or gone. The server can then subtract the two, and see that site's part. `extend` needs no such leave.
+regrouping: false
 
 # The sites with which sums may be masked, as NAME: FINGERPRINT. `can-flower join` prints a site's fingerprint.
 # With null, they are those of the kit's peers.json. Without that file, a key is trusted when it is first seen.
@@ -68,6 +71,7 @@ class Policy(Section):
     minimum_count: Count = 5
     secure_sums: bool = False
     second_attempts: bool = True
+    regrouping: bool = False
     peers: Annotated[dict[str, Annotated[str, AfterValidator(_fingerprint)]], Field(min_length=1)] | None = None
     epsilon: Epsilon | None = None
     delta: Delta = 1e-5

@@ -2,10 +2,13 @@
 
 import shutil
 
+import torch
+
 from can_flower.console import warn
+from can_flower.messages import Tensors
 from can_flower.messages.envelope import SiteInfo
 from can_flower.messages.exchange import answers
-from can_flower.messages.reports import Close, Describe, DescribePublicly
+from can_flower.messages.reports import Close, Describe, DescribeClasses, DescribePublicly, ImageTotal
 from client_app.guard import masks, noise, peers
 from client_app.site import process_cache
 from client_app.site.context import Site
@@ -25,7 +28,10 @@ def describe(site: Site, request: Describe) -> SiteInfo:
     if site.settings.data.site_folders:
         return description
     public = isinstance(request, DescribePublicly) and site.name
-    for (domain, name), count in (noise.public_counts(site) if public else images.counts()).items():
+    counts = noise.public_counts(site) if public else images.counts()
+    if isinstance(request, DescribeClasses) and site.name:
+        counts = dict.fromkeys(counts, 1)
+    for (domain, name), count in counts.items():
         description.counts[name] = description.counts.get(name, 0) + count
         if domain:
             description.domains.setdefault(domain, {})[name] = count
@@ -37,6 +43,13 @@ def describe(site: Site, request: Describe) -> SiteInfo:
     if not (public or site.node.name or images.task):
         description.fingerprints = images.fingerprints()
     return description
+
+
+@answers(ImageTotal)
+def image_total(site: Site, request: ImageTotal) -> Tensors:
+    """Count the site's images of these classes that are left to learn."""
+    classes = set(request.classes)
+    return {"images": torch.tensor(sum(count for (_, name), count in site.images.counts().items() if name in classes))}
 
 
 @answers(Close)

@@ -1,61 +1,83 @@
-"""A site's sums of features, for the Gaussian head and for the defence's check of labels."""
+"""A site's sums of features for the Gaussian head, and the censuses that decide what enters them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from can_flower.console import track
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Task
 from can_flower.errors import RefusalError
 from can_flower.evaluation.calibration import set_aside_count
 from can_flower.head import gaussian
-from can_flower.head.exchanges import LabelCheck, Moments, Subset
-from can_flower.messages import Bundle, Tensors
+from can_flower.head.exchanges import ActiveFeatures, LabelCheck, Moments, Subset, TaskFeatures
+from can_flower.messages import Tensors
+from can_flower.messages.census import ClassCounts
 from can_flower.messages.exchange import Layout, answers
-from can_flower.models.classifier import Classifier
+from can_flower.methods.table import method_of
 from can_flower.privacy.noise import bounded
-from can_flower.training.loop import outputs
-from client_app.learners.base import frozen_model
+from client_app.guard.masks import census_total
 from client_app.site.context import Site
-
-IMAGES_AT_ONCE = 1024
-"""Enough that a wide second moment takes its time in arithmetic, and not in passes over memory."""
-PIXELS_AT_ONCE = 2**20
-
-Extractor = Callable[[ImageSet], Tensor]
-"""Gives a row of features for each image."""
+from client_app.site.features import Extractor, Features, parts_of
 
 
 @answers(Moments)
 def moments(site: Site, request: Moments) -> Tensors:
     """Return the sums of the site's own images' features, whatever else its method trains on."""
-    network = _network(site, request, "feature extractor", request.feature_extractor)
-    if (network.width, len(site.task.classes)) != (request.width, request.classes):
-        raise RefusalError("the sums that the server asks for do not fit its network or its task.")
-    extract: Extractor = partial(outputs, network.backbone)
+    extractors = _extractors(site, request, keep=request.sparse)
     if request.sensitivity():
-        extract = partial(_bounded_outputs, network.backbone)
-    extract_old = None
-    if request.old_feature_extractor:
-        old_network = _network(site, request, "old feature extractor", request.old_feature_extractor)
-        extract_old = partial(outputs, old_network.backbone)
-    images = subset_of(site.training_images, request.part, request.set_aside, request.fewest_images)
-    return task_moments(usable(images, request.fewest_images), site.task, request.layout(), extract, extract_old)
+        extractors = [_of_unit_length(extract) for extract in extractors]
+    if request.sparse:
+        active = census_total(site, request.feature_census(), active_features)["active"]
+        extractors = list(map(_only, active >= request.minimum_count, extractors))
+    admitted = admitted_images(site, request)
+    site.summed_images = subset_of(admitted, request.part, request.set_aside, request.minimum_count)
+    if request.part != "aside" and not method_of(site.settings).round and not request.sensitivity():
+        site.images.note_learnt(site.task, admitted.labels.unique().tolist(), again=True)
+    sums = task_moments(site.summed_images, site.task, request.layout(), *extractors)
+    if request.tallied:
+        sums["offered"] += len(site.training_images)
+        sums["aside"] += len(admitted) - len(site.summed_images)
+    return sums
+
+
+@answers(ClassCounts)
+def class_counts(site: Site, request: ClassCounts) -> Tensors:
+    """Return the histogram of the site's image counts."""
+    return request.histogram(_task_counts(site))
+
+
+@answers(ActiveFeatures)
+def active_features(site: Site, request: ActiveFeatures) -> Tensors:
+    """Count, for each feature, the images of the sum that is to come in which it is not zero."""
+    images = subset_of(admitted_images(site, request), request.part, request.set_aside, request.minimum_count)
+    extractors = _extractors(site, request, keep=True)
+    active = torch.zeros(len(extractors), request.width, dtype=torch.long, device=site.compute.device)
+    for part in parts_of(images):
+        active += torch.stack([extract(part).count_nonzero(0) for extract in extractors])
+    return {"active": active.clamp(max=request.minimum_count).cpu()}
 
 
 @answers(LabelCheck)
 def label_check(site: Site, request: LabelCheck) -> Tensors:
     """Return the same sums for only ``width`` of the features, taken at even steps."""
-    network = _network(site, request, "feature extractor", request.feature_extractor)
+    features = Features(site, request.feature_extractor, request.descriptor)
+    extract_all = features.extractor(keep=False)
 
     def extract(images: ImageSet) -> Tensor:
-        return outputs(network.backbone, images)[:, gaussian.evenly(network.width, request.width)]
+        return extract_all(images)[:, gaussian.evenly(features.width, request.width)]
 
-    return task_moments(usable(site.training_images, request.minimum_count), site.task, request.layout(), extract)
+    return task_moments(admitted_images(site, request), site.task, request.layout(), extract)
+
+
+def admitted_images(site: Site, request: TaskFeatures) -> ImageSet:
+    """Return the task's images of the classes that the site may add to a sum. The others wait."""
+    images, counts = site.training_images, _task_counts(site)
+    admitted = torch.ones(len(site.task.names), dtype=torch.bool)
+    for census in request.class_census():
+        admitted[site.task.classes] = census.admitted(counts, census_total(site, census, class_counts))
+    return images.subset(admitted[images.labels.cpu()].nonzero()[:, 0])
 
 
 @torch.no_grad()
@@ -68,14 +90,9 @@ def task_moments(
     rows[task.classes] = torch.arange(len(task.classes), device=device)
     shapes = {name: cast(Sequence[int], each.shape) for name, each in layout.items()}
     zeros = {name: torch.zeros(shapes[name], dtype=each.dtype, device=device) for name, each in layout.items()}
-    parts = _parts(images)
+    parts = parts_of(images)
     batches = ((rows[part.labels], extract(part), extract_old(part) if extract_old else None) for part in parts)
     return gaussian.measure(batches, zeros)
-
-
-def usable(images: ImageSet, minimum_count: int) -> ImageSet:
-    """Return the images of the classes that reach the minimum. The sum of one image would be that image's features."""
-    return images.subset((images.labels.bincount()[images.labels] >= minimum_count).nonzero()[:, 0])
 
 
 def subset_of(images: ImageSet, subset: Subset, fraction: float, minimum_count: int) -> ImageSet:
@@ -90,16 +107,23 @@ def subset_of(images: ImageSet, subset: Subset, fraction: float, minimum_count: 
     return images.subset((aside == (subset == "aside")).nonzero()[:, 0])
 
 
-def _network(site: Site, request: Moments, slot: str, weights: Bundle) -> Classifier:
-    return frozen_model(slot, weights, site.settings, site.compute, request.descriptor)
+def _task_counts(site: Site) -> Tensor:
+    return site.training_images.class_counts(len(site.task.names)).cpu()[site.task.classes]
 
 
-def _bounded_outputs(network: nn.Module, images: ImageSet) -> Tensor:
-    return bounded(outputs(network, images))
+def _extractors(site: Site, request: TaskFeatures, *, keep: bool) -> list[Extractor]:
+    """Return the extractor of the request's network, and that of the last task's if it has one."""
+    networks = {"features": request.feature_extractor, "old features": request.old_feature_extractor}
+    features = [Features(site, weights, request.descriptor, slot) for slot, weights in networks.items() if weights]
+    if (features[0].width, len(site.task.classes)) != (request.width, request.classes):
+        raise RefusalError("the sums that the server asks for do not fit its network or its task.")
+    return [each.extractor(keep=keep) for each in features]
 
 
-def _parts(images: ImageSet) -> Iterator[ImageSet]:
-    """Yield the images in parts, which are small if the images are large, so that progress shows."""
-    size = max(32, min(IMAGES_AT_ONCE, PIXELS_AT_ONCE // images.pixels.shape[1] ** 2))
-    for start in track(range(0, len(images), size), f"Features of {len(images)} images"):
-        yield images.subset(torch.arange(start, min(start + size, len(images))))
+def _of_unit_length(extract: Extractor) -> Extractor:
+    return lambda images: bounded(extract(images))
+
+
+def _only(kept: Tensor, extract: Extractor) -> Extractor:
+    """Return an extractor that gives zero for every feature that is not kept."""
+    return lambda images: extract(images) * kept.to(images.compute.device)

@@ -12,20 +12,19 @@ from can_flower.head.exchanges import LayerSums, PatchClusters, PatchMoments, Us
 from can_flower.messages import Tensors
 from can_flower.messages.exchange import answers
 from can_flower.models.patches import Patches
-from client_app.handlers.moments import usable
 from client_app.site.context import Site
 
 
 @answers(UsableImages)
 def usable_images(site: Site, request: UsableImages) -> Tensors:
     """Count the images that may enter a sum."""
-    return {"count": torch.tensor(len(usable(site.training_images, request.minimum_count)))}
+    return {"count": torch.tensor(len(_usable(site, request.minimum_count)))}
 
 
 @answers(PatchMoments)
 def patch_moments(site: Site, request: PatchMoments) -> Tensors:
     """Return the moments of a layer's input channels, or of its patches."""
-    images = site.training_images
+    images = site.summed_images = fold_of(_usable(site, request.minimum_count), request)
     network = _network(request, images)
     sums = patch_fitting.zero_sums(request.length, images.compute.device)
     for maps in _inputs(images, network, request):
@@ -37,7 +36,7 @@ def patch_moments(site: Site, request: PatchMoments) -> Tensors:
 @answers(PatchClusters)
 def patch_clusters(site: Site, request: PatchClusters) -> Tensors:
     """Return a step of k-means. A filter with patches of too few images gets zeros: its sum might be one patch."""
-    images = site.training_images
+    images = site.summed_images = fold_of(_usable(site, request.minimum_count), request)
     network = _network(request, images)
     layer = network.layers[request.layer]
     sums = torch.zeros(request.filters, request.length, dtype=torch.float64, device=images.compute.device)
@@ -57,11 +56,18 @@ def fold_of(images: ImageSet, request: LayerSums) -> ImageSet:
 
     An image's own pixels choose its fold, whichever site has it.
     """
-    images = usable(images, request.minimum_count)
     pixels = images.pixels.cpu().numpy()
     checksums = (zlib.crc32(pixels[row].tobytes()) for row in images.rows.tolist())
     chosen = [index for index, checksum in enumerate(checksums) if checksum % request.folds == request.fold]
     return images.subset(chosen if len(chosen) >= request.minimum_count else [])
+
+
+def _usable(site: Site, minimum_count: int) -> ImageSet:
+    """Return the images that may enter these sums, which have no labels. Unmasked, small classes stay out here too."""
+    images = site.training_images
+    if site.envelope.masks:
+        return images
+    return images.subset((images.labels.bincount()[images.labels] >= minimum_count).nonzero()[:, 0])
 
 
 def _network(request: LayerSums, images: ImageSet) -> Patches:
@@ -72,4 +78,4 @@ def _network(request: LayerSums, images: ImageSet) -> Patches:
 
 
 def _inputs(images: ImageSet, network: Patches, request: LayerSums) -> Iterator[Tensor]:
-    return (network.maps_below(request.layer, batch.images) for batch in fold_of(images, request).in_order())
+    return (network.maps_below(request.layer, batch.images) for batch in images.in_order())

@@ -1,14 +1,20 @@
 """A site's answers about a finished model, from images that it was not fitted on."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
 import torch
 
 from can_flower.data.images import ImageSet
+from can_flower.data.tasks import Cell, Task
+from can_flower.errors import RefusalError
 from can_flower.evaluation import calibration, classification, scoring
 from can_flower.messages import Tensors
 from can_flower.messages.exchange import answers
-from can_flower.messages.reports import Confidence, Hits
+from can_flower.messages.reports import Confidence, HeldOutCounts, Hits, ModelScores
 from can_flower.models.classifier import freeze
 from can_flower.training.loop import outputs
+from client_app.guard.masks import census_total
 from client_app.handlers.moments import subset_of
 from client_app.site.context import Site
 
@@ -19,13 +25,18 @@ MOST_LOGITS = 2**20
 
 @answers(Hits)
 def evaluate(site: Site, request: Hits) -> Tensors:
-    """Score the model on the site's held-out images."""
-    task = site.task
-    model = freeze(request.model(site.settings), site.compute)
-    cells = {cell: scoring.extract_features(model, images) for cell, images in site.images.held_out(task).items()}
-    scores = scoring.score(cells, model.head, model.probabilities, task, site.settings.report.top_k)
-    judged = classification.sums(scores.predictions, request.classes) if "confusion" in request.layout() else {}
-    return {"tally": scores.tally, "checksums": scores.checksums, **judged}
+    """Score the model on the held-out images. A class with too few in the whole sum counts only for its task."""
+    task, model = site.task, freeze(request.model(site.settings), site.compute)
+    held_out, counts = site.images.held_out(task), _held_out_counts(site, request)
+
+    def scores_on(cells: set[Cell]) -> scoring.Scores:
+        features = {cell: scoring.extract_features(model, each) for cell, each in held_out.items() if cell in cells}
+        return scoring.score(features, model.head, model.probabilities, task, site.settings.report.top_k)
+
+    shown = scores_on({cell for cell, count in counts.items() if count >= request.minimum_count})
+    pooled = scores_on(pooled_cells(counts, task, request.minimum_count))
+    by_class = classification.sums(shown.predictions, request.classes) if "confusion" in request.layout() else {}
+    return {"tally": shown.tally + pooled.tally, "checksums": shown.checksums + pooled.checksums, **by_class}
 
 
 @answers(Confidence)
@@ -38,7 +49,8 @@ def calibrate(site: Site, request: Confidence) -> Tensors:
     answer = {name: torch.zeros(request.tasks, each, dtype=torch.float64) for name, each in calibration.LENGTHS.items()}
     for index, images in by_task.items():
         if len(images):
-            images = images.subset(torch.arange(0, len(images), step))
+            own_step = min(step, max(1, len(images) // request.minimum_count))
+            images = images.subset(torch.arange(0, len(images), own_step))
             features = outputs(model.backbone, images)
             sums = calibration.sums(model.head(features), images.labels, model.head.novelty(features))
             for name, row in sums.items():
@@ -46,11 +58,39 @@ def calibrate(site: Site, request: Confidence) -> Tensors:
     return answer
 
 
+@answers(HeldOutCounts)
+def held_out_counts(site: Site, request: HeldOutCounts) -> Tensors:
+    """Count the site's held-out images of each class in each domain."""
+    held_out = site.images.held_out(site.task)
+    counts = torch.tensor([len(held_out.get(cell, ())) for cell in site.task.all_cells], dtype=torch.long)
+    return {"counts": counts.clamp(max=request.minimum_count)}
+
+
+def pooled_cells(counts: Mapping[Cell, int], task: Task, minimum_count: int) -> set[Cell]:
+    """Return the cells below the minimum count that reach it together with others of the very same tasks."""
+    tasks = [set(cells) for cells in task.cells]
+    pools = defaultdict(list)
+    for cell, count in counts.items():
+        if count < minimum_count:
+            pools[tuple(cell in cells for cells in tasks)].append(cell)
+    return {cell for pool in pools.values() if sum(map(counts.__getitem__, pool)) >= minimum_count for cell in pool}
+
+
+def _held_out_counts(site: Site, request: ModelScores) -> dict[Cell, int]:
+    """Return how many held-out images the whole sum has of each cell. From the minimum count on, it may have more."""
+    if request.cells != len(site.task.all_cells):
+        raise RefusalError("the scores that the server asks for do not fit its tasks.")
+    total = census_total(site, request.held_out_census(), held_out_counts)
+    return dict(zip(site.task.all_cells, total["counts"].tolist(), strict=True))
+
+
 def _unfitted_images(site: Site, request: Confidence) -> dict[int, ImageSet]:
-    """Return the images that calibrate, by task. An image of several tasks counts for the last."""
+    """Return the images that calibrate, for each task that has enough. An image of several counts for the last."""
     task = site.task
     if request.set_aside:
         return {task.index: subset_of(site.training_images, "aside", request.set_aside, request.minimum_count)}
+    counts = _held_out_counts(site, request)
     last = {cell: index for index in request.held_tasks for cell in task.cells[index]}
     cells = {index: [cell for cell in task.cells[index] if last[cell] == index] for index in request.held_tasks}
-    return {index: site.images.held_together(task, each) for index, each in cells.items()}
+    enough = [index for index, each in cells.items() if sum(map(counts.__getitem__, each)) >= request.minimum_count]
+    return {index: site.images.held_together(task, cells[index]) for index in enough}

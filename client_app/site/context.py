@@ -44,6 +44,11 @@ class Site:
         """The site's training images of the task. A privacy budget may put fewer in their place."""
         return self.images.training(self.task)
 
+    @cached_property
+    def summed_images(self) -> ImageSet:
+        """The images behind the answer. A handler that sums fewer puts those in their place."""
+        return self.training_images
+
     def receive(self, request: Payload) -> None:
         """Store the bundles that travel once, or add them from the store, and make the models whole again."""
         bundles = dict(request.bundles)

@@ -1,7 +1,7 @@
 """A site's training images: a whole source, a partition of one, or a folder of the site's own."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
@@ -94,7 +94,7 @@ class SiteImages:
         """Return the held-out images of these cells as one set."""
         return self._select(self._held_out_rows(cells), self.dataset.relabel(task.labels))
 
-    def note_learnt(self, task: Task, minimum_count: int = 1) -> None:
+    def note_learnt(self, task: Task, labels: Collection[int] | None = None, *, again: bool = False) -> None:
         """Record that the run has learnt the task's images. Only a site with a folder of its own keeps a record."""
 
     @property
@@ -179,12 +179,12 @@ class FolderImages(SiteImages):
         super().__init__(settings, envelope, cache, compute)
         self.learnt = LearntImages(home / "learnt", envelope.uncounted.get(site, ()))
 
-    def note_learnt(self, task: Task, minimum_count: int = 1) -> None:
-        """Record the task's images as learnt, except for a class that had too few to enter a sum."""
-        if self.learnt.has(self.envelope.stage, task.index):
+    def note_learnt(self, task: Task, labels: Collection[int] | None = None, *, again: bool = False) -> None:
+        """Record the task's images as learnt, or those of these classes. The first record stays unless ``again``."""
+        if self.learnt.has(self.envelope.stage, task.index) and not again:
             return
-        counts = self.training(task).class_counts(len(task.names)).tolist()
-        cells = [cell for cell in task.cells[-1] if counts[task.labels[cell[1]]] >= minimum_count]
+        learnt = set(self.training(task).labels.tolist() if labels is None else labels)
+        cells = [cell for cell in task.cells[-1] if task.labels[cell[1]] in learnt]
         images = (self.dataset.pixels[row] for row in self.dataset.rows_of(cells))
         self.learnt.note(self.envelope.stage, task.index, hashes_of(images))
 

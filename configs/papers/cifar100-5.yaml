@@ -3,7 +3,7 @@
 method: {name: can, buffer_size: 1250}
 data: {source: cifar100, path: data, image_size: 32, calibration: 0}
 tasks: {count: 5}
-federation: {sites: 5, dirichlet: 0.5, weighting: uniform}
+federation: {sites: 5, dirichlet: 0.5, weighting: uniform, secure_sums: false, defence: none}
 model: {name: resnet18}
 training: {rounds: 100, epochs: 2, batch_size: 128}
 by_method:

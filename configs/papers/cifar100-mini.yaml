@@ -19,7 +19,7 @@ data:
   classes: 20
   augmentation: {padding: 2}
 tasks: {count: 4}
-federation: {sites: 5, dirichlet: 0.5}
+federation: {sites: 5, dirichlet: 0.5, secure_sums: false, defence: none}
 model: {name: cnn}
 training: {rounds: 10, epochs: 2, batch_size: 64, logit_adjustment: true}
 by_method:  # Scaled to this size, and tuned on a validation split: see docs/results.md.

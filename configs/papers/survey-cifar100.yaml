@@ -3,7 +3,7 @@
 method: {name: can, buffer_size: 300}
 data: {source: cifar100, path: data, image_size: 32, calibration: 0}
 tasks: {count: 10}
-federation: {sites: 20, participation: 0.5, dirichlet: 1}
+federation: {sites: 20, participation: 0.5, dirichlet: 1, secure_sums: false, defence: none}
 model: {name: resnet18}
 training: {rounds: 100, epochs: 20, batch_size: 64, lr: 0.01, schedule: constant}
 by_method:

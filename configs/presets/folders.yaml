@@ -2,6 +2,7 @@
 # In simulation add data.path=FOLDER. Deployed sites each name their own folder.
 method:
   name: can
+  experts: false  # They are the sites' own models, which masks hide.
   buffer_size: 500
   gap_weight: 0.33
   bn_weight: 0.5

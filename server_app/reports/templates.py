@@ -67,7 +67,7 @@ A new run is scored after every task if its data has a <code>test/</code> folder
 {% endif %}
 {% if left_out and left_out.left_out %}
 <p class="notice" id="left-out">The Gaussian head did not see {{ left_out.left_out | thousands }} of {{ left_out.images | thousands }}
-training images ({{ (100 * left_out.left_out / left_out.images) | percent }}%), because their site had fewer than
+training images ({{ (100 * left_out.left_out / left_out.images) | percent }}%), because a sum would have had fewer than
 <code>method.minimum_count</code> of their class. A lower value uses them, and tells the server more about single images.</p>
 {% endif %}
 

@@ -61,7 +61,7 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
 def _privacy_spent(run: RunDirectory) -> dict[str, Any]:
     """Return what the run has cost an image. Only partitions of one source can learn one again in a later stage."""
     stages, privacy = run.manifest.stages, run.manifest.settings.privacy
-    secure = {"secure_sums": all(stage.settings.federation.secure_sums for stage in stages)}
+    secure = {"secure_sums": all(stage.masked or stage.settings.federation.secure_sums is True for stage in stages)}
     if not privacy.epsilon:
         return {"epsilon": None, "delta": None, **secure}
     repeating = [stage for stage in stages if stage.fingerprints and not stage.settings.data.site_folders]

@@ -39,6 +39,8 @@ class Stage(BaseModel):
     """The fraction of images that calibrates the model, unless those of ``data.holdout`` do."""
     held_back: float = 0
     """The fraction that entered neither training nor the head, for either reason."""
+    masked: bool = False
+    """Whether its sums were masked. Where ``federation.secure_sums`` is not ``auto``, that says so too."""
 
     @property
     def place(self) -> tuple[str, Path | None]:

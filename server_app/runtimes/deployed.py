@@ -19,6 +19,8 @@ from server_app.settings.reading import PRESETS, Layer, build, parse_overrides, 
 from server_app.training.actions import Runtime
 
 SECONDS_FOR_SERVE = 10
+PROTECTED = {"federation.secure_sums": "auto", "federation.defence": "auto"}
+"""A deployment has these even under a preset that switches them off for simulation."""
 
 
 def site_count(kit: Kit) -> Layer:
@@ -33,7 +35,7 @@ def settings_for(kit: Kit, config: str, overrides: Sequence[str], directory: Pat
     layers = read_layers(config, directory)
     presets = [read_layers(name, directory)[-1] for name in PRESETS]
     below = next((place for place, layer in enumerate(layers) if layer not in presets), len(layers))
-    deployed = site_count(kit) | {"data.source": "folders", "data.path": None}
+    deployed = site_count(kit) | {"data.source": "folders", "data.path": None} | PROTECTED
     return build([*layers[:below], deployed, *layers[below:], parse_overrides(overrides, directory)])
 
 

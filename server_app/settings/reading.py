@@ -7,7 +7,7 @@ from typing import Any
 
 import configs
 from can_flower.config import HUGGING_FACE, Change, Settings, is_own_backbone, yaml_text
-from can_flower.config.conflicts import conflicts, with_implied
+from can_flower.config.conflicts import conflicts, resolved, with_implied
 from can_flower.errors import InputError, UnsupportedError, suggestion
 from can_flower.methods.table import DEFAULT_METHOD, METHODS, find_method, method_of
 from server_app.settings.paths import absolute, require_text
@@ -153,7 +153,7 @@ def _checked(settings: Settings) -> Settings:
     options = method.options.parse({**method.defaults, **settings.method}, "method.")
     settings = settings.model_copy(update={"method": options.model_dump(mode="json")})
     settings = with_implied(method.strategy_class.adapt_settings(settings))
-    if found := conflicts(settings):
+    if found := conflicts(resolved(settings)):
         raise UnsupportedError(found[0])
     return settings
 

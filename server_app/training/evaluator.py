@@ -148,10 +148,12 @@ class Evaluator:
             if len(contribution.sites) == 1 and sites.roster.kind.own_images:
                 by_site[contribution.name] = contribution.answer["tally"]
 
-        totals = sites.total(Hits.about(model, task), list(sites.roster.nodes), observe=note_tally)
+        request = Hits.about(model, task, minimum_count=sites.minimum_scored)
+        totals = sites.total(request, list(sites.roster.nodes), observe=note_tally)
         if not totals:
             return _empty_outcome(task)
-        evaluation = classification.summary_of_sums(totals, task.names) if "confusion" in totals else None
+        by_class = "confusion" in totals and totals["confusion"].any()
+        evaluation = classification.summary_of_sums(totals, task.names) if by_class else None
         return Outcome(totals["tally"], totals["checksums"].tolist(), by_site, evaluation)
 
 

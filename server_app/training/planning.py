@@ -9,6 +9,7 @@ from can_flower.console import warn
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task, merge_names, path_of, plan_domains, plan_tasks, registry
 from can_flower.errors import InputError
+from can_flower.messages.reports import ImageTotal
 from server_app.editing.names import check_new_classes
 from server_app.runs import migrations
 from server_app.runs.directory import RunDirectory
@@ -16,6 +17,7 @@ from server_app.runs.state import Manifest, Stage, place_of
 from server_app.training.evaluator import Evaluator
 from server_app.training.memory import most_images, require_memory
 from server_app.training.trainer import Trainer
+from strategies.federation.loop import Federation
 from strategies.federation.roster import Roster
 
 Tasks = list[list[str]]
@@ -39,8 +41,7 @@ def plan_stage(settings: Settings, trainer: Trainer, evaluator: Evaluator) -> St
     if scoring := evaluator.scoring_fraction(simulated=roster.simulated):
         split = DataSplit(scoring=scoring)
     else:
-        count = roster.kind.count_images(roster.descriptions, registry(tasks))
-        split = _calibration_split(settings, count, trainer.head.calibrates_itself)
+        split = _calibration_split(settings, trainer, registry(tasks))
     return Stage(
         settings=settings,
         name=trainer.stage_name,
@@ -49,6 +50,7 @@ def plan_stage(settings: Settings, trainer: Trainer, evaluator: Evaluator) -> St
         fingerprints=roster.kind.within(roster.kind.fingerprints(roster.descriptions), list(chain(*cells))),
         calibration=split.calibration or split.head_calibration,
         held_back=split.held_out,
+        masked=trainer.sites.masked,
     )
 
 
@@ -127,10 +129,19 @@ def _require_swapped_classes(settings: Settings, tasks: Tasks) -> None:
         raise InputError(f"bad_sites.classes: no task has both {pair[0]!r} and {pair[1]!r}.")
 
 
-def _calibration_split(settings: Settings, images: int, only_head_learns: bool) -> DataSplit:
+def _calibration_split(settings: Settings, trainer: Trainer, classes: list[str]) -> DataSplit:
     """Calibrate on ``data.calibration``, or else on a fraction that costs little and still gives enough images."""
-    fraction = settings.data.calibration
+    fraction, only_head_learns = settings.data.calibration, trainer.head.calibrates_itself
     if fraction is None:
+        images = _count_images(trainer.sites, classes)
         defaults = HEAD_CALIBRATION_FRACTIONS if only_head_learns else CALIBRATION_FRACTIONS
         fraction = next((each for fewest, each in defaults.items() if images >= fewest), 0)
     return DataSplit(head_calibration=fraction) if only_head_learns else DataSplit(calibration=fraction)
+
+
+def _count_images(sites: Federation, classes: list[str]) -> int:
+    """Count all sites' images of these classes. Sites with images of their own give no counts under masks."""
+    roster = sites.roster
+    if sites.masked and roster.kind.own_images:
+        return int(sites.total(ImageTotal(classes=classes), list(roster.nodes)).get("images", 0))
+    return roster.kind.count_images(roster.descriptions, classes)

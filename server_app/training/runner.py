@@ -7,6 +7,7 @@ import torch
 from flwr.serverapp import Grid
 
 from can_flower.config import Settings
+from can_flower.config.conflicts import MIN_SITES
 from can_flower.console import say, warn
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
@@ -24,7 +25,6 @@ from server_app.training.alone import train_alone
 from server_app.training.evaluator import SHARED, Evaluator, Outcome, accuracies_of, accuracy_of
 from server_app.training.memory import require_memory
 from server_app.training.trainer import Trainer
-from strategies.defence.suspects import MIN_SITES
 from strategies.federation.roster import Roster
 from strategies.federation.site_kinds import Folders
 from strategies.heads.calibrating import calibrate, calibrated
@@ -66,6 +66,8 @@ class Runner:
     def _introduce_server(self) -> None:
         self.trainer.strategy.summary()
         say(f"The server works on {self.compute}, and waits for the sites ({self.settings.federation.sites}).")
+        if why := self.trainer.why_unmasked:
+            say(f"The server sees each site's own replies, unmasked, because {why}.")
         if NoisyMoments.needed_by(self.settings):
             say("The run is private: sites add noise to their sums, which takes the place of method.minimum_count.")
 

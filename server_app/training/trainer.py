@@ -8,6 +8,7 @@ import torch
 from flwr.serverapp import Grid
 
 from can_flower.config import Settings
+from can_flower.config.conflicts import resolved, why_unmasked
 from can_flower.console import track, warn
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
@@ -54,7 +55,9 @@ class Trainer:
 
     def __init__(self, run: RunDirectory, settings: Settings, stage_name: str, started: float) -> None:
         self.run, self.stage_name, self.started = run, stage_name, started
-        self.settings = settings = with_site_count(settings)
+        requested = with_site_count(settings)
+        self.why_unmasked = why_unmasked(requested)
+        self.settings = settings = resolved(requested)
         self.progress = run.checkpoint.model_copy(deep=True)
         self.compute = Compute.choose(settings.training)
         self.method = method_of(settings)
@@ -64,7 +67,7 @@ class Trainer:
         if self.progress.model:
             self.model.load(run.bundle(self.progress.model).tensors())
             self.strategy.state = Payload(self.progress.values, run.bundles())
-        self.head = head_for(settings, self.strategy.state)
+        self.head = head_for(requested, self.strategy.state)
         self.weights = self.model.pack()
 
     @contextmanager
@@ -110,7 +113,11 @@ class Trainer:
 
     def predictors(self, task: Task) -> Iterable[Classifier]:
         """Return the models to score after a task, of which the first is the one to publish."""
-        return self.head.fit(self.model, task, self.sites, self.sites.roster.delivery.envelope.split)
+        predictors = self.head.fit(self.model, task, self.sites, self.sites.roster.delivery.envelope.split)
+        if self.head.minimum_count and self.sites.masked:  # Only the sum can tell, since no site gives its counts.
+            tally = self.head.tally
+            self._count_left_out(task, tally["offered"], max(0, tally["offered"] - tally["summed"] - tally["aside"]), 1)
+        return predictors
 
     def publish(self, task: Task, model: bytes) -> None:
         """Store the task's model file, and a checkpoint in which the task is finished."""
@@ -137,8 +144,10 @@ class Trainer:
         )
 
     def _prepare(self, task: Task) -> None:
-        if self.head.minimum_count:
-            self._count_left_out(task, self.head.minimum_count)
+        if self.head.minimum_count and not self.sites.masked:
+            counts = [count for site in self.sites.images().values() for count in site if count]
+            too_few = [count for count in counts if count < self.head.minimum_count]
+            self._count_left_out(task, sum(counts), sum(too_few), min(too_few, default=1))
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "head"))
         self.model.head.grow(len(task.names))
         self.strategy.before_task()
@@ -146,16 +155,14 @@ class Trainer:
         self.journal.charge("before_task")
         self._checkpoint(self.model.pack())
 
-    def _count_left_out(self, task: Task, minimum_count: int) -> None:
-        """Tally the task's images, and those that the Gaussian head will not get. Warn if those are many."""
-        counts = [count for site in self.sites.images().values() for count in site if count]
-        too_few = [count for count in counts if count < minimum_count]
-        images, left_out = sum(counts), sum(too_few)
+    def _count_left_out(self, task: Task, images: int, left_out: int, fewest: int) -> None:
+        """Tally the task's images, and those that the Gaussian head does not get. Warn if those are many."""
         if left_out > QUIETLY_LEFT_OUT * images:
+            where = "the other sites have too few" if self.sites.masked else "their site has too few"
             warn(
-                f"Task {task.index + 1} leaves out {left_out:,} of {images:,} images ({left_out / images:.0%}), "
-                f"since their site has fewer than {minimum_count} of their class. To use them all, "
-                f"run with method.minimum_count={min(too_few)}, which reveals more of each image."
+                f"Task {task.index + 1} leaves out {left_out:,} of {images:,} images ({left_out / images:.0%}), since "
+                f"{where} of their class for method.minimum_count={self.head.minimum_count}. To use them all, "
+                f"run with method.minimum_count={fewest}, which reveals more of each image."
             )
         for key, count in (("images", images), ("left_out", left_out)):
             self.progress.left_out[key] = self.progress.left_out.get(key, 0) + count

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from can_flower.config.conflicts import MIN_SITES
 from can_flower.data.tasks import Task
 from can_flower.messages import Tensors
 from can_flower.messages.training import Update
 from strategies.defence.labels import MAX_CLASSES, gap_products
 from strategies.defence.sizes import IDLE_LOSS, is_statistic
-from strategies.defence.suspects import MIN_SITES, Finding
+from strategies.defence.suspects import Finding
 
 OPPOSED = {1: -0.15, 2: -0.2, 3: -0.2}
 """By round, the cosine below which a change opposes the others'."""

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from can_flower.config.conflicts import MIN_SITES
 from can_flower.head.gaussian import evenly
-from strategies.defence.suspects import MIN_SITES, Finding
+from strategies.defence.suspects import Finding
 
 SHRINKAGE = 0.05
 IMAGES_PER_FEATURE = 4

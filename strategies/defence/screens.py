@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from can_flower.config.conflicts import MIN_SITES
 from can_flower.console import warn
 from can_flower.data.tasks import Task
 from can_flower.head.exchanges import LabelCheck, Moments, NoisyMoments, OwnMoments, PatchSums
@@ -19,7 +20,7 @@ from can_flower.training.loop import learning_rate
 from can_flower.training.transfers import on_host
 from strategies.defence import sizes, sums, suspects
 from strategies.defence.directions import direction_findings
-from strategies.defence.suspects import MIN_SITES, Finding, Rule
+from strategies.defence.suspects import Finding, Rule
 from strategies.federation.attempt import Attempt
 from strategies.federation.roster import Roster
 from strategies.federation.totals import Contribution

@@ -7,9 +7,10 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from can_flower.config.conflicts import MIN_SITES
 from can_flower.messages import MODEL, Tensors
 from can_flower.messages.training import Update
-from strategies.defence.suspects import MIN_SITES, Finding
+from strategies.defence.suspects import Finding
 
 COUNT_CAPPED, COUNT_NAMED = 4, 20
 """Above these multiples of the reference size, an image count is capped, and its site is named."""

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from can_flower.config.conflicts import MIN_SITES
 from can_flower.head.gaussian import Gaussians, MomentSums, evenly
 from can_flower.head.triangles import as_triangle, diagonal, positions
 from strategies.defence.labels import ClassStatistics, label_findings
-from strategies.defence.suspects import MIN_SITES, Finding
+from strategies.defence.suspects import Finding
 
 COMPARED_FEATURES = 192
 """Class means are compared on this many of the features."""

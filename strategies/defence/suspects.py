@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 from can_flower.messages import Tensors
 
-MIN_SITES = 3
-"""The fewest sites among which one is named. Of two sites that differ, either may be the wrong one."""
 SUSPECTS = "model/suspects"
 """By site and rule: the first ``reason``, the numbers of the ``tasks``, and whether it ``excludes`` the site."""
 DEFENDED = "model/defended"

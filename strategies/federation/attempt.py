@@ -1,7 +1,7 @@
 """One attempt at an exchange: its messages, the answers that were usable, and what went wrong with the others."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flwr.app import Message
@@ -38,11 +38,20 @@ class Attempt:
     repeat: int | None = None
     in_turn: bool = False
     """Whether a reply is fetched only once those before it are added, so that a sum holds one at a time."""
+    invited: int = 0
     quorum: int = 0
+    void: bool = field(default=False, init=False)
+    """Whether a lost site has spoilt the others' answers, so that they must be asked again without it."""
     masks: dict[str, Masks] = field(default_factory=dict, init=False)
     states: dict[str, str | None] = field(default_factory=dict, init=False)
     """The sites whose answers were usable, each with the state that it goes on from if the attempt counts."""
     faults: list[tuple[str, Exception | str]] = field(default_factory=list, init=False)
+
+    def step(self, exchange: Exchange) -> "Attempt":
+        """Return a step before or after this attempt's own exchange, among the same sites and under the same masks."""
+        step = replace(self, exchange=exchange, in_turn=False)
+        step.masks, step.faults = self.masks, self.faults
+        return step
 
     def message(self, site: str, request: Payload) -> Message:
         """Return the message that carries a request to a site."""
@@ -56,6 +65,10 @@ class Attempt:
             "masks": self.masks.get(site),
         }
         return self.roster.delivery.message(self.roster.nodes.get(site, 0), self.exchange.kind, request, site, **fields)
+
+    def group_of(self, site: str) -> tuple[str, ...]:
+        """Return the sites whose answers the server sees only together with this one's."""
+        return tuple(self.masks[site].keys) if site in self.masks and self.exchange.combine else (site,)
 
     def drop(self, site: str, fault: Exception | str) -> None:
         """Note that a site's reply is of no use."""

@@ -11,7 +11,17 @@ from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
 from can_flower.errors import FederationError, InputError, NotFiniteError
-from can_flower.messages import BAD_INPUT, EVERY_ROUND, NOT_FINITE, Payload, decode, encode, size_of, with_frozen_apart
+from can_flower.messages import (
+    BAD_INPUT,
+    CENSUS,
+    EVERY_ROUND,
+    NOT_FINITE,
+    Payload,
+    decode,
+    encode,
+    size_of,
+    with_frozen_apart,
+)
 from can_flower.messages.envelope import PROTOCOL, Envelope, Receipt
 from can_flower.training.compute import OUT_OF_MEMORY
 
@@ -67,7 +77,8 @@ class Delivery:
         bundles = with_frozen_apart(payload.bundles) if settings.model.frozen else payload.bundles
         if site is not None:
             held = self.held.setdefault(site, {})
-            digests = {name: bundle.digest for name, bundle in bundles.items() if name not in EVERY_ROUND}
+            kept = [name for name in bundles if name not in EVERY_ROUND and not name.startswith(CENSUS)]
+            digests = {name: bundles[name].digest for name in kept}
             bundles = {name: each for name, each in bundles.items() if held.get(name, "") != digests.get(name)}
             held.update(digests)
             states = {"state": self.states.get(site), "checkpointed_state": self.checkpointed().get(site)}

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from can_flower.console import track, warn
+from can_flower.console import warn
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import MODEL, Payload, Tensors
-from can_flower.messages.exchange import Exchange
+from can_flower.messages.exchange import Exchange, Reveals
 from can_flower.messages.reports import Close, Describe
 from can_flower.messages.training import Train
 from can_flower.methods.table import method_of
@@ -16,10 +16,10 @@ from can_flower.models.classifier import Classifier
 from strategies.defence.screens import Defence
 from strategies.federation.arrivals import Punctual
 from strategies.federation.attempt import Attempt, QuorumError, Requests
-from strategies.federation.groups import SingleSites, groups_for
+from strategies.federation.groups import MaskedGroups, SingleSites, groups_for
 from strategies.federation.late import arrivals_for
 from strategies.federation.roster import Roster, quorum_size
-from strategies.federation.totals import Contribution, aggregate
+from strategies.federation.totals import Contribution, aggregate, name_of
 
 Recipients = Iterable[str] | Requests | Callable[[], Requests] | None
 """The sites to ask: their names, or each one's addition to the request, or a function that chooses them anew for
@@ -40,6 +40,7 @@ class Federation:
         self.exchanges = method_of(self.settings).exchanges_under(self.settings)
         self.arrivals = arrivals_for(roster, state)
         self.groups = groups_for(self.settings)
+        self.masked = isinstance(self.groups, MaskedGroups)
         self.defence = Defence(roster, model, state)
         self.answered: dict[str, str] = {}
         """The sites that answered the last exchange, trusted or not, each with the name of its contribution."""
@@ -52,6 +53,11 @@ class Federation:
     def names(self) -> list[str]:
         """The sites that are present and have images of this task, in order of name."""
         return self.roster.present
+
+    @property
+    def minimum_scored(self) -> int:
+        """The fewest images behind a score. Simulated sites whose replies are not masked have nothing to hide."""
+        return self.settings.method["minimum_count"] if self.masked or not self.roster.simulated else 1
 
     def total(
         self,
@@ -108,7 +114,7 @@ class Federation:
     def invite(self, exchange: Exchange, to: Recipients, *, round: int = 0) -> tuple[Attempt, Requests]:
         """Take the loop's first step alone, for a caller that delivers the messages itself."""
         attempt = self._attempt(exchange, None, round=round)
-        return attempt, self._groups_of(exchange).form(attempt, self._requests(exchange, to))
+        return attempt, self._groups_of(exchange).form(attempt, self._requests(attempt, to))
 
     def global_model(self) -> Payload:
         """Return the global model as it travels."""
@@ -133,9 +139,6 @@ class Federation:
         roster.wait_for_quorum()
         if not roster.holders:
             raise FederationError(f"No site has images of task {task.index + 1}, such as {task.history[-1][0]!r}.")
-        if len(roster.holders) < self.groups.smallest:
-            cause = f"only {' and '.join(roster.holders)} can bring images of task {task.index + 1}"
-            raise FederationError(f"A secure sum needs {self.groups.smallest} sites, but {cause}.")
 
     def close(self) -> None:
         """Have the sites delete their decoded images. Any that does not is named."""
@@ -147,22 +150,19 @@ class Federation:
     ) -> Any:
         """Run attempts until one counts. In each, answers arrive, are grouped, screened and added."""
         groups = self._groups_of(first.exchange)
-        screen = self.defence.screen(first, compared=groups.smallest == 1)
+        screen = self.defence.screen(first, compared=not (self.masked and first.exchange.combine))
         attempts_left = arrivals.attempts(first)
         requests: Requests | None = None
         while True:
             if requests is None:
                 if first.required:
                     self.roster.require_quorum()
-                requests = self._requests(first.exchange, to)
-                quorum = self._quorum(first, len(requests))
-            attempt = replace(first, quorum=quorum)
+                requests = self._requests(first, to)
+                first = replace(first, invited=len(requests), quorum=self._quorum(first, len(requests)))
+            attempt = replace(first)
             try:
-                invited = groups.form(attempt, requests)
-                answers = arrivals.collect(attempt, invited, groups.reader(first.exchange))
-                if attempt.in_turn:
-                    answers = track(answers, f"Sites' {first.exchange.name}", len(invited))
-                result = add(screen.admit(groups.contributions(attempt, answers)))
+                contributions = groups.collect(attempt, groups.form(attempt, requests), arrivals)
+                result = add(screen.admit(contributions))
                 attempt.require_quorum()
             except QuorumError as error:
                 attempts_left -= 1
@@ -171,16 +171,16 @@ class Federation:
                 warn(f"{error}\nTrying again when enough sites are present.")
                 requests = result = None
                 continue
-            if groups.is_void(attempt):
+            if attempt.void:
                 warn("The masks of a lost site do not cancel, so that sum is void.")
-                requests = {site: invited[site] for site in attempt.states}
+                requests = {site: requests[site] for site in attempt.states}
                 continue
             result = screen.judge(result)
             if result is None:  # A sum holds one answer at a time, so to take a site out of it, all are asked again.
                 requests = None
                 continue
             self.roster.delivery.accept(attempt.states)
-            self.answered = groups.names(attempt)
+            self.answered = {site: name_of(attempt.group_of(site)) for site in attempt.states}
             return result
 
     def _attempt(self, exchange: Exchange, task: Task | None, **terms: Any) -> Attempt:
@@ -190,14 +190,24 @@ class Federation:
         return Attempt(self.roster, exchange, task or self.task, required, self.global_model, **terms)
 
     def _groups_of(self, exchange: Exchange) -> SingleSites:
-        return self.groups if exchange.combine else SingleSites()
+        return self.groups if exchange.combine or exchange.censuses() else SingleSites()
 
-    def _requests(self, exchange: Exchange, to: Recipients) -> Requests:
-        recipients = self.roster.holders if to is None else to() if callable(to) else to
+    def _requests(self, attempt: Attempt, to: Recipients) -> Requests:
+        exchange = attempt.exchange
+        recipients = self._holders(exchange) if to is None else to() if callable(to) else to
         common = exchange.request() | (self.global_model() if exchange.with_model else Payload())
-        if isinstance(recipients, Mapping):
-            return {site: common | addition for site, addition in recipients.items()}
-        return dict.fromkeys(recipients, common)
+        additions = recipients if isinstance(recipients, Mapping) else dict.fromkeys(recipients, Payload())
+        # Nothing can be taken out of a masked sum, so a site that the defence excludes is not asked.
+        excluded = self.defence.excluded(attempt.task) if self.masked and exchange.reveals > Reveals.SCORES else set()
+        return {site: common | addition for site, addition in additions.items() if site not in excluded}
+
+    def _holders(self, exchange: Exchange) -> list[str]:
+        """Return the sites with images of the task, and under masks for sums of features all that are present.
+
+        The sites of such a sum then do not depend on who has what, and one site's classes do not stand out.
+        """
+        others = self.roster.nodes if self.masked and exchange.subject() else ()
+        return sorted({*self.roster.holders, *others})
 
     def _quorum(self, attempt: Attempt, invited: int) -> int:
         if attempt.round:

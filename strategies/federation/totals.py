@@ -18,7 +18,12 @@ class Contribution(NamedTuple):
 
     @property
     def name(self) -> str:
-        return " + ".join(self.sites)
+        return name_of(self.sites)
+
+
+def name_of(sites: Iterable[str]) -> str:
+    """Return the name of these sites' contribution."""
+    return " + ".join(sites)
 
 
 def aggregate(parts: Iterable[tuple[str, Tensors]], weight: Callable[[str], float] | None = None) -> Tensors:

@@ -1,6 +1,7 @@
 """``Head``, and the two kinds of it that keep no state."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from can_flower.data.split import DataSplit
@@ -14,6 +15,8 @@ from strategies.federation.loop import Federation
 class Head(ABC):
     minimum_count: int | None = None
     """The fewest images that a site must have of a class for them to enter the head, if there is such a limit."""
+    tally: Counter[str]
+    """Under masks, the last task's images that were ``offered``, and of those that were ``summed`` or set ``aside``."""
 
     @property
     def calibrates_itself(self) -> bool:

@@ -14,7 +14,8 @@ from strategies.federation.loop import Federation
 
 def calibrate(model: Classifier, sites: Federation, state: Payload, asked: Iterable[str], **which: Any) -> None:
     """Bring the calibration in ``state`` up to date. A task whose images are gone keeps the sums that it had."""
-    totals = sites.total(Confidence.about(model, sites.task, **which), list(asked))
+    request = Confidence.about(model, sites.task, **{"minimum_count": sites.minimum_scored} | which)
+    totals = sites.total(request, list(asked))
     if not totals:
         return
     if CALIBRATION in state.bundles:

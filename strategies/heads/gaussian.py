@@ -1,6 +1,8 @@
 """``GaussianHead``: a linear discriminant on the backbone's features, solved from the sites' sums."""
 
+import copy
 import math
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any, cast
@@ -38,6 +40,7 @@ class GaussianHead(Head):
         self.state = GaussianState(state)
         self.exchange = next(kind for kind in (NoisyMoments, OwnMoments, Moments) if kind.needed_by(settings))
         self.minimum_count = None if self.exchange is NoisyMoments else self.options.minimum_count
+        self._sparse: bool | None = None
 
     @property
     def calibrates_itself(self) -> bool:
@@ -52,17 +55,22 @@ class GaussianHead(Head):
     def fit(self, model: Classifier, task: Task, federation: Federation, split: DataSplit) -> Iterable[Classifier]:
         """Bring the Gaussians up to this task. Images that calibrate the head enter it only after they have."""
         solved = self._feature_extractor(model, federation)
-        request = self._request(solved, task)
+        request = self._request(solved, task, federation)
         aside: dict[str, Any] = {"set_aside": split.head_calibration}
-        if federation.groups.smallest == 1 and federation.roster.kind.own_images:
+        if federation.roster.kind.own_images:
             self._add_late_sums(request.model_copy(update=aside), task, federation)
+        self.tally = Counter()
+        # Under masks only the sum shows whether any site has enough images to set some aside.
         calibrating = self._calibrating_sites(federation, split)
-        if calibrating:
+        if calibrating or (federation.masked and split.head_calibration):
             gaussians = self._add(request.model_copy(update=aside | {"part": "fitted"}), federation)
+            calibrating = calibrating or (list(federation.answered) if self.tally["aside"] else [])
+        else:
+            gaussians = self._add(request, federation)
+        if calibrating:
             predictor = self._discriminant(solved, gaussians)
             calibrate(predictor, federation, self.run_state, calibrating, minimum_count=request.minimum_count, **aside)
-            request = request.model_copy(update=aside | {"part": "aside"})
-        gaussians = self._add(request, federation, calibrating or None)
+            gaussians = self._add(request.model_copy(update=aside | {"part": "aside"}), federation, calibrating)
         self._require_classes(gaussians, task)
         self.state.feature_extractor = request.feature_extractor
         return [self._discriminant(solved, gaussians)]
@@ -88,8 +96,9 @@ class GaussianHead(Head):
                 FilterFitting(patches, federation, self.options.minimum_count).fit()
         return solved
 
-    def _request(self, solved: Classifier, task: Task) -> Moments:
+    def _request(self, solved: Classifier, task: Task, federation: Federation) -> Moments:
         new, old = solved.pack(), self.state.feature_extractor
+        guarded = self.minimum_count and self.settings.federation.secure_sums is not False
         return self.exchange(
             descriptor=DescriptorOptions.pick(self.state.descriptor),
             classes=len(task.classes),
@@ -97,13 +106,26 @@ class GaussianHead(Head):
             minimum_count=self.options.minimum_count,
             feature_extractor=new,
             old_feature_extractor=None if old == new else old,
+            sparse=bool(guarded) and self._is_sparse(solved),
+            tallied=bool(self.minimum_count) and federation.masked,
         )
 
+    def _is_sparse(self, solved: Classifier) -> bool:
+        """Return whether any feature is exactly zero for a black, a white or a noisy image, as after a ReLU."""
+        if self._sparse is None or not self.calibrates_itself:
+            side = self.settings.data.image_size
+            noise = torch.randn(3, side, side, generator=torch.Generator().manual_seed(0))
+            images = torch.stack([noise, torch.full_like(noise, -2), torch.full_like(noise, 2)])
+            with torch.no_grad():
+                features = copy.deepcopy(solved.backbone).eval()(images.to(solved.head.weight.device))
+            self._sparse = bool((features == 0).any())
+        return self._sparse
+
     def _calibrating_sites(self, federation: Federation, split: DataSplit) -> list[str]:
-        """Return the sites that have enough images to set some aside, if together they can give a sum."""
+        """Return the sites that say that they have enough images to set some aside."""
         aside = partial(set_aside_count, fraction=split.head_calibration, minimum_count=self.options.minimum_count)
-        sites = [site for site, counts in federation.images().items() if any(map(aside, counts))]
-        return sites if len(sites) >= federation.groups.smallest else []
+        counts = {} if federation.masked else federation.images()
+        return [site for site, own in counts.items() if any(map(aside, own))]
 
     def _add_late_sums(self, request: Moments, now: Task, federation: Federation) -> None:
         """Add what the sites that are here now have not given to this stage's earlier tasks."""
@@ -115,12 +137,13 @@ class GaussianHead(Head):
             if index >= now.index:
                 continue
             task = Task(now.history[: index + 1], now.domain_history[: index + 1])
-            for site in sorted(roster.nodes.keys() & roster.holders_of(index, task.cells[-1])):
-                for subset in self.log.missing(index, site):
-                    missing = request.model_copy(update={"classes": len(task.classes), "part": subset})
-                    self._add(missing, federation, [site], task)
-                    if federation.answered:
-                        say(f"{site} has added what it owed of its sums for task {index + 1}.")
+            sites = sorted(roster.nodes.keys() & roster.holders_of(index, task.cells[-1]))
+            missing = [(subset, site) for site in sites for subset in self.log.missing(index, site)]
+            for subset, asked in _batches(missing, together=federation.masked):
+                late = request.model_copy(update={"classes": len(task.classes), "part": subset})
+                self._add(late, federation, asked, task)
+                for site in federation.answered:
+                    say(f"{site} has added what it owed of its sums for task {index + 1}.")
 
     def _add(
         self, request: Moments, federation: Federation, to: list[str] | None = None, earlier: Task | None = None
@@ -144,6 +167,9 @@ class GaussianHead(Head):
         if not moments:
             assert stored
             return stored
+        if request.tallied and request.part != "aside":
+            self.tally.update(offered=round(moments["offered"].item()), aside=round(moments["aside"].item()))
+            self.tally.update(summed=round(moments["counts"].sum().item()))
         if isinstance(request, NoisyMoments):
             noisy_contributions = set(federation.answered.values()) - federation.defence.excluded(task)
             for contribution in noisy_contributions:
@@ -181,3 +207,10 @@ class GaussianHead(Head):
         solved.head.assign(weight, bias)
         solved.head.centres = gaussians.means.to(solved.head.weight)
         return solved
+
+
+def _batches(missing: list[tuple[str, str]], *, together: bool) -> list[tuple[str, list[str]]]:
+    """Return each subset that is missing with the sites to ask for it: all at once, or one at a time."""
+    if not together:
+        return [(subset, [site]) for subset, site in missing]
+    return [(subset, [site for each, site in missing if each == subset]) for subset in dict(missing)]

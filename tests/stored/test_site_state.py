@@ -15,7 +15,6 @@ KEYS = {
     "south": "52cc32f15f2a29b75292f59e33e394724047978f05cda5de927ae8c75291cd59",
     "west": "1dcf324459265aa421b29ec1ab9f7847b5d8d67d699dc3e320a7c40636710c62",
 }
-SUM = ["3e36512046274b3d8787ca258746a17f", "ed5e823d9646488588e6f3dc96f1ea18", 0, "query.exchange", 0, "moments"]
 
 
 @pytest.fixture
@@ -23,13 +22,11 @@ def state(tmp_path):
     return shutil.copytree(support.ROOT / "tests/stored/trust-state-1", tmp_path / "state")
 
 
-def test_a_stored_site_keeps_its_key_its_peers_and_its_used_masks(state):
+def test_a_stored_site_keeps_its_key_and_its_peers(state):
     assert masks.public_key(state) == KEYS["north"]
     peers.require_pinned(state, {site: KEYS[site] for site in ("south", "west")})
     with pytest.raises(RefusalError, match="masking key of west has changed"):
         peers.require_pinned(state, {"west": "11" * 32})
-    with pytest.raises(RefusalError, match="used before"):
-        masks.claim_context(state, [*SUM, None, "all 0"], "7c021833b0d94d7b8c3cf693265de562", KEYS, None)
 
 
 def test_a_stored_account_knows_what_each_image_has_cost(state):

@@ -14,6 +14,8 @@ from server_app.settings.reading import load_settings
 from tests.support import ROOT
 
 RECORD = json.loads((ROOT / "tests/stored/verdicts.json").read_text())
+ALLOWED_SINCE = ("but federation.defence compares them.", "but only among at least 3 sites in a round.")
+"""The two refusals that the changelog lifts: masks go with the defence, and two sites mask their sum."""
 
 
 def cases(method):
@@ -52,7 +54,9 @@ def test_the_same_settings_are_accepted_and_refused(method, tmp_path):
     refused_now = {case: message for case in judged if (message := refusal(file, method, case))}
 
     assert {case: refused_now[case] for case in refused_now.keys() - refused_then.keys()} == {}, "were accepted"
-    assert {case: refused_then[case] for case in refused_then.keys() - refused_now.keys()} == {}, "were refused"
+    accepted_since = {case: refused_then[case] for case in refused_then.keys() - refused_now.keys()}
+    unexplained = {case: why for case, why in accepted_since.items() if not any(each in why for each in ALLOWED_SINCE)}
+    assert unexplained == {}, "were refused"
 
 
 def test_no_recorded_case_is_left_out():

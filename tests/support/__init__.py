@@ -39,7 +39,7 @@ method:
   synthesis: {width: 4, warmup_rounds: 1, rounds: 2, steps: 2, batch_size: 18, reference_steps: 1}
 data: {path: shapes.npz, image_size: 8, augmentation: {padding: 1}}
 tasks: {count: 3}
-federation: {sites: 3, dirichlet: 1, wait: 0.05, deadline: 120}
+federation: {sites: 3, dirichlet: 1, wait: 0.05, deadline: 120, secure_sums: false, defence: none}
 model: {name: cnn}
 training: {rounds: 2, epochs: 2, batch_size: 16, threads: 1, device: cpu, precision: float32}
 report: {html: false}

@@ -20,7 +20,8 @@ def strategy_among(names, history, answer=None, holdings=None, declaring=(), **o
 
     A site that is not in ``holdings`` has one image of each class. ``declaring`` has the test's own exchanges.
     """
-    settings = build([{"model.name": "cnn", "data.image_size": 8, "federation.sites": len(names)}, overrides])
+    plain = {"federation.sites": len(names), "federation.secure_sums": False, "federation.defence": "none"}
+    settings = build([{"model.name": "cnn", "data.image_size": 8} | plain, overrides])
     task = Task(history)
 
     def client(message: Message, context: Context):

@@ -137,10 +137,10 @@ def test_a_site_guards_its_masks(secure):
     stranger = masks.public_key(secure.root / "stranger")
 
     assert "used before" in secure.again(west).error.reason
-    assert "at least 3 sites" in secure.again(west, attempt(["east", "south"])).error.reason
     assert "key of east is not signed" in secure.again(west, attempt(east=stranger)).error.reason
     assert secure.again(west, attempt(["east"])).has_content()
-    assert "rule `second_attempts`" in secure.again(north, attempt(["east"])).error.reason
+    assert "rule `secure_sums`" in secure.again(north, attempt(["east", "south", "west"])).error.reason
+    assert "rule `regrouping`" in secure.again(north, attempt(["east"])).error.reason
     assert secure.again(north, attempt()).has_content()
 
 

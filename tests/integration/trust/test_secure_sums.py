@@ -27,8 +27,8 @@ REFUSED = {"can", "can-plus", "cfed", "fedcil", "sr-fdil", "glfc", "fedweit", "p
 
 
 def masked_parts(parts, context=b"context"):
-    keys = {site: X25519PrivateKey.from_private_bytes(site.encode() * 32) for site in parts}
-    public = {site: key.public_key().public_bytes_raw() for site, key in keys.items()}
+    keys = {site: site.encode() * 32 for site in parts}
+    public = {site: X25519PrivateKey.from_private_bytes(keys[site]).public_key().public_bytes_raw() for site in parts}
     fixed = {site: masking.to_fixed_point(part, len(parts)) for site, part in parts.items()}
     for site, part in fixed.items():
         masking.add_masks(list(part.values()), site, keys[site], public, context)
@@ -47,14 +47,14 @@ def test_the_total_is_the_plain_one_within_the_step():
     size = 2 * masking.CHUNK + 5
     parts = {
         site: {"wide": torch.randn(size, generator=random).double() * 1e3, "steps": torch.tensor(number)}
-        for site, number in zip("abcd", [3, -10, 2**50, 8], strict=True)
+        for site, number in zip("abcdefg", [3, -10, 2**50, 8, 0, 5, -5], strict=True)
     }
     total = masking.from_fixed_point(
         aggregate(masked_parts(parts).items()),
         {"wide": like(parts["a"])["wide"]._replace(dtype=torch.float64), "steps": like(parts["a"])["steps"]},
     )
 
-    assert (total["wide"] - sum(part["wide"] for part in parts.values())).abs().max() <= 4 * 2**-29
+    assert (total["wide"] - sum(part["wide"] for part in parts.values())).abs().max() <= 7 * 2**-29
     assert total["steps"] == 2**50 + 1
 
 
@@ -65,7 +65,7 @@ def test_a_sum_may_be_as_large_as_all_its_answers_together(flags, fits):
     words = aggregate(masked_parts(parts).items())
 
     with nullcontext() if fits else pytest.raises(FederationError, match="not between 0 and 3"):
-        assert groups._unmasked(words, layouts, 3, ANSWER, 1)["held"] == 3
+        assert groups._decoded(words, layouts, 3, ANSWER, 1)["held"] == 3
 
 
 def test_masks_change_with_their_context_and_do_not_cancel_without_a_site():
@@ -125,7 +125,7 @@ def test_a_method_learns_the_same_from_masked_replies(config, pretrained, tmp_pa
 
 
 def test_held_out_scores_and_calibration_are_sums_too(config, tmp_path):
-    common = (*CLOSED_FORM, "data.holdout=0.3", "method.minimum_count=2")
+    common = (*CLOSED_FORM, "data.holdout=0.3", "method.minimum_count=1")
     plain = support.train(config, tmp_path / "plain", *common, grid=Sites(tmp_path))
     secure = support.train(config, tmp_path / "secure", *common, SECURE, grid=(sites := Sites(tmp_path)))
 
@@ -152,12 +152,12 @@ def test_a_lost_site_costs_one_more_attempt(config, tmp_path):
     assert_uniform(words[0] - words[1])
 
 
-def test_two_sites_are_too_few(config, tmp_path):
-    sites = Sites(tmp_path)
+def test_a_sum_does_not_shrink_to_one_site(config, tmp_path):
+    sites = Sites(tmp_path, ["north", "west"])
     sites.lose = lambda envelope: envelope["site"] == "west" and envelope["round"]
-    with pytest.raises(FederationError, match="A secure sum needs 3 sites"):
-        support.train(config, tmp_path / "run", *FINETUNE, grid=sites)
-    assert {len(decode(each.content)[1]["masks"]["keys"]) for each, _ in sites.sent("north", "train")} == {3}
+    with pytest.raises(FederationError, match="A secure sum needs 2 sites"):
+        support.train(config, tmp_path / "run", *FINETUNE, "federation.sites=2", grid=sites)
+    assert {len(decode(each.content)[1]["masks"]["keys"]) for each, _ in sites.sent("north", "train")} == {2}
 
 
 def test_a_killed_run_resumes_to_the_same_weights(config, tmp_path):
@@ -183,8 +183,8 @@ def test_a_killed_run_resumes_to_the_same_weights(config, tmp_path):
         *(([f"method.name={name}"], "experts" if name.startswith("can") else name) for name in sorted(REFUSED)),
         (["method.name=closed-form", "method.keep_shares=true"], "keep_shares"),
         (["method.name=lwf", "report.alone=true"], "report.alone"),
-        (["method.name=lwf", "federation.sites=2"], "at least 3 sites"),
-        (["method.name=lwf", "federation.sites=10", "federation.participation=0.2"], "at least 3 sites"),
+        (["method.name=lwf", "federation.sites=1"], "at least 2 sites"),
+        (["method.name=lwf", "federation.sites=10", "federation.participation=0.1"], "at least 2 sites"),
     ],
 )
 def test_what_needs_single_replies_is_refused_when_it_is_read(config, overrides, cause):
