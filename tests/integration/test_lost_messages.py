@@ -55,22 +55,17 @@ def calm(config, tmp_path_factory, request):
     return request.param, support.weights(root / "run")
 
 
+@pytest.mark.parametrize("after_work", [False, True], ids=["before its work", "after it"])
 @pytest.mark.parametrize("fault", [{"losses": 2}, {"away": 5}], ids=["lost twice", "restarted"])
-def test_a_site_gets_its_message_again_and_the_run_is_the_same(config, tmp_path, calm, fault):
+def test_a_site_gets_its_message_again_and_the_run_is_the_same(config, tmp_path, calm, fault, after_work):
     masks, weights = calm
-    sites = Unsteady(tmp_path, **fault)
+    sites = Unsteady(tmp_path, **fault, after_work=after_work)
 
     support.train(config, tmp_path / "run", *TWO_ROUNDS, masks, "federation.wait=120", grid=sites)
 
     assert not sites.losses and attendance(tmp_path / "run") == [grids.SITES] * 2
     assert support.weights(tmp_path / "run") == weights
     assert sum(line["kind"] == "train" and "exchange" not in line for line in sites.audit("north")) == 2
-
-
-def test_a_site_that_restarts_after_its_work_answers_again(config, tmp_path):
-    support.train(config, tmp_path / "run", *TWO_ROUNDS, MASKS[0], grid=Unsteady(tmp_path, away=0, after_work=True))
-
-    assert attendance(tmp_path / "run") == [grids.SITES] * 2
 
 
 def test_a_message_that_is_lost_three_times_is_given_up(config, tmp_path):
