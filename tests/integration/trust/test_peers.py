@@ -10,7 +10,7 @@ import pytest
 from can_flower.errors import FederationError
 from can_flower.hosting import keys
 from can_flower.hosting.peers import PeerList, prove
-from can_flower.messages import Payload
+from can_flower.messages import Payload, decode
 from client_app.guard import masks
 from client_app.guard.peers import own_fingerprint
 from server_app.cli.main import execute
@@ -47,7 +47,8 @@ def root(tmp_path):
 
 def masked_request(sites, site):
     """The site's last request for its sums."""
-    return [request for request, _ in sites.sent(site, "query.exchange") if sites.masks_of(request)][-1]
+    requests = [request for request, _ in sites.sent(site, "query.exchange")]
+    return [request for request in requests if decode(request.content)[1]["exchange"] == "moments"][-1]
 
 
 def in_a_new_run(new_keys, proofs=()):
