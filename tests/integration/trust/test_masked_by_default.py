@@ -296,3 +296,15 @@ def test_no_score_is_over_fewer_images_than_the_minimum(config, tmp_path, masks,
 def test_a_policy_holds_scores_to_its_minimum(config, tmp_path):
     with pytest.raises(InputError, match="rule `minimum_count`"):
         train(config, Guarded(tmp_path), *DEPLOYED, "method.name=finetune", "method.minimum_count=1")
+
+
+@pytest.mark.parametrize(("method", "step"), [("closed-form", ()), ("can-plus", ("method.experts=false",))])
+def test_an_unmasked_run_is_extended_under_masks(config, tmp_path, method, step):
+    sites = Guarded(tmp_path, holdings={site: {"red": 9, "green": 9} for site in grids.SITES})
+    train(config, sites, *DEPLOYED[:2], "tasks.count=1", f"method.name={method}", *UNSCORED)
+    sites = Guarded(tmp_path, holdings={site: {"blue": 3} for site in grids.SITES})
+
+    support.extend(tmp_path / "run", "federation.secure_sums=auto", *step, grid=sites)
+
+    assert all(envelope["masks"] for envelope, _ in sites.asked("moments"))
+    assert counts_of(tmp_path / "run")["blue"] == 3 * 3

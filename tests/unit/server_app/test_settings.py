@@ -127,8 +127,18 @@ def test_listing_classes_replaces_a_presets_count():
     assert load_settings("demo", ["tasks.classes=[[0,1],[2]]"]).tasks.classes == [["0", "1"], ["2"]]
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_a_name_alone_switches_any_preset_to_any_method(preset):
+FITTED = ["patches", "cifar100-patches"]
+TRAINABLE = [preset for preset in PRESETS if preset not in FITTED]
+
+
+@pytest.mark.parametrize("preset", FITTED)
+def test_a_preset_of_patch_filters_refuses_a_method_that_trains(preset):
+    with pytest.raises(InputError, match=r"never trained\. Set method\.name=closed-form"):
+        load_settings(preset, ["method.name=finetune"])
+
+
+@pytest.mark.parametrize("preset", TRAINABLE)
+def test_a_name_alone_switches_any_other_preset_to_any_method(preset):
     for method in METHODS.keys() - ({"glfc"} if load_settings(preset).data.domains else set()):
         settings = load_settings(preset, [f"method.name={method}"])
 
@@ -136,7 +146,7 @@ def test_a_name_alone_switches_any_preset_to_any_method(preset):
         assert build([as_layer(settings)]) == settings
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", TRAINABLE)
 def test_joint_has_as_many_rounds_as_a_presets_whole_sequence(preset):
     sequence, joint = (load_settings(preset, [f"method.name={name}"]) for name in ("finetune", "joint"))
 

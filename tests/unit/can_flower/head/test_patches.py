@@ -54,6 +54,10 @@ def test_the_nearest_filter(signless, expected):
     assert [each.item() for each in patch_fitting.nearest(torch.tensor([1.0, -3, 2]), signless=signless)] == expected
 
 
+def unmasked_site(images):
+    return SimpleNamespace(training_images=images, envelope=SimpleNamespace(masks=None))
+
+
 def test_a_filter_that_few_images_choose_sends_nothing():
     # Filter 0 looks for red and filter 1 for blue. Each image has 16 patches, and all choose its colour.
     network, colours = Patches("patches-small", 8), list(support.COLOURS)
@@ -64,7 +68,7 @@ def test_a_filter_that_few_images_choose_sends_nothing():
     def answered(minimum_count):
         fitted = ABOUT | {"fitted": Bundle.of(network.state_dict())}
         request = PatchClusters(minimum_count=minimum_count, filters=128, **fitted)
-        answer = patch_clusters(SimpleNamespace(training_images=data), request)
+        answer = patch_clusters(unmasked_site(data), request)
         assert answer["sums"].any(1).equal(answer["responses"] != 0)
         return answer["sums"].any(1).nonzero().flatten().tolist()
 
@@ -73,7 +77,7 @@ def test_a_filter_that_few_images_choose_sends_nothing():
 
 def test_each_image_is_in_one_fold_and_a_small_fold_sends_nothing():
     data = images_of([0] * 12)
-    site = SimpleNamespace(training_images=data)
+    site = unmasked_site(data)
 
     def asked(minimum_count, **place):
         return PatchMoments(minimum_count=minimum_count, vectors="patches", **ABOUT | place)
