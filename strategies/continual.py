@@ -11,20 +11,18 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
-from can_flower.config import OUR_NETWORKS, Declared, Half, Settings
-from can_flower.config.conflicts import MIN_SITES
+from can_flower.config import Declared, Half, Settings
 from can_flower.console import say
 from can_flower.data.tasks import Task
-from can_flower.head.exchanges import HeadOptions, LabelCheck
+from can_flower.head.exchanges import HeadOptions
 from can_flower.messages import COMPANION, FEWEST_IN_A_SUM, MODEL, Bundle, Payload, Tensors, from_arrays, to_arrays
 from can_flower.messages.exchange import Exchange
 from can_flower.messages.training import Train, Update
 from can_flower.methods.table import method_of
 from can_flower.models.classifier import Classifier, take_over
-from can_flower.models.descriptor import DescriptorOptions
 from can_flower.training.compute import Compute
 from can_flower.training.seeds import derive_seed
-from strategies.defence.sums import COMPARED_FEATURES
+from strategies.defence.label_check import check_before_training
 from strategies.defence.suspects import Rule
 from strategies.federation.arrivals import Delivered
 from strategies.federation.loop import Federation
@@ -142,8 +140,8 @@ class ContinualStrategy(Strategy):
     def run_round(self, number: int, model: Bundle) -> tuple[Bundle, dict[str, Any]]:
         """Run a round from the global model as it travels, and return the next one with the round's figures."""
         train = self._begin_round(number, model)
-        if number == 1 and LabelCheck in self.sites.exchanges:
-            self._check_labels()
+        if number == 1:
+            check_before_training(self.sites, self.model, self.options.minimum_count)
         return self._end_round(self.sites.each(train, self._invite, round=number))
 
     def configure_train(
@@ -196,19 +194,3 @@ class ContinualStrategy(Strategy):
     def _totals(self, updates: dict[str, Update]) -> Totals:
         frozen = self.model.backbone.state_dict(prefix="backbone.") if self.model.frozen else {}
         return Totals(updates, self.settings.federation.weighting, frozen)
-
-    def _check_labels(self) -> None:
-        """Have the defence compare the sites' classes, before training can learn wrong labels."""
-        if len(self.sites.names) < MIN_SITES:
-            return
-        # A network that has learnt nothing yet tells classes apart better by all its stages than by its last.
-        descriptor = DescriptorOptions(descriptor="stages" if self.settings.model.name in OUR_NETWORKS else "features")
-        extractor = Classifier(self.settings, descriptor).with_backbone_of(self.model)
-        request = LabelCheck(
-            descriptor=descriptor,
-            classes=len(self.task.classes),
-            width=min(extractor.width, COMPARED_FEATURES),
-            minimum_count=self.options.minimum_count,
-            feature_extractor=extractor.pack(),
-        )
-        self.sites.each(request, self.sites.names)

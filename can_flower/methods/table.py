@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 from pydantic import create_model
 
 from can_flower.config import Fixed, Section, Settings
+from can_flower.defence.exchanges import LabelSums, OwnLabelCheck
 from can_flower.errors import InputError, suggestion
 from can_flower.head.exchanges import (
     ActiveFeatures,
@@ -40,7 +41,7 @@ from can_flower.methods import can, cfed, dddr, fedcil, fedweit, fot, glfc, land
 
 SHARED_EXCHANGES: tuple[type[Exchange], ...] = (
     *(Describe, DescribeClasses, DescribePublicly, ImageTotal, Close, Hits, Confidence),
-    *(ClassCounts, ActiveFeatures, HeldOutCounts, Unmask),
+    *(ClassCounts, ActiveFeatures, HeldOutCounts, Unmask, LabelSums, OwnLabelCheck),
     *(UsableImages, PatchMoments, PatchClusters, Moments, OwnMoments, NoisyMoments),
 )
 """Those that the settings can bring into a run of any method."""

@@ -1,5 +1,6 @@
 """The feature extractor of the Gaussian head."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -75,3 +76,11 @@ class Descriptor(nn.Module):
         if self.options.descriptor == "features":
             return self.backbone(images)
         return torch.cat([mean for maps in self.backbone.stage_maps(images) for mean in regions(maps)], dim=1)
+
+
+@torch.no_grad()
+def is_sparse(network: nn.Module, side: int, device: torch.device) -> bool:
+    """Return whether any feature is exactly zero for a black, a white or a noisy image, as after a ReLU."""
+    noise = torch.randn(3, side, side, generator=torch.Generator().manual_seed(0))
+    images = torch.stack([noise, torch.full_like(noise, -2), torch.full_like(noise, 2)])
+    return bool((copy.deepcopy(network).eval()(images.to(device)) == 0).any())

@@ -11,7 +11,7 @@ from can_flower.data.tasks import Task
 from can_flower.errors import RefusalError
 from can_flower.evaluation.calibration import set_aside_count
 from can_flower.head import gaussian
-from can_flower.head.exchanges import ActiveFeatures, LabelCheck, Moments, Subset, TaskFeatures
+from can_flower.head.exchanges import ActiveFeatures, Moments, Subset, TaskFeatures
 from can_flower.messages import Tensors
 from can_flower.messages.census import ClassCounts
 from can_flower.messages.exchange import Layout, answers
@@ -25,12 +25,7 @@ from client_app.site.features import Extractor, Features, parts_of
 @answers(Moments)
 def moments(site: Site, request: Moments) -> Tensors:
     """Return the sums of the site's own images' features, whatever else its method trains on."""
-    extractors = _extractors(site, request, keep=request.sparse)
-    if request.sensitivity():
-        extractors = [_of_unit_length(extract) for extract in extractors]
-    if request.sparse:
-        active = census_total(site, request.feature_census(), active_features)["active"]
-        extractors = list(map(_only, active >= request.minimum_count, extractors))
+    extractors = guarded_extractors(site, request, keep=request.sparse)
     admitted = admitted_images(site, request)
     site.summed_images = subset_of(admitted, request.part, request.set_aside, request.minimum_count)
     if request.part != "aside" and not method_of(site.settings).round and not request.sensitivity():
@@ -59,16 +54,15 @@ def active_features(site: Site, request: ActiveFeatures) -> Tensors:
     return {"active": active.clamp(max=request.minimum_count).cpu()}
 
 
-@answers(LabelCheck)
-def label_check(site: Site, request: LabelCheck) -> Tensors:
-    """Return the same sums for only ``width`` of the features, taken at even steps."""
-    features = Features(site, request.feature_extractor, request.descriptor)
-    extract_all = features.extractor(keep=False)
-
-    def extract(images: ImageSet) -> Tensor:
-        return extract_all(images)[:, gaussian.evenly(features.width, request.width)]
-
-    return task_moments(admitted_images(site, request), site.task, request.layout(), extract)
+def guarded_extractors(site: Site, request: Moments, *, keep: bool) -> list[Extractor]:
+    """Return the request's extractors, with only as much of the features as may enter a sum."""
+    extractors = _extractors(site, request, keep=keep)
+    if request.sensitivity():
+        extractors = [_of_unit_length(extract) for extract in extractors]
+    if request.sparse:
+        active = census_total(site, request.feature_census(), active_features)["active"]
+        extractors = list(map(_only, active >= request.minimum_count, extractors))
+    return extractors
 
 
 def admitted_images(site: Site, request: TaskFeatures) -> ImageSet:

@@ -32,6 +32,8 @@ def misbehaving(answer: Callable[[Site, Exchange], Payload], site: Site, request
 def mislabelled(settings: Settings, site: str, images: ImageSet, task: Task) -> ImageSet:
     """Return a task's training images with the labels that this site gives them."""
     kind, labels = settings.bad_sites.kind_of(site), images.labels
+    if kind == "absent":  # A masked sum also asks the sites that say that they have nothing.
+        return images.subset(torch.arange(0))
     if kind == "shuffled":
         random = seeds.generator(torch.device("cpu"), settings.seed, task.index, site, "shuffled")
         return replace(images, labels=labels[torch.randperm(len(labels), generator=random).to(labels.device)])

@@ -4,7 +4,7 @@ That shows only early in a task, while all have much to learn. Later, honest cha
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Set
 
 import torch
 from torch import Tensor
@@ -12,9 +12,9 @@ from torch.nn.functional import normalize
 
 from can_flower.config.conflicts import MIN_SITES
 from can_flower.data.tasks import Task
+from can_flower.defence.labels import MAX_CLASSES, gap_products
 from can_flower.messages import Tensors
 from can_flower.messages.training import Update
-from strategies.defence.labels import MAX_CLASSES, gap_products
 from strategies.defence.sizes import IDLE_LOSS, is_statistic
 from strategies.defence.suspects import Finding
 
@@ -30,17 +30,16 @@ DOMINANT_CLASS_FRACTION = 0.9
 
 
 def direction_findings(
-    updates: Mapping[str, Update], sent: Tensors, task: Task, number: int, counts: Mapping[str, Sequence[int]]
+    updates: Mapping[str, Update], sent: Tensors, task: Task, number: int, one_class_sites: Set[str]
 ) -> dict[str, Finding]:
     """Name the sites whose update opposes the others' in the round of this number, the most opposed first.
 
-    ``counts`` has each site's number of images of each of the task's classes.
+    ``one_class_sites`` may have nearly all their images in one class, and so oppose the others honestly.
     """
     limit = (OPPOSED if len(task.names) > task.old_count else OPPOSED_WITHOUT_NEW_CLASSES).get(number)
     floating = [name for name, each in sent.items() if name.startswith("backbone.") and each.is_floating_point()]
     weights = {name: sent[name] for name in floating if not is_statistic(name)}
     statistics = {name: sent[name] for name in floating if is_statistic(name)}
-    one_class_sites = {site for site, own in counts.items() if max(own) > DOMINANT_CLASS_FRACTION * sum(own)}
     updates = dict(updates)
     findings: dict[str, Finding] = {}
     while limit and weights and len(updates) >= MIN_SITES:

@@ -1,6 +1,7 @@
 """``Defence``: names the sites that look wrong, and with ``federation.defence=robust`` keeps them out of the model."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+import math
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -9,6 +10,8 @@ import torch
 from can_flower.config.conflicts import MIN_SITES
 from can_flower.console import warn
 from can_flower.data.tasks import Task
+from can_flower.defence.exchanges import OwnLabelCheck
+from can_flower.errors import FederationError
 from can_flower.head.exchanges import LabelCheck, Moments, NoisyMoments, OwnMoments, PatchSums
 from can_flower.head.gaussian import Gaussians
 from can_flower.messages import COMPANION, GAUSSIANS, MODEL, Payload, Tensors
@@ -19,7 +22,8 @@ from can_flower.models.classifier import Classifier
 from can_flower.training.loop import learning_rate
 from can_flower.training.transfers import on_host
 from strategies.defence import sizes, sums, suspects
-from strategies.defence.directions import direction_findings
+from strategies.defence.directions import DOMINANT_CLASS_FRACTION, direction_findings
+from strategies.defence.labels import finding_of
 from strategies.defence.suspects import Finding, Rule
 from strategies.federation.attempt import Attempt
 from strategies.federation.roster import Roster
@@ -31,12 +35,19 @@ PEAKS = "model/longest changes"
 """In the strategy's state: each site's largest update norms so far."""
 STORED_REFERENCES = ("", "\0")
 """The names under which the stored Gaussians stand in for two sites, since several have vouched for them."""
+OF_A_GROUP = "it is this group's sum that looks wrong, and masks hide through which of its sites"
+REMEDIES = (
+    "Nothing of it was learnt, and masks hide which site is the cause. To have that site named and left out, start a "
+    "new run with federation.secure_sums=false, or from six sites on with federation.group_size=3. Deployed sites must "
+    "allow it in their policies: the first by `secure_sums: false`, and the second by `regrouping: true`."
+)
 
 
 class Defence:
     """Keeps the record of suspects, and has a screen for each type of exchange.
 
     A site is excluded from when it is named until the task ends. While nothing stands out, nothing is changed.
+    The screens treat the sum of a masked group as they do one site's answer.
     """
 
     def __init__(self, roster: Roster, model: Classifier, state: Payload) -> None:
@@ -45,17 +56,36 @@ class Defence:
         self.state = state
         self.settings = roster.delivery.envelope.settings
         self.robust = self.settings.federation.defence == "robust"
+        self.masked = bool(self.settings.federation.secure_sums)
         self.rules: dict[type[Exchange], Rule] = {}
         """A method's own bounds on the answers to its exchanges."""
+        self.groups: dict[str, tuple[str, ...]] = {}
+        """The sites of each contribution so far that was the sum of several."""
 
-    def screen(self, attempt: Attempt, *, compared: bool) -> "Screen":
-        """Return a new screen for an exchange. A sum over all sites is not ``compared`` with anything."""
-        kind = next(SCREENS[base] for base in type(attempt.exchange).__mro__ if base in SCREENS)
-        return (kind if compared else Screen)(self, attempt)
+    def screen(self, attempt: Attempt) -> "Screen":
+        """Return a new screen for an exchange."""
+        size = self.settings.federation.group_size
+        several_groups = size and len(self.roster.descriptions) >= 2 * size
+        screens = SCREENS_OF_A_TOTAL if self.masked and attempt.exchange.combine and not several_groups else SCREENS
+        kind = next(screens[base] for base in type(attempt.exchange).__mro__ if base in screens)
+        return kind(self, attempt)
+
+    def askable(self, attempt: Attempt, sites: Collection[str]) -> list[str]:
+        """Return those of the sites to ask. Nothing can be taken out of a masked sum, so no excluded site enters one.
+
+        It is still told how the model does there.
+        """
+        if not (self.masked and attempt.exchange.combine) or isinstance(attempt.exchange, Hits):
+            return list(sites)
+        excluded = self.excluded(attempt.task)
+        if attempt.required and not attempt.round and sites and excluded.issuperset(sites):
+            raise FederationError(f"Every site looks wrong in task {attempt.task.index + 1}, so none is left to ask.")
+        return [site for site in sites if site not in excluded]
 
     def excluded(self, task: Task) -> set[str]:
-        """Return the sites whose answers do not count in this task."""
-        return suspects.excluded(self.state.values, task.index + 1) if self.robust else set()
+        """Return the sites whose answers do not count in this task, and the groups that have any of them."""
+        named = suspects.excluded(self.state.values, task.index + 1) if self.robust else set()
+        return named | {group for group, sites in self.groups.items() if named.intersection(sites)}
 
     def name(self, findings: Mapping[str, Finding], task: Task) -> None:
         """Record these findings, and warn of those that are new."""
@@ -63,10 +93,18 @@ class Defence:
             return
         number = task.index + 1
         for site, finding in sorted(findings.items()):
-            if site not in STORED_REFERENCES and suspects.record(self.state.values, site, finding, number):
-                done = "It is left out of the rest of this task." if finding.excludes else "Its weight is capped."
-                outcome = done if self.robust else "It still counts, since federation.defence is not robust."
+            if group := self.groups.get(site, ()):
+                finding = finding._replace(reason=f"{OF_A_GROUP}: {finding.reason}")
+            if site not in STORED_REFERENCES and suspects.record(self.state.values, site, finding, number, group):
+                outcome = finding.outcome if self.robust else "It still counts, since federation.defence is not robust."
                 warn(f"{site} looks wrong in task {number}: {finding.reason}. {outcome}")
+
+    def refuse_total(self, fault: str, task: Task) -> None:
+        """Stop at a sum over all sites that no honest sites could give, or without the defence warn of it."""
+        found = f"In task {task.index + 1}, the sites' total has {fault}."
+        if self.robust:
+            raise FederationError(f"{found} {REMEDIES}")
+        warn(f"{found} It still counts, since federation.defence is not robust.")
 
 
 class Screen:
@@ -80,7 +118,10 @@ class Screen:
 
     def admit(self, contributions: Iterator[Contribution]) -> Iterator[Contribution]:
         """Yield the contributions as they may be added, one at a time."""
-        return contributions
+        for contribution in contributions:
+            if len(contribution.sites) > 1:
+                self.defence.groups[contribution.name] = contribution.sites
+            yield contribution
 
     def judge(self, result: Any) -> Any:
         """Return the result of an attempt that had its quorum as it may count, or ``None`` to ask all sites again."""
@@ -92,12 +133,15 @@ class Screen:
 
     def tally(self, answered: Iterable[str], reduced: Container[str]) -> None:
         excluded = self.defence.excluded(self.task)
-        for site in answered:
+        unasked = excluded & self.defence.state.values.get(suspects.SUSPECTS, {}).keys() if self.defence.masked else ()
+        for site in dict.fromkeys([*answered, *sorted(unasked)]):
             if site in excluded or site in reduced:
                 suspects.tally(self.defence.state.values, site, "left_out" if site in excluded else "reduced")
 
     def images(self) -> dict[str, list[int]]:
-        """Return how many images each site has said that it has of each of the task's classes."""
+        """Return how many images each site has said that it has of each of the task's classes. Masks hide that."""
+        if self.defence.masked:
+            return {}
         return {site: each.images_of(self.task) for site, each in self.defence.roster.descriptions.items()}
 
 
@@ -105,9 +149,8 @@ class ExclusionScreen(Screen):
     """Leaves out the excluded sites, and applies the method's own rule. A sum keeps its shape if nobody is left."""
 
     def admit(self, contributions: Iterator[Contribution]) -> Iterator[Contribution]:
-        excluded = self.defence.excluded(self.task)
-        for contribution in contributions:
-            if contribution.name not in excluded:
+        for contribution in super().admit(contributions):
+            if contribution.name not in self.defence.excluded(self.task):
                 yield contribution
             elif self.exchange.combine == "sum":
                 yield contribution._replace(answer={n: torch.zeros_like(t) for n, t in contribution.answer.items()})
@@ -126,7 +169,8 @@ class SumScreen(ExclusionScreen):
     def admit(self, contributions: Iterator[Contribution]) -> Iterator[Contribution]:
         self.excluded = self.defence.excluded(self.task)
         self.norms: dict[str, sizes.Norms] = {}
-        measured = self.exchange.combine and self.exchange.reveals == Reveals.FEATURE_SUMS
+        # Without the sites' counts, a large sum may be that of a large site.
+        measured = self.exchange.combine and self.exchange.reveals == Reveals.FEATURE_SUMS and self.images()
         for contribution in super().admit(contributions):
             if measured and contribution.name not in self.excluded:
                 self.norms[contribution.name] = sizes.tensor_norms(contribution.answer)
@@ -175,7 +219,7 @@ class UpdateScreen(Screen):
         peaks = sizes.peak_norms(earlier, busy)
         findings = sizes.variance_findings(updates, start) | sizes.norm_findings(norms, peaks, images)
         sound = {site: update for site, update in updates.items() if site not in findings}
-        opposed = direction_findings(sound, start[MODEL], self.task, number, self.images())
+        opposed = direction_findings(sound, start[MODEL], self.task, number, self._one_class_sites(sound))
         named = suspects.excluded(defence.state.values, self.task.index + 1)  # Later rounds tell the cause less well.
         defence.name(sizes.count_findings(images), self.task)
         defence.name(findings | {site: each for site, each in opposed.items() if site not in named}, self.task)
@@ -184,11 +228,27 @@ class UpdateScreen(Screen):
         defence.state.values[PEAKS] = sizes.peak_norms(earlier, usual)
         return long
 
+    def _one_class_sites(self, updates: dict[str, Update]) -> set[str]:
+        """Return those that have nearly all their images in one class, or of which masks hide whether they have."""
+        counts = self.images()
+        mixed = {site for site, own in counts.items() if max(own) <= DOMINANT_CLASS_FRACTION * sum(own)}
+        return updates.keys() - mixed
+
     def _start(self) -> sizes.Start:
         model, companion = self.defence.model, cast(Train, self.exchange).companion
         frozen = model.backbone.state_dict(prefix="backbone.") if model.frozen else {}
         start = {COMPANION: companion.tensors()} if companion else {}
         return start | {MODEL: on_host({name: each for name, each in model.state_dict().items() if name not in frozen})}
+
+
+class TotalUpdateScreen(UpdateScreen):
+    """Refuses a mean of all sites' models that no training could give."""
+
+    def judge(self, updates: dict[str, Update]) -> dict[str, Update]:
+        if sizes.variance_findings(updates, self._start()):
+            self.defence.refuse_total("BatchNorm variances below zero, which no training could give", self.task)
+        self.tally((), ())
+        return updates
 
 
 class MomentScreen(Screen):
@@ -202,26 +262,28 @@ class MomentScreen(Screen):
         """The factors on the sums of the sites that claim too many images."""
 
     def admit(self, contributions: Iterator[Contribution]) -> Iterator[Contribution]:
-        self.excluded = self.defence.excluded(self.task)
         self.summaries: dict[str, sums.Summary] = {}
-        for contribution in contributions:
+        for contribution in super().admit(contributions):
             site = contribution.name
-            self.summaries[site] = self._summarise(contribution.answer)
-            _scale(contribution.answer, 0 if site in self.excluded else self.scales.get(site, 1))
+            self.summaries[site] = self._summarise(contribution)
+            _scale(contribution.answer, 0 if site in self.defence.excluded(self.task) else self.scales.get(site, 1))
             yield contribution
 
     def judge(self, result: Any) -> Any:
+        excluded = self.defence.excluded(self.task)
         further = self._name_suspects()
-        if further or self.excluded != self.defence.excluded(self.task):
+        if further or excluded != self.defence.excluded(self.task):
             self.scales |= {site: self.scales.get(site, 1) * scale for site, scale in further.items()}
             return None
         self.tally(self.summaries, self.scales)
         return result
 
-    def _summarise(self, moments: Tensors) -> sums.Summary:
+    def _summarise(self, contribution: Contribution) -> sums.Summary:
         if isinstance(self.exchange, NoisyMoments):
-            return sums.summarise_noisy(moments, self.exchange.deviation(self.defence.settings))
-        return sums.summarise(moments)
+            # Each site of a group adds at most the whole noise.
+            deviation = self.exchange.deviation(self.defence.settings) * math.sqrt(len(contribution.sites))
+            return sums.summarise_noisy(contribution.answer, deviation)
+        return sums.summarise(contribution.answer, unit_length=self.exchange.descriptor.unit_length)
 
     def _name_suspects(self) -> dict[str, float]:
         """Name the sites that look wrong, and return the factors that cap those which claim too many images."""
@@ -235,6 +297,16 @@ class MomentScreen(Screen):
         counts = {site: each.images * self.scales.get(site, 1) for site, each in self.trusted(summaries).items()}
         defence.name(sizes.count_findings(counts), self.task)
         return sizes.count_scales(counts) if defence.robust else {}
+
+
+class TotalMomentScreen(MomentScreen):
+    """Refuses a sum of all sites' features that no images could give."""
+
+    def judge(self, result: Any) -> Any:
+        if not all(summary.possible for summary in self.summaries.values()):
+            self.defence.refuse_total("sums of features that no images could give", self.task)
+        self.tally((), ())
+        return result
 
 
 class OwnMomentScreen(MomentScreen):
@@ -255,7 +327,25 @@ class LabelScreen(Screen):
         return answers
 
 
+class OwnLabelScreen(Screen):
+    """Names the sites that find their own labels wrong, unless so many do that the right ones may be among them."""
+
+    def judge(self, answers: dict[str, Tensors]) -> dict[str, Tensors]:
+        verdicts = {site: verdict for site, each in answers.items() if (verdict := OwnLabelCheck.verdict_of(each))}
+        findings = {site: finding_of(verdict, self.task.history[-1]) for site, verdict in verdicts.items()}
+        if 2 * len(findings) < len(answers.keys() & self.defence.roster.holders):
+            self.defence.name(findings, self.task)
+        elif findings:
+            warn(
+                f"In task {self.task.index + 1}, half or more of the sites find their labels at odds with the others', "
+                "so none is named or left out. They should compare their folders."
+                + "".join(f"\n  {site}: {finding.reason}" for site, finding in findings.items())
+            )
+        return answers
+
+
 SCREENS: dict[type, type[Screen]] = {
+    OwnLabelCheck: OwnLabelScreen,
     Train: UpdateScreen,
     Moments: MomentScreen,
     OwnMoments: OwnMomentScreen,
@@ -267,6 +357,8 @@ SCREENS: dict[type, type[Screen]] = {
     Exchange: SumScreen,
 }
 """By type of exchange. The nearest base of an exchange's class decides."""
+SCREENS_OF_A_TOTAL: dict[type, type[Screen]] = {Train: TotalUpdateScreen, Moments: TotalMomentScreen, Exchange: Screen}
+"""The same, where the server has one sum over all sites."""
 
 
 def _scale(moments: Tensors, factor: float) -> Tensors:

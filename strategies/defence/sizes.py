@@ -47,7 +47,12 @@ def count_findings(counts: Mapping[str, float]) -> dict[str, Finding]:
         return {}
     reference = reference_size(counts.values())
     return {
-        site: Finding("count", f"it claims {count:,.0f} images, where other large sites have {reference:,.0f}", False)
+        site: Finding(
+            "count",
+            f"it claims {count:,.0f} images, where other large sites have {reference:,.0f}",
+            excludes=False,
+            outcome="Its weight is capped.",
+        )
         for site, count in counts.items()
         if count > COUNT_NAMED * max(MIN_REFERENCE_COUNT, reference)
     }

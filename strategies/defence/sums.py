@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from can_flower.config.conflicts import MIN_SITES
+from can_flower.defence.labels import COMPARED_FEATURES, ClassStatistics
 from can_flower.head.gaussian import Gaussians, MomentSums, evenly
 from can_flower.head.triangles import as_triangle, diagonal, positions
-from strategies.defence.labels import ClassStatistics, label_findings
+from strategies.defence.labels import label_findings
+from strategies.defence.offsets import offset_findings
 from strategies.defence.suspects import Finding
 
-COMPARED_FEATURES = 192
-"""Class means are compared on this many of the features."""
 ROUNDING_TOLERANCE = 1.01
+ROUNDING_FLOOR = 1e-6
+"""Masks round to a fixed step, so a sum of squares may be too small by this, and by this share of the trace."""
 LENGTH_NAMED = 5
 """A site is named if its features are this many times as long, or as short, as the median site's."""
 NOISE_DEVIATIONS = 8
@@ -35,20 +37,16 @@ class Summary(NamedTuple):
     classes: ClassStatistics | None = None
 
 
-def summarise(moments: MomentSums) -> Summary:
-    """Summarise one site's sums of features."""
-    counts, sums = moments["counts"], moments["sums"]
-    images = float(counts.sum())
-    sound = possible(moments)
+def summarise(moments: MomentSums, *, unit_length: bool = False) -> Summary:
+    """Summarise one contribution's sums of features."""
+    images = float(moments["counts"].sum())
+    sound = possible(moments, unit_length=unit_length)
     if not (images and sound):
         return Summary(images, sound)
-    kept = evenly(sums.shape[1], COMPARED_FEATURES)
-    means = sums[:, kept] / counts.clamp(min=1)[:, None]
-    scatter = moments["second"][positions(kept[:, None], kept)].double() - means.T @ sums[:, kept]
     lengths = [
         math.sqrt(_diagonal(moments, name).sum() / images) for name in ("second", "old_second") if name in moments
     ]
-    return Summary(images, True, lengths, ClassStatistics(counts.clone(), means, scatter))
+    return Summary(images, True, lengths, ClassStatistics.of(moments))
 
 
 def summarise_stored(gaussians: Gaussians, labels: Sequence[int]) -> Summary:
@@ -69,26 +67,45 @@ def summarise_stored(gaussians: Gaussians, labels: Sequence[int]) -> Summary:
 
 def summarise_noisy(moments: MomentSums, deviation: float) -> Summary:
     """Summarise a private run's sums: features are at most 1 long, and each entry has noise of this deviation."""
-    classes, width = moments["sums"].shape
-    images = float(moments["counts"].sum())
-    margin = NOISE_DEVIATIONS * deviation * math.sqrt(classes + width)
-    within = -margin <= _diagonal(moments, "second").sum() <= ROUNDING_TOLERANCE * images + margin
-    return Summary(max(images, margin), bool(within))
+    counts, sums = moments["counts"], moments["sums"]
+    classes, width = sums.shape
+    images = float(counts.sum())
+    spread = NOISE_DEVIATIONS * deviation
+    margin = spread * math.sqrt(classes + width)
+    kept = evenly(width, COMPARED_FEATURES)
+    second = moments["second"][positions(kept[:, None], kept)].double()
+    noise_norm = 2 * deviation * math.sqrt(len(kept))
+    within = [
+        -margin <= _diagonal(moments, "second").sum() <= ROUNDING_TOLERANCE * images + margin,
+        counts.min() >= -spread,
+        (sums.norm(dim=1) <= ROUNDING_TOLERANCE * counts + 2 * spread + deviation * math.sqrt(width)).all(),
+        _is_covariance(second, slack=(ROUNDING_TOLERANCE - 1) * second.diagonal().abs() + noise_norm + spread),
+    ]
+    return Summary(max(images, margin), all(within))
 
 
 def _diagonal(moments: MomentSums, name: str) -> Tensor:
     return diagonal(moments[name]).double()
 
 
-def possible(moments: MomentSums) -> bool:
-    """Return whether any features could give these sums, by the Cauchy-Schwarz inequality."""
+def _is_covariance(matrix: Tensor, slack: Tensor) -> bool:
+    """Return whether a symmetric matrix has no negative eigenvalue, once ``slack`` is added to its diagonal."""
+    return not torch.linalg.cholesky_ex(matrix + slack.diag()).info
+
+
+def possible(moments: MomentSums, *, unit_length: bool = False) -> bool:
+    """Return whether any features could give these sums: by their counts, their norms and their covariance."""
     counts, sums = moments["counts"], moments["sums"]
     squares = _diagonal(moments, "second")
     trace = squares.sum()
-    if (squares < 0).any() or sums[counts < 1].any():
+    if (squares < 0).any() or counts.frac().any() or sums[counts < 1].any():
         return False
-    bounds = [((sums.square() / counts.clamp(min=1)[:, None]).sum(0), squares + 1e-9 * trace)]
-    bounds += [(moments["second"].norm(), trace), (trace, trace * counts.any())]
+    floor = ROUNDING_FLOOR * (1 + trace)
+    compared = squares[evenly(len(squares), COMPARED_FEATURES)]
+    if not _is_covariance(ClassStatistics.of(moments).scatter, slack=(ROUNDING_TOLERANCE - 1) * compared + floor):
+        return False
+    bounds = [((sums.square() / counts.clamp(min=1)[:, None]).sum(0), squares + floor)]  # By Cauchy and Schwarz.
+    bounds += [(moments["second"].norm(), trace), (trace, counts.sum() if unit_length else trace * counts.any())]
     if "cross" in moments:
         old = _diagonal(moments, "old_second").sum()
         bounds += [(moments["old_second"].norm(), old), (moments["cross"].norm(), (old * trace).sqrt())]
@@ -107,4 +124,5 @@ def sum_findings(summaries: Mapping[str, Summary], names: Sequence[str]) -> dict
                 if not 1 / LENGTH_NAMED <= ratio <= LENGTH_NAMED:
                     findings[site] = Finding("length", f"its features are {ratio:.3g} times as long as the others'")
     statistics = {site: each.classes for site, each in summaries.items() if each.classes and site not in findings}
-    return findings | label_findings(statistics, names)
+    findings |= label_findings(statistics, names)
+    return findings | offset_findings({site: each for site, each in statistics.items() if site not in findings})

@@ -1,12 +1,14 @@
 """The record of which sites look wrong, and of what the defence did about it, kept in the strategy's state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from can_flower.messages import Tensors
 
 SUSPECTS = "model/suspects"
-"""By site and rule: the first ``reason``, the numbers of the ``tasks``, and whether it ``excludes`` the site."""
+"""By site and rule: the first ``reason``, the numbers of the ``tasks``, and whether it ``excludes`` the site.
+
+A masked group stands under the name of its contribution, and each of its entries lists its ``sites``."""
 DEFENDED = "model/defended"
 """By site, how many of its replies were ``left_out`` and how many ``reduced``."""
 
@@ -17,15 +19,19 @@ class Finding(NamedTuple):
     rule: str
     reason: str
     excludes: bool = True
+    outcome: str = "It is left out of the rest of this task."
+    """What the defence does about it."""
 
 
 Rule = Callable[[str, Tensors], Finding | None]
 """Says why one site's answer cannot be true, if it cannot."""
 
 
-def record(values: dict[str, Any], site: str, finding: Finding, task: int) -> bool:
-    """Record a finding against a site, and return whether it is new in this task."""
+def record(values: dict[str, Any], site: str, finding: Finding, task: int, group: Sequence[str] = ()) -> bool:
+    """Record a finding against a site, or the ``group`` of that name, and return whether it is new in this task."""
     fresh = {"reason": finding.reason, "excludes": finding.excludes, "tasks": []}
+    if group:
+        fresh["sites"] = list(group)
     tasks = values.setdefault(SUSPECTS, {}).setdefault(site, {}).setdefault(finding.rule, fresh)["tasks"]
     if task in tasks:
         return False
@@ -34,11 +40,13 @@ def record(values: dict[str, Any], site: str, finding: Finding, task: int) -> bo
 
 
 def excluded(values: Mapping[str, Any], task: int) -> set[str]:
-    """Return the sites that a finding excludes from this task."""
+    """Return the sites that a finding excludes from this task, and the groups with all their sites."""
     return {
-        site
-        for site, rules in values.get(SUSPECTS, {}).items()
-        if any(each["excludes"] and task in each["tasks"] for each in rules.values())
+        name
+        for suspect, rules in values.get(SUSPECTS, {}).items()
+        for each in rules.values()
+        if each["excludes"] and task in each["tasks"]
+        for name in (suspect, *each.get("sites", ()))
     }
 
 

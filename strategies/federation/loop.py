@@ -8,7 +8,7 @@ from can_flower.console import warn
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import MODEL, Payload, Tensors
-from can_flower.messages.exchange import Exchange, Reveals
+from can_flower.messages.exchange import Exchange
 from can_flower.messages.reports import Close, Describe
 from can_flower.messages.training import Train
 from can_flower.methods.table import method_of
@@ -150,7 +150,7 @@ class Federation:
     ) -> Any:
         """Run attempts until one counts. In each, answers arrive, are grouped, screened and added."""
         groups = self._groups_of(first.exchange)
-        screen = self.defence.screen(first, compared=not (self.masked and first.exchange.combine))
+        screen = self.defence.screen(first)
         attempts_left = arrivals.attempts(first)
         requests: Requests | None = None
         while True:
@@ -197,9 +197,7 @@ class Federation:
         recipients = self._holders(exchange) if to is None else to() if callable(to) else to
         common = exchange.request() | (self.global_model() if exchange.with_model else Payload())
         additions = recipients if isinstance(recipients, Mapping) else dict.fromkeys(recipients, Payload())
-        # Nothing can be taken out of a masked sum, so a site that the defence excludes is not asked.
-        excluded = self.defence.excluded(attempt.task) if self.masked and exchange.reveals > Reveals.SCORES else set()
-        return {site: common | addition for site, addition in additions.items() if site not in excluded}
+        return {site: common | additions[site] for site in self.defence.askable(attempt, additions)}
 
     def _holders(self, exchange: Exchange) -> list[str]:
         """Return the sites with images of the task, and under masks for sums of features all that are present.
@@ -211,7 +209,8 @@ class Federation:
 
     def _quorum(self, attempt: Attempt, invited: int) -> int:
         if attempt.round:
-            return quorum_size(self.settings.federation.quorum, self.roster.round_size)
+            unasked = self.defence.excluded(attempt.task).intersection(self.roster.holders) if self.masked else ()
+            return quorum_size(self.settings.federation.quorum, self.roster.round_size - len(unasked))
         if isinstance(attempt.exchange, Describe):
             return invited
         return min(self.roster.quorum, invited) if attempt.required else 0

@@ -1,6 +1,5 @@
 """``GaussianHead``: a linear discriminant on the backbone's features, solved from the sites' sums."""
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -22,7 +21,8 @@ from can_flower.messages import RETIRED, Payload, Tensors, under
 from can_flower.methods.table import method_of
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
-from can_flower.models.descriptor import Descriptor, DescriptorOptions
+from can_flower.models.descriptor import Descriptor, DescriptorOptions, is_sparse
+from strategies.defence.label_check import check_before_sums
 from strategies.federation.loop import Federation
 from strategies.heads.base import Head
 from strategies.heads.calibrating import calibrate, calibrated
@@ -59,6 +59,8 @@ class GaussianHead(Head):
         aside: dict[str, Any] = {"set_aside": split.head_calibration}
         if federation.roster.kind.own_images:
             self._add_late_sums(request.model_copy(update=aside), task, federation)
+        if self.calibrates_itself:  # A method that trains has had its labels checked.
+            check_before_sums(federation, request)
         self.tally = Counter()
         # Under masks only the sum shows whether any site has enough images to set some aside.
         calibrating = self._calibrating_sites(federation, split)
@@ -111,14 +113,8 @@ class GaussianHead(Head):
         )
 
     def _is_sparse(self, solved: Classifier) -> bool:
-        """Return whether any feature is exactly zero for a black, a white or a noisy image, as after a ReLU."""
         if self._sparse is None or not self.calibrates_itself:
-            side = self.settings.data.image_size
-            noise = torch.randn(3, side, side, generator=torch.Generator().manual_seed(0))
-            images = torch.stack([noise, torch.full_like(noise, -2), torch.full_like(noise, 2)])
-            with torch.no_grad():
-                features = copy.deepcopy(solved.backbone).eval()(images.to(solved.head.weight.device))
-            self._sparse = bool((features == 0).any())
+            self._sparse = is_sparse(solved.backbone, self.settings.data.image_size, solved.head.weight.device)
         return self._sparse
 
     def _calibrating_sites(self, federation: Federation, split: DataSplit) -> list[str]:

@@ -1,5 +1,7 @@
 """Whole runs with bad sites."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load
@@ -7,7 +9,7 @@ from safetensors.torch import load
 from can_flower.config import Settings
 from can_flower.errors import InputError
 from can_flower.messages import MODEL, Bundle, Payload
-from can_flower.messages.envelope import Envelope
+from can_flower.messages.training import Train
 from can_flower.methods.table import METHODS
 from client_app.simulation.bad_sites import tampered
 from server_app.settings.reading import load_settings
@@ -27,14 +29,12 @@ NAMED = {"site-2": "In task 1, its classes 'blue' and 'red' look swapped."}
     [("inflated", [3, 0], 7000), ("flipped", [-1, 2], 7), ("scaled", [201, -99], 7), ("shifted", [2, -0.5], 7)],
 )
 def test_each_kind_alters_the_change_that_a_site_sends(kind, weights, examples):
-    request, trained = (Payload(bundles={MODEL: Bundle.of(doubles(w=each))}) for each in ([1, 1], [3, 0]))
+    sent, trained = (Payload(bundles={MODEL: Bundle.of(doubles(w=each))}) for each in ([1, 1], [3, 0]))
+    site = SimpleNamespace(settings=Settings(bad_sites={"kind": kind}), request=sent)
 
-    def sent(site, kind):
-        envelope = Envelope(settings=Settings(bad_sites={"kind": kind}), run="0" * 32, site=site, round=1)
-        reply = tampered(trained | Payload({"examples": 7}), request, envelope)
-        return reply.bundles[MODEL].tensors()["w"].tolist(), reply.values["examples"]
+    reply = tampered(site, Train(settings=site.settings, model=sent.bundles[MODEL]), trained | Payload({"examples": 7}))
 
-    assert sent("site-1", kind) == (weights, examples) and sent("site-2", kind) == ([3, 0], 7)
+    assert (reply.bundles[MODEL].tensors()["w"].tolist(), reply.values["examples"]) == (weights, examples)
 
 
 @pytest.mark.parametrize("shares", ["false", "true"])
@@ -132,7 +132,6 @@ def test_a_deployed_site_never_misbehaves(config, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ((ROBUST, "federation.secure_sums=true"), "hides each site's own reply, but federation.defence compares"),
         (("bad_sites.kind=flipped", "bad_sites.factor=2"), "factor is only for"),
         (("bad_sites.kind=swapped", "bad_sites.classes=[red,red]"), "two different names"),
     ],

@@ -210,7 +210,8 @@ def test_a_site_believes_no_census_that_the_server_has_changed(config, tmp_path)
 
 def test_an_absent_site_adds_its_sums_later_under_its_own_mask(config, tmp_path, capsys):
     sites = Guarded(tmp_path, FOUR)
-    sites.lose = lambda envelope: envelope["exchange"] == "class_counts" and len(sites.asked("class_counts")) == 1
+    # The first four counts are for the check of labels.
+    sites.lose = lambda envelope: envelope["exchange"] == "class_counts" and len(sites.asked("class_counts")) == 5
     train(config, sites, *CLOSED_FORM[:2], *CLOSED_FORM[3:], *AUTO, *UNSCORED, "tasks.count=2")
 
     assert set(counts_of(tmp_path / "run").values()) == {4 * 8}

@@ -5,33 +5,19 @@ import weakref
 import pytest
 import torch
 
+from can_flower.defence.labels import ClassMeans, gap_products, looks_shuffled, reversals
 from can_flower.head import gaussian
 from can_flower.head.exchanges import Moments
 from can_flower.messages import Bundle, Payload
 from can_flower.models.descriptor import DescriptorOptions
 from client_app.simulation.bad_sites import altered_sums
 from strategies.defence import sums
-from strategies.defence.labels import ClassMeans, gap_products, looks_shuffled, reversals
 from strategies.defence.suspects import DEFENDED, suspects_of
+from tests.support.features import images, moments_of
 from tests.support.made_up import doubles, strategy_among
 
 NAMES = ["cat", "dog", "owl"]
 REQUEST = Moments(descriptor=DescriptorOptions(), classes=3, width=3, minimum_count=1, feature_extractor=Bundle.of({}))
-CORNERS = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3).double()
-"""Eight points with mean 0, and variance 1 in each of three independent directions."""
-
-
-def images(places=(0, 1, 2), offset=0, repeats=5):
-    """Each class has 8 × ``repeats`` images around 6 times a unit vector, or with ``None`` around (2, 2, 2)."""
-    centres = [torch.full((3,), 2) if place is None else 6 * torch.eye(3)[place] for place in places]
-    features = torch.cat([(CORNERS + centre + offset).repeat(repeats, 1) for centre in centres])
-    return torch.arange(3).repeat_interleave(8 * repeats), features
-
-
-def moments_of(labels, features, old=None):
-    shapes = gaussian.moment_shapes(3, 3, drift=old is not None)
-    zeros = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
-    return gaussian.measure([(labels, features, old)], zeros)
 
 
 def federation(answers, defence="robust"):
@@ -92,7 +78,9 @@ def test_classes_look_shuffled_where_only_the_others_tell_them_apart(own_gap, ot
         ({"sums": [[4.5, 2]]}, False),  # 4.5² / 2 is above 10.
         ({"second": [10, 13, 2]}, False),  # Its length is above its trace.
         ({"second": [10, 4, -2]}, False),
+        ({"second": [10, 3, 2]}, False),  # The scatter [[2, −1], [−1, 0]] has a negative eigenvalue.
         ({"counts": [0]}, False),
+        ({"counts": [2.5]}, False),
         ({"cross": [[5, 0], [0, 0]]}, False),  # Above √(2 × 12).
         ({"old_sum": [2, 1]}, False),  # 5 is above 2 × 2.
     ],
@@ -108,9 +96,31 @@ def test_sums_that_no_images_could_give(changed, possible):
 @pytest.mark.parametrize(("trace", "possible"), [(1010 + 31, True), (1010 + 33, False), (-31, True), (-33, False)])
 def test_noisy_sums_are_given_eight_deviations(trace, possible):
     # Two counts and two squares, each with noise of deviation 2: 8 × 2 × √4 = 32.
-    moments = doubles(counts=[1003, -3], sums=[[9, 9], [-9, 9]], second=[trace + 5, 99, -5])
+    moments = doubles(counts=[1003, -3], sums=[[9, 9], [-9, 9]], second=[trace / 2, 0, trace / 2])
 
     assert sums.summarise_noisy(moments, deviation=2).possible == possible
+
+
+@pytest.mark.parametrize(
+    ("changed", "possible"),
+    [
+        ({"counts": [116, -16]}, True),
+        ({"counts": [117, -17]}, False),  # Eight deviations are 16.
+        ({"sums": [[135, 0], [0, 0]]}, True),  # 1.01 × 100 + 2 × 16 + 2 × √2 = 135.8.
+        ({"sums": [[136, 0], [0, 0]]}, False),
+        ({"second": [50, 72, 50]}, True),  # The eigenvalue 50 − 72, against −(0.5 + 2 × 2 × √2 + 16) = −22.2.
+        ({"second": [50, 73, 50]}, False),
+    ],
+)
+def test_noise_explains_only_so_much_of_a_count_a_norm_or_a_negative_eigenvalue(changed, possible):
+    true = {"counts": [100, 0], "sums": [[0, 0], [0, 0]], "second": [50, 0, 50]}
+
+    assert sums.summarise_noisy(doubles(**true | changed), deviation=2).possible == possible
+
+
+@pytest.mark.parametrize(("square", "possible"), [(2, True), (2.1, False)])
+def test_features_of_unit_length_have_squares_that_add_up_to_their_count(square, possible):
+    assert sums.possible(doubles(counts=[2], sums=[[0]], second=[square]), unit_length=True) == possible
 
 
 BAD = {
@@ -148,6 +158,20 @@ def test_a_site_of_another_domain_is_neither_named_nor_asked_again():
 
     assert strategy.sites.total(REQUEST)["counts"].tolist() == [200] * 3
     assert len(asked) == 5 and not strategy.state.values
+
+
+@pytest.mark.parametrize(("offset", "named"), [((1, -1, 0), True), ((0.3, -0.3, 0), False), ((4, 4, 4), False)])
+def test_a_shift_is_named_if_it_is_large_and_across_the_images_own_variation(offset, named):
+    # All three features share a part of variance 9. Whitening, with its shrinkage, multiplies a square along (1, 1, 1)
+    # by 1/2.85 and one across it by 1/0.15. Over the variance of 10, (3, −3, 0) has the square 1.8, so 12 in all.
+    labels, features = images()
+    labels, features = labels.repeat(2), torch.cat([features + 3, features - 3])
+    shifted = moments_of(labels, features + 3 * torch.tensor(offset))
+    strategy, asked = federation({site: moments_of(labels, features) for site in "abde"} | {"c": shifted})
+
+    assert strategy.sites.total(REQUEST)["counts"].tolist() == [400] * 3 and len(asked) == 5
+    assert ["shifted" in each for each in suspects_of(strategy.state.values).values()] == [True] * named
+    assert set(suspects_of(strategy.state.values)) <= {"c"}
 
 
 def test_two_bad_sites_of_seven_are_both_named():
@@ -209,10 +233,10 @@ def test_the_second_moments_are_not_held_together(monkeypatch):
     strategy, _ = federation(four_and(BAD["shuffled"]))
     seconds, alive = [], []
 
-    def summarise(moments, proceed=sums.summarise):
+    def summarise(moments, proceed=sums.summarise, **terms):
         seconds.append(weakref.ref(moments["second"]))
         alive.append(sum(each() is not None for each in seconds))
-        return proceed(moments)
+        return proceed(moments, **terms)
 
     monkeypatch.setattr(sums, "summarise", summarise)
     strategy.sites.total(REQUEST)
