@@ -9,17 +9,17 @@ looks the features up, so that all else is the product's own path.
 import argparse
 import os
 import shutil
-from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.ao import quantization
 
 import can_flower
+from benchmarks.features import LOOKED_UP, TABLE, numbered
 from benchmarks.whole import round_seconds
 from can_flower.console import track
 from can_flower.data.images import normalisation
@@ -29,22 +29,10 @@ from can_flower.models.huggingface import TransformersBackbone
 from server_app.settings.reading import load_settings
 
 INPUT_SIZE = 168
-TABLE = "CAN_FLOWER_FEATURES"
 MASKED: dict[str, dict[str, Any]] = {
     "The small CNN": {"training.rounds": 4},
     "ResNet-18": {"training.rounds": 2, "model.name": "resnet18", "data.classes": 2},
 }
-
-
-@cache
-def _table() -> Tensor:
-    return torch.from_numpy(np.load(os.environ[TABLE]))
-
-
-class LookUp(nn.Module):
-    def forward(self, images: Tensor) -> Tensor:
-        digits = (images[:, :, 0, 0] * 255).round().long()
-        return _table()[digits[:, 0] + 2**8 * digits[:, 1] + 2**16 * digits[:, 2]]
 
 
 @torch.no_grad()
@@ -62,15 +50,15 @@ def extract(data: Path, pixels: np.ndarray) -> np.ndarray:
     return torch.cat([network((image * scale + offset).permute(0, 3, 1, 2)).clone() for image in images]).numpy()
 
 
-def numbered(data: Path, out: Path) -> Path:
+def numbered_copy(data: Path, out: Path) -> Path:
     """The same classes and splits, with each image's number as its colour."""
     os.environ[TABLE] = str(features := out / f"features-{INPUT_SIZE}.npy")
     with np.load(data) as archive:
         content = {name: archive[name] for name in ("y_train", "y_test", "class_names")}
         if not features.exists():
             np.save(features, extract(data, np.concatenate([archive["x_train"], archive["x_test"]])))
-    colours = np.arange(len(_table()), dtype="<u4").view(np.uint8).reshape(-1, 1, 1, 4)[..., :3]
-    content["x_train"], content["x_test"] = np.split(np.tile(colours, (1, 8, 8, 1)), [len(content["y_train"])])
+    pictures = numbered(np.arange(len(content["y_train"]) + len(content["y_test"])))
+    content["x_train"], content["x_test"] = np.split(pictures, [len(content["y_train"])])
     np.savez(out / "numbered.npz", allow_pickle=False, **content)
     return out / "numbered.npz"
 
@@ -82,8 +70,7 @@ def run(preset: str, overrides: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def noise(data: Path, out: Path, repeats: int) -> None:
-    common = {"data.path": numbered(data, out), "data.image_size": 8, "data.mean": [0, 0, 0], "data.std": [1, 1, 1]}
-    common |= {"model.name": f"{__file__}:LookUp", "tasks.count": 5, "federation.sites": 5}
+    common = LOOKED_UP | {"data.path": numbered_copy(data, out), "tasks.count": 5, "federation.sites": 5}
     rows: dict[str, dict[str, Any]] = {"No noise": {}, "No noise, unit length": {"method.unit_length": True}}
     for secure in (True, False):
         rows |= {
