@@ -4,7 +4,6 @@ The hooks know Python, Flower and the names of stored files, but no module of th
 """
 
 import gc
-import hashlib
 import importlib
 import json
 import os
@@ -18,9 +17,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import psutil
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
+from opendp.mod import Measurement
 
 Moment = Literal["mid-task", "between-tasks"]
 """When a run is killed. Without rounds, ``mid-task`` is after the sites have answered and before the checkpoint."""
@@ -79,19 +80,17 @@ class Command:
 
 
 def fix_noise(command: Command) -> None:
-    """Make the bytes that the product takes from ``os.urandom`` depend on their number alone.
+    """Make what the product draws from OpenDP's sampler depend on its number and scale alone.
 
-    Libraries still get random ones, so identifiers stay unique. Masks stay random too, since they cancel exactly.
+    Masks stay random, since they cancel exactly.
     """
-    random_bytes = os.urandom
 
-    def urandom(size: int, /) -> bytes:
-        if not Path(sys._getframe(1).f_code.co_filename).is_relative_to(command.tree):
-            return random_bytes(size)
-        command.note(f"noise {size}")
-        return hashlib.shake_256(f"noise {size}".encode()).digest(size)
+    def draw(mechanism: Measurement, zeros: np.ndarray) -> list[int]:
+        scale = (2 * mechanism.map(1.0)) ** -0.5  # The map gives ρ = 1 / (2·scale²).
+        command.note(f"noise {zeros.nbytes}")
+        return np.random.default_rng(len(zeros)).normal(0, scale, len(zeros)).astype(np.int64).tolist()
 
-    os.urandom = urandom
+    Measurement.__call__ = draw  # type: ignore[assignment]
 
 
 class Network:

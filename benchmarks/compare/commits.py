@@ -19,7 +19,7 @@ from benchmarks.compare.scenario import TRAINING_COMMANDS, Scenario
 ROOT = Path(__file__).resolve().parents[2]
 PROCESSES = multiprocessing.get_context("forkserver")
 LIBRARIES = [
-    *("torch._dynamo", "flwr.clientapp", "flwr.serverapp.strategy", "sklearn.datasets", "dp_accounting"),
+    *("torch._dynamo", "flwr.clientapp", "flwr.serverapp.strategy", "sklearn.datasets", "opendp.measurements"),
     *("matplotlib.figure", "matplotlib.backends.backend_svg", "jinja2", "pydantic.main", "yaml", "filelock"),
 ]
 """Imported once for all runs, since that takes longer than a short run."""

@@ -43,7 +43,7 @@ def with_implied(settings: Settings) -> Settings:
     """Return the settings with those that a privacy budget implies: features of unit length, and no scores."""
     if not settings.privacy.epsilon:
         return settings
-    require_extra("dp_accounting", "privacy")
+    require_extra("opendp", "privacy")
     unscored = {"holdout": settings.data.holdout or 0, "calibration": settings.data.calibration or 0}
     method = settings.method | {"unit_length": True}
     return settings.model_copy(update={"data": settings.data.model_copy(update=unscored), "method": method})

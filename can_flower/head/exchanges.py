@@ -140,13 +140,9 @@ class NoisyMoments(Moments):
         """Noise stands in for the minimum count, which would let one image decide about others."""
         return []
 
-    def subject(self) -> str | None:
-        """Any other request gets new noise, and is charged again."""
-        return None
-
     @staticmethod
     def deviation(settings: Settings) -> float:
-        """Return the deviation of the noise on a count, and on an entry of the second moment, in one contribution."""
+        """Return the deviation of the noise on a count, and on the second moment's diagonal, in one contribution."""
         assert settings.privacy.epsilon
         return coarse_deviation_for(settings.privacy.epsilon, settings.privacy.delta)
 

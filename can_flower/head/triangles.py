@@ -24,9 +24,14 @@ def positions(rows: Tensor, columns: Tensor) -> Tensor:
     return high * (high + 1) // 2 + low
 
 
+def diagonal_positions(length: int) -> Tensor:
+    """Where the diagonal lies in a triangle of this length."""
+    rows = torch.arange(math.isqrt(2 * length))
+    return positions(rows, rows)
+
+
 def diagonal(triangle: Tensor) -> Tensor:
-    rows = torch.arange(math.isqrt(2 * len(triangle)))
-    return triangle[positions(rows, rows)]
+    return triangle[diagonal_positions(len(triangle))]
 
 
 def as_triangle(matrix: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A site's account of what its images have cost in privacy, over all tasks and runs."""
 
+import math
 from functools import cached_property
 from pathlib import Path
 
@@ -23,7 +24,15 @@ class Release(BaseModel):
     """Those that were asked for, whether or not the site has any image of them."""
     cost: float
     variance: float = 0
+    """Of the noise on the class sums that this site has added."""
     answer: str = ""
+    sensitivity: float = math.sqrt(1.5)
+    """That of the sums, in deviations of their noise. The default is for stored releases that do not say."""
+
+    @property
+    def sites(self) -> int:
+        """The number of sites that share the noise of the stored answer."""
+        return round(self.sensitivity**2 / self.cost / self.variance)
 
 
 class Account:
@@ -53,9 +62,12 @@ class Account:
         """Under another reading an image cannot be known again, so such a release counts for every image."""
         spent = np.zeros(len(hashes))
         for name, release in self.releases.items():
-            entered = np.frombuffer((self.folder / f"{name}.hashes").read_bytes(), HASH)
-            spent += release.cost * (np.isin(hashes, entered) | (release.reading != reading))
+            spent += release.cost * (np.isin(hashes, self.images_of(name)) | (release.reading != reading))
         return spent
+
+    def images_of(self, name: str) -> np.ndarray:
+        """Return the hashes of the images that entered a release."""
+        return np.frombuffer((self.folder / f"{name}.hashes").read_bytes(), HASH)
 
     def note_images(self, name: str, hashes: np.ndarray) -> None:
         write_atomically(self.folder / f"{name}.hashes", hashes.tobytes())

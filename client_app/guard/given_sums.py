@@ -18,6 +18,8 @@ from client_app.site.learnt import HASH, hashes_of
 
 WHATEVER_IT_HOLDS = np.array([b"*"], HASH)
 """Stands for the images of a sum that is known by its very request."""
+NOISY = "noisy "
+"""Starts the subject of a noisy answer. No policy lets one regroup: the sums' difference has too little noise."""
 
 
 class LastSum(BaseModel):
@@ -94,6 +96,8 @@ class GivenSums:
     def _subject_of(self, request: Exchange) -> tuple[str | None, np.ndarray]:
         if isinstance(request, Census):
             return None, WHATEVER_IT_HOLDS
+        if self.site.release:
+            return NOISY + self.site.release, WHATEVER_IT_HOLDS
         if not (subject := request.subject()):
             return json.dumps([request.digest(), self.site.task.cells]), WHATEVER_IT_HOLDS
         if not self.site.policy:
@@ -104,7 +108,7 @@ class GivenSums:
 
     def _require_same_sites(self, subject: str, images: np.ndarray, record: str = "revealed") -> None:
         assert self.site.policy
-        if record == "revealed" and self.site.policy.regrouping:
+        if record == "revealed" and self.site.policy.regrouping and not subject.startswith(NOISY):
             return
         own = self._path(subject, record)
         others = (_hashes_in(path) for path in own.parent.glob("*") if path != own)

@@ -40,34 +40,57 @@ def with_noise(handler: Callable[[Site, Any], Tensors]) -> Callable[[Site, Any],
     """
 
     def answer(site: Site, request: NoisyMoments) -> Tensors:
-        envelope, account = site.envelope, Account(site.account)
-        planned = _planned(site, site.task.cells[-1])
-        name = _request_name(site, request, planned)
-        if stored := account.releases.get(name):
-            if not (earlier := account.answers.get(stored.answer)):
-                raise RefusalError("its stored answer to this request is lost, and a new one would cost privacy again.")
-            sums, planned = earlier.tensors(), stored
+        account, release = Account(site.account), _planned(site, site.task.cells[-1])
+        sites = site.vouched
+        if name := _answered_as(site, request, account, release):
+            release = account.releases[name]
+            sums, lacking = _stored_answer(site, account, release), 1 / sites - 1 / release.sites
         else:
-            _require_budget(site, planned, envelope.earlier_stages)
-            site.training_images = _affordable_images(site, account, name, planned)
-            sums = on_host(handler(site, request))
-        variance = _deviation(site) ** 2 / site.vouched
-        if planned.variance < variance:
-            sums = noise.with_noise(sums, request.sensitivity(), variance - planned.variance)
-            planned.variance = variance
-            account.store(name, planned, Bundle.of(sums))
-        site.disclosure |= {"epsilon": site.settings.privacy.epsilon, "noise": planned.variance**0.5}
+            name = _request_name(site, request, release)
+            _require_budget(site, release, site.envelope.earlier_stages)
+            site.training_images = _affordable_images(site, account, name, release)
+            sums, lacking = on_host(handler(site, request)), 1 / sites
+        if lacking > 0:
+            sums = noise.with_noise(sums, request.sensitivity(), lacking * noise.SENSITIVITY**2 / release.cost)
+            release.variance = release.sensitivity**2 / release.cost / sites
+            account.store(name, release, Bundle.of(sums))
+        site.release = name
+        site.disclosure |= {"epsilon": _epsilon_paid(site, release), "noise": release.variance**0.5}
         return sums
 
     return answer
+
+
+def _answered_as(site: Site, request: NoisyMoments, account: Account, planned: Release) -> str | None:
+    """Return the name of the release that has answered this request, at whatever cost it then had."""
+    for cost in sorted({release.cost for release in account.releases.values()}):
+        if (name := _request_name(site, request, planned.model_copy(update={"cost": cost}))) in account.releases:
+            return name
+    return None
 
 
 def _request_name(site: Site, request: NoisyMoments, planned: Release) -> str:
     """Return the hash by which the account knows a request. Stored accounts depend on its form."""
     envelope = site.envelope
     extractor = request.feature_extractor.digest
-    fields = [planned.model_dump(), envelope.history, site.request.values, envelope.digests, extractor]
+    release = planned.model_dump(exclude={"sensitivity"})
+    fields = [release, envelope.history, site.request.values, envelope.digests, extractor]
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def _stored_answer(site: Site, account: Account, release: Release) -> Tensors:
+    if release.sites > 1 and not site.envelope.masks:  # Less this site's answer, their sum would have too little noise.
+        raise RefusalError("its noise is a part of a masked sum's, so its answer to this request never leaves alone.")
+    if not (answer := account.answers.get(release.answer)):
+        raise RefusalError("its stored answer to this request is lost, and a new one would cost privacy again.")
+    return answer.tensors()
+
+
+def _epsilon_paid(site: Site, release: Release) -> float | None:
+    """Return the ε of a release at the run's δ. It is the run's own, unless the answer was stored under another."""
+    privacy = site.settings.privacy
+    as_asked = release.cost == noise.cost_of(_deviation(site))
+    return privacy.epsilon if as_asked else noise.epsilon_of(release.cost, privacy.delta)
 
 
 def _deviation(site: Site) -> float:
@@ -78,10 +101,19 @@ def _deviation(site: Site) -> float:
 def _planned(site: Site, cells: list[Cell]) -> Release:
     """Return what an answer would cost. A class is also charged under each name that the server says it once had."""
     envelope, data = site.envelope, site.settings.data
-    former = [(domain, old) for domain, name in cells for old, new in envelope.aliases.items() if new == name]
+    old_names: dict[str, list[str]] = {}
+    for old, new in envelope.aliases.items():
+        old_names.setdefault(new, []).append(old)
+    former = [(domain, old) for domain, name in cells for old in old_names.get(name, ())]
     reading = json.dumps([data.image_size, data.bits, data.domains])
-    cost = noise.cost_of(_deviation(site))
-    return Release(run=envelope.run, stage=envelope.stage, reading=reading, cells=[*cells, *former], cost=cost)
+    return Release(
+        run=envelope.run,
+        stage=envelope.stage,
+        reading=reading,
+        cells=[*cells, *former],
+        cost=noise.cost_of(_deviation(site)),
+        sensitivity=noise.SENSITIVITY,
+    )
 
 
 def _affordable(site: Site) -> float:
@@ -106,10 +138,25 @@ def _affordable_images(site: Site, account: Account, name: str, planned: Release
     pixels = images.pixels.cpu().numpy()
     hashes = hashes_of(pixels[row] for row in images.rows.tolist())
     within = account.spent_on_images(hashes, planned.reading) + planned.cost <= _affordable(site)
+    if site.node.name:
+        within &= ~_used_by_this_run(site, account, hashes, planned)
     if not within.all():  # A refusal would tell the server that they are here.
-        warn(f"{(~within).sum()} images have spent their privacy budget under another class's name, and are left out.")
+        warn(f"{(~within).sum()} images have spent their privacy budget already, and are left out.")
     account.note_images(name, hashes[within])
     if site.node.name:
         epsilon = site.settings.privacy.epsilon
         say(f"{within.sum():,} images enter noisy sums, at a cost of epsilon {epsilon:g} each.")
     return images.subset(torch.from_numpy(within).nonzero()[:, 0])
+
+
+def _used_by_this_run(site: Site, account: Account, hashes: np.ndarray, planned: Release) -> np.ndarray:
+    """Mark the images that the server counts as used once: in an exempt stage, or in this one under another class.
+
+    The account decides, and not the record of learnt images, parts of which a server can call uncounted.
+    """
+    used = np.zeros(len(hashes), dtype=bool)
+    for name, release in account.releases.items():
+        in_another_task = release.stage == planned.stage and set(release.cells).isdisjoint(planned.cells)
+        if release.run == planned.run and (in_another_task or release.stage in site.envelope.earlier_stages):
+            used |= np.isin(hashes, account.images_of(name))
+    return used

@@ -16,7 +16,6 @@ from can_flower.messages import Tensors
 from can_flower.messages.census import ClassCounts
 from can_flower.messages.exchange import Layout, answers
 from can_flower.methods.table import method_of
-from can_flower.privacy.noise import bounded
 from client_app.guard.masks import census_total
 from client_app.site.context import Site
 from client_app.site.features import Extractor, Features, parts_of
@@ -57,8 +56,6 @@ def active_features(site: Site, request: ActiveFeatures) -> Tensors:
 def guarded_extractors(site: Site, request: Moments, *, keep: bool) -> list[Extractor]:
     """Return the request's extractors, with only as much of the features as may enter a sum."""
     extractors = _extractors(site, request, keep=keep)
-    if request.sensitivity():
-        extractors = [_of_unit_length(extract) for extract in extractors]
     if request.sparse:
         active = census_total(site, request.feature_census(), active_features)["active"]
         extractors = list(map(_only, active >= request.minimum_count, extractors))
@@ -111,11 +108,7 @@ def _extractors(site: Site, request: TaskFeatures, *, keep: bool) -> list[Extrac
     features = [Features(site, weights, request.descriptor, slot) for slot, weights in networks.items() if weights]
     if (features[0].width, len(site.task.classes)) != (request.width, request.classes):
         raise RefusalError("the sums that the server asks for do not fit its network or its task.")
-    return [each.extractor(keep=keep) for each in features]
-
-
-def _of_unit_length(extract: Extractor) -> Extractor:
-    return lambda images: bounded(extract(images))
+    return [each.bounded_extractor() if request.sensitivity() else each.extractor(keep=keep) for each in features]
 
 
 def _only(kept: Tensor, extract: Extractor) -> Extractor:

@@ -33,6 +33,8 @@ class Site:
         self.states = BundleStore(kind.home / "states")
         self.received = BundleStore(kind.received, durable=False)
         self.receipt = Receipt(site=self.name, state=envelope.state)
+        self.release: str | None = None
+        """The name, in the privacy account, of the noisy answer that the reply holds."""
         self.disclosure: dict[str, Any] = {}
         """What the audit log says of the reply, besides its contents."""
         self.vouched = 1

@@ -12,6 +12,7 @@ from can_flower.console import track
 from can_flower.data.images import ImageSet
 from can_flower.messages import Bundle
 from can_flower.models.descriptor import DescriptorOptions
+from can_flower.privacy.noise import bounded
 from can_flower.storage.files import partial_of
 from can_flower.training.loop import outputs
 from can_flower.training.transfers import move
@@ -43,6 +44,18 @@ class Features:
         if keep and len(self.site.training_images) and not self._path.exists():
             self._store()
         return self._look_up if self._path.exists() else partial(outputs, self.network.backbone)
+
+    @torch.no_grad()
+    def bounded_extractor(self) -> Extractor:
+        """Return the function that gives features for noisy sums. A network that fails does so now, on a blank."""
+        side = self.site.settings.data.image_size
+        self.network.backbone(torch.zeros(1, 3, side, side, device=self.site.compute.device))
+        return self._bounded
+
+    def _bounded(self, images: ImageSet) -> Tensor:
+        """Each image goes alone: a batch changes the last bits of its features, which a network could magnify."""
+        singles = (image.clone() for batch in images.in_order() for image in batch.images.split(1))
+        return bounded(torch.cat([self.network.backbone(image).clone() for image in singles]))
 
     @torch.no_grad()
     def _store(self) -> None:

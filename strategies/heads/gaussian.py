@@ -22,6 +22,7 @@ from can_flower.methods.table import method_of
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
 from can_flower.models.descriptor import Descriptor, DescriptorOptions, is_sparse
+from can_flower.privacy.noise import OFF_DIAGONAL
 from strategies.defence.label_check import check_before_sums
 from strategies.federation.loop import Federation
 from strategies.heads.base import Head
@@ -168,9 +169,10 @@ class GaussianHead(Head):
             self.tally.update(summed=round(moments["counts"].sum().item()))
         if isinstance(request, NoisyMoments):
             noisy_contributions = set(federation.answered.values()) - federation.defence.excluded(task)
+            deviation = OFF_DIAGONAL * request.deviation(self.settings)
             for contribution in noisy_contributions:
                 group = [site for site, name in federation.answered.items() if name == contribution]
-                self.state.noise_variance += federation.roster.noise_in(group) * request.deviation(self.settings) ** 2
+                self.state.noise_variance += federation.roster.noise_in(group) * deviation**2
             moments["counts"].clamp_(min=1)
         return self._updated(stored, moments, task)
 

@@ -58,7 +58,7 @@ def answer_about(digit, run, site):
 
 
 def test_a_private_run_resumes_on_the_answers_that_were_paid_for(stored):
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opendp")
     killed, run = STORED / "private", stored / "private"
     assert read(killed / "checkpoint.json")["task"] == 1
 
@@ -70,8 +70,9 @@ def test_a_private_run_resumes_on_the_answers_that_were_paid_for(stored):
         before, after = releases(killed, site), releases(run, site)
         assert len(before) == 2 and before.items() <= after.items()
         assert sorted(digit for each in after.values() for _, digit in each["cells"]) == list("012345")
-        # ε = 8 needs a deviation of 0.60 sensitivities, which costs 1 / 0.60².
-        assert [each["cost"] for each in after.values()] == pytest.approx([1 / 0.6**2] * 3, rel=1e-3)
+        # ε = 8 needed a deviation of 0.60 sensitivities, which costs 1 / 0.60². Discrete noise needs 0.6377.
+        costs = sorted(each["cost"] for each in after.values())
+        assert costs == pytest.approx([1 / 0.6377**2, 1 / 0.6**2, 1 / 0.6**2], rel=1e-3)
     # New noise would move these counts by about 2.5: 1.47 at each of three sites.
     paid_for = sum(answer_about("2", killed, site)["counts"] for site in SITES)
     gaussians = load_file(run / "objects" / f"{read(run / 'checkpoint.json')['bundles']['gaussians']}.safetensors")

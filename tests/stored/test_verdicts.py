@@ -43,7 +43,7 @@ def refusal(file, method, case):
 
 @pytest.mark.parametrize("method", RECORD["methods"])
 def test_the_same_settings_are_accepted_and_refused(method, tmp_path):
-    pytest.importorskip("dp_accounting")
+    pytest.importorskip("opendp")
     file = tmp_path / "defaults.yaml"
     file.write_text("{}")
     refused_then = recorded("refused", method)

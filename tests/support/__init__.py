@@ -72,6 +72,11 @@ def pictures(name, count, seed=0, size=8):
     return (np.array(COLOURS.get(name, (128, 128, 128))) + noise).astype(np.uint8)
 
 
+def no_noise(count, scale):
+    """It stands in for the sampler, whose draws no seed can repeat."""
+    return torch.zeros(count, dtype=torch.int64)
+
+
 def arrays():
     content = {"class_names": np.array(list(COLOURS))}
     for seed, (split, count) in enumerate([("train", 30), ("test", 10)]):

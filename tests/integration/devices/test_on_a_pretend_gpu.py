@@ -47,7 +47,7 @@ RUNS = [
 def test_a_run_learns_and_its_model_predicts_there(config, tmp_path, monkeypatch, overrides):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("can_flower.privacy.noise.secret_normal", torch.zeros)  # No seed can repeat it.
+    monkeypatch.setattr("can_flower.privacy.noise.discrete_gaussian", support.no_noise)
     given = {"federation.sites": 2} | dict(each.replace("HERE", str(tmp_path)).split("=") for each in overrides)
     overrides, name = [f"{key}={value}" for key, value in given.items()], given.get("model.name", "")
     (tmp_path / "own.py").write_text(OWN)

@@ -108,8 +108,8 @@ def test_every_method_leaves_out_a_scaled_site_and_no_other(method, config, pret
 
 
 def test_noise_gets_nobody_named_but_a_scaled_site(config, tmp_path):
-    pytest.importorskip("dp_accounting")
-    private = (*CLOSED_FORM, ROBUST, "privacy.epsilon=1")
+    pytest.importorskip("opendp")
+    private = (*CLOSED_FORM, ROBUST, "privacy.epsilon=1", "method.random_features=64")
 
     assert support.train(config, tmp_path / "honest", *private)["suspects"] == {}
     scaled = support.train(config, tmp_path / "bad", *private, "bad_sites.kind=scaled", "bad_sites.factor=1e6")

@@ -21,7 +21,8 @@ from tests.support import grids
 from tests.support.trust import CLOSED_FORM, DEPLOYED, FOUR, Sites
 
 SECURE = "federation.secure_sums=true"
-PRIVATE = (*DEPLOYED[:2], "method.name=closed-form", "privacy.epsilon=1", "tasks.classes=[[red,green]]", SECURE)
+NARROW = ("method.name=closed-form", "method.descriptor=features", "method.random_features=24")
+PRIVATE = (*DEPLOYED[:2], *NARROW, "privacy.epsilon=1", "tasks.classes=[[red,green]]", SECURE)
 
 
 def with_kits(root, names=grids.SITES):
