@@ -7,11 +7,10 @@ from typing import Any
 
 from flwr.app import Error, RecordDict
 
-from can_flower.errors import RefusalError
 from can_flower.messages import Payload, decode
-from can_flower.messages.envelope import PROTOCOL, Envelope, MissingError
+from can_flower.messages.envelope import Envelope, MissingError
 from can_flower.messages.exchange import Exchange, handler_name
-from client_app.guard import admission, masks, noise, outbound, peers
+from client_app.guard import admission, masks, noise, outbound, peers, requests
 from client_app.guard.policy import read_policy
 from client_app.handlers import describe, labels, learning, moments, patches, scores
 from client_app.site.context import Site
@@ -31,9 +30,8 @@ def respond(kind: str, content: RecordDict, node: dict[str, Any]) -> RecordDict 
     fields: dict[str, Any] = {}
     try:
         payload, fields = decode(content)
-        if dict(fields).get("protocol") != PROTOCOL:
-            raise RefusalError(f"it speaks protocol {PROTOCOL}, and the server {fields.get('protocol')}.")
-        return _respond(Node.read(node), kind, Envelope.model_validate(fields), payload)
+        envelope = requests.read_envelope(fields)
+        return _respond(Node.read(node), kind, envelope, payload)
     except Exception as error:
         logging.getLogger(__name__).debug("The handler failed.", exc_info=True)
         return outbound.failure(node, error, kind, fields if isinstance(fields, dict) else {})
@@ -47,7 +45,7 @@ def _respond(node: Node, kind: str, envelope: Envelope, payload: Payload) -> Rec
         site.vouched = peers.admit_group(site, envelope.masks)
     try:
         site.receive(payload)
-        request = exchange.of(site.request, site.settings)
+        request = requests.read_request(site, exchange)
         admission.admit_request(policy, request)
         answer = _answerer(site)
         reply = masks.masked(answer, site, request) if envelope.masks and request.combine else answer(site, request)

@@ -6,13 +6,16 @@ from typing import ClassVar, Literal
 import torch
 from pydantic import Field
 
-from can_flower.config import PATCH_NETWORKS, Count, Fixed, Positive, Settings
+from can_flower.config import PATCH_NETWORKS, Count, Fixed, Positive, Settings, Whole
+from can_flower.data.split import KeptBack
+from can_flower.data.tasks import Task
 from can_flower.head import gaussian
 from can_flower.head.triangles import triangle_size
 from can_flower.messages import MOST_IMAGES, Bundle
 from can_flower.messages.census import Census, ClassCounts
 from can_flower.messages.exchange import Combine, Exchange, Expected, Layout, Reveals
 from can_flower.models.descriptor import DescriptorOptions
+from can_flower.models.patches import RECIPES, Recipe
 from can_flower.privacy.noise import coarse_deviation_for
 
 Subset = Literal["all", "fitted", "aside"]
@@ -53,14 +56,17 @@ class TaskFeatures(Exchange):
     """
 
     descriptor: DescriptorOptions
-    classes: int
-    width: int
+    classes: Count
+    width: Count
     minimum_count: Count
     feature_extractor: Bundle = Field(alias="describer")
     old_feature_extractor: Bundle | None = Field(default=None, alias="old_describer")
     """The last task's, if the features have drifted since."""
     part: Subset = "all"
-    set_aside: float = 0
+    set_aside: KeptBack = 0
+
+    def fits(self, task: Task) -> bool:
+        return self.classes == len(task.classes)
 
     def class_census(self) -> list[ClassCounts]:
         """Return the census of classes. Images that are set aside need none, since each site's reach the minimum."""
@@ -136,6 +142,10 @@ class NoisyMoments(Moments):
         """Noise can take a count below zero."""
         return {name: Expected(each.shape, torch.float64) for name, each in super().layout().items()}
 
+    def fits(self, task: Task) -> bool:
+        """Noise does not cover the sums of drift."""
+        return super().fits(task) and not self.old_feature_extractor
+
     def class_census(self) -> list[ClassCounts]:
         """Noise stands in for the minimum count, which would let one image decide about others."""
         return []
@@ -188,10 +198,21 @@ class LayerSums(PatchSums):
 
     network: str
     fitted: Bundle
-    layer: int
-    fold: int
-    folds: int
-    length: int
+    layer: Literal[0, 1]
+    fold: Whole
+    folds: Count
+    length: Count
+
+    @property
+    def recipe(self) -> Recipe:
+        return RECIPES[self.network][self.layer]
+
+    def fits(self, task: Task) -> bool:
+        """Vectors of another length could be whole images, which their second moment would show."""
+        return self.network in RECIPES and self.fold < self.folds and self.length == self._vector_length()
+
+    def _vector_length(self) -> int:
+        return self.recipe.kernel**2 * self.recipe.channels
 
     def subject(self) -> str | None:
         return f"{self.name} {self.layer} {self.length}"
@@ -203,6 +224,11 @@ class PatchMoments(LayerSums):
     name = "patch_spread"
 
     vectors: Literal["channels", "patches"]
+
+    def _vector_length(self) -> int:
+        if self.vectors == "patches":
+            return super()._vector_length()
+        return RECIPES[self.network][0].filters if self.layer else self.recipe.channels
 
     def layout(self) -> Layout:
         return {
@@ -217,7 +243,10 @@ class PatchClusters(LayerSums):
 
     name = "patch_clusters"
 
-    filters: int
+    filters: Count
+
+    def fits(self, task: Task) -> bool:
+        return super().fits(task) and self.filters == self.recipe.filters
 
     def layout(self) -> Layout:
         return {

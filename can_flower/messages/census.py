@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from can_flower.config import Count, Settings
+from can_flower.data.tasks import Task
 from can_flower.messages import Tensors
 from can_flower.messages.exchange import Combine, Exchange, Expected, Layout, Reveals
 from can_flower.privacy.masking import SEED_BYTES
@@ -60,6 +61,9 @@ class ClassCounts(Census):
 
     classes: Count
     minimum_count: Count
+
+    def fits(self, task: Task) -> bool:
+        return self.classes == len(task.classes)
 
     def layout(self) -> Layout:
         return {

@@ -1,17 +1,29 @@
 """What every message and reply says besides its payload, and what a site says of itself."""
 
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, model_validator
 
-from can_flower.config import Settings
+from can_flower.config import MAXIMUM_CLASSES, Settings
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Cell, Task
 from can_flower.messages import MOST_IMAGES
 
 PROTOCOL = 6
+MOST_CELLS = 2**21
+"""The most pairs of a domain and a class that a message's tasks may have together."""
 
+Item = TypeVar("Item")
+
+
+def _distinct(items: list[Item]) -> list[Item]:
+    if len(set(items)) < len(items):
+        raise ValueError("it names one thing twice")
+    return items
+
+
+Names = Annotated[list[str], Field(max_length=MAXIMUM_CLASSES), AfterValidator(_distinct)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 StageName = Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")]
 KeyText = Annotated[str, Field(max_length=300)]
@@ -50,7 +62,7 @@ class Envelope(BaseModel):
     """The digest of the method's exchanges, as the server has them."""
     directory: str = ""
     stage: StageName = ""
-    earlier_stages: list[StageName] = []
+    earlier_stages: Annotated[list[StageName], AfterValidator(_distinct)] = []
     """Those whose images a site with a folder of its own does not learn again."""
     uncounted: dict[str, list[tuple[StageName, int]]] = {}
     """For each site, the tasks of those stages that its sums never reached, so that their images are left to learn."""
@@ -58,19 +70,30 @@ class Envelope(BaseModel):
     """Each name that a class once had, and its name now."""
     split: DataSplit = DataSplit()
     site: str | None = None
-    partition: int | None = None
+    partition: NonNegativeInt | None = None
     """The number of a simulated site's part of the source."""
-    history: list[list[str]] = []
-    domains: list[list[str]] = []
-    round: int = 0
+    history: list[Names] = []
+    domains: list[Names] = []
+    round: NonNegativeInt = 0
     exchange: str = ""
-    repeat: int | None = None
+    repeat: NonNegativeInt | None = None
     """Numbers the repeats of an exchange within a task, so that each has its own randomness."""
     digests: dict[str, Digest] = {}
     """The request's bundles that a site keeps. Those that it has already are left out of the message."""
     state: Digest | None = None
     checkpointed_state: Digest | None = None
     masks: Masks | None = None
+
+    @model_validator(mode="after")
+    def _fields_agree(self) -> Self:
+        if self.domains and len(self.domains) != len(self.history):
+            raise ValueError("history and domains have different numbers of tasks")
+        most_domains = max([1, *map(len, self.domains)])
+        if most_domains * sum(map(len, self.history)) > MOST_CELLS:
+            raise ValueError(f"its tasks have over {MOST_CELLS:,} pairs of a domain and a class")
+        if self.stage in self.earlier_stages:
+            raise ValueError("its stage is among the earlier ones")
+        return self
 
 
 class MissingError(Exception):

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from can_flower.config import Settings
+from can_flower.data.tasks import Task
 from can_flower.errors import LayoutError, NotFiniteError
 from can_flower.messages import ANSWER, LARGEST, Bundle, Payload, Tensors
 
@@ -69,6 +70,10 @@ class Exchange(BaseModel):
     def needed_by(cls, settings: Settings) -> str | None:
         """Return the setting that makes a run use this exchange, or ``None`` if the run does not."""
         return f"method.name={settings.method['name']}"
+
+    def fits(self, task: Task) -> bool:
+        """Return whether the request's fields agree with each other and with the task. A site refuses it otherwise."""
+        return True
 
     def layout(self) -> Layout:
         """Return the tensors that an answer must have."""

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 
 from can_flower.config import Count, Settings
+from can_flower.data.split import KeptBack
 from can_flower.data.tasks import Task
 from can_flower.errors import LayoutError
 from can_flower.evaluation import calibration, classification
@@ -100,6 +101,9 @@ class HeldOutCounts(Census):
     cells: int
     minimum_count: Count
 
+    def fits(self, task: Task) -> bool:
+        return self.cells == len(task.all_cells)
+
     def layout(self) -> Layout:
         return {"counts": Expected((self.cells,), torch.int64, 0, self.minimum_count)}
 
@@ -134,6 +138,14 @@ class ModelScores(Exchange):
             scored_head=Bundle.of(model.head.state_dict(prefix="head.")),
             **fields,
         )
+
+    def fits(self, task: Task) -> bool:
+        """A head with other classes than the task's would fail on some images, and not on others."""
+        committee = self.blueprint.get("committee") or {"members": 1, "gated": False}
+        rows = committee["members"] * (self.classes + 1) if committee["gated"] else self.classes
+        sizes = (self.tasks, self.classes, self.cells, len(self.scored_head.tensors()["head.bias"]))
+        fitting = (len(task.history), len(task.names), len(task.all_cells), rows)
+        return sizes == fitting and committee["members"] <= self.tasks
 
     def held_out_census(self) -> HeldOutCounts:
         return HeldOutCounts(cells=self.cells, minimum_count=self.minimum_count)
@@ -185,7 +197,10 @@ class Confidence(ModelScores):
     kind = "query.calibrate"
 
     held_tasks: tuple[int, ...] = ()
-    set_aside: float = 0
+    set_aside: KeptBack = 0
+
+    def fits(self, task: Task) -> bool:
+        return super().fits(task) and all(index in range(self.tasks) for index in self.held_tasks)
 
     def censuses(self) -> Sequence[Exchange]:
         return [] if self.set_aside else super().censuses()

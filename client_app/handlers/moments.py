@@ -106,8 +106,8 @@ def _extractors(site: Site, request: TaskFeatures, *, keep: bool) -> list[Extrac
     """Return the extractor of the request's network, and that of the last task's if it has one."""
     networks = {"features": request.feature_extractor, "old features": request.old_feature_extractor}
     features = [Features(site, weights, request.descriptor, slot) for slot, weights in networks.items() if weights]
-    if (features[0].width, len(site.task.classes)) != (request.width, request.classes):
-        raise RefusalError("the sums that the server asks for do not fit its network or its task.")
+    if any(each.width != request.width for each in features):
+        raise RefusalError("the sums that the server asks for do not fit its network.")
     return [each.bounded_extractor() if request.sensitivity() else each.extractor(keep=keep) for each in features]
 
 

@@ -7,7 +7,6 @@ import torch
 
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Cell, Task
-from can_flower.errors import RefusalError
 from can_flower.evaluation import calibration, classification, scoring
 from can_flower.messages import Tensors
 from can_flower.messages.exchange import answers
@@ -78,8 +77,6 @@ def pooled_cells(counts: Mapping[Cell, int], task: Task, minimum_count: int) -> 
 
 def _held_out_counts(site: Site, request: ModelScores) -> dict[Cell, int]:
     """Return how many held-out images the whole sum has of each cell. From the minimum count on, it may have more."""
-    if request.cells != len(site.task.all_cells):
-        raise RefusalError("the scores that the server asks for do not fit its tasks.")
     total = census_total(site, request.held_out_census(), held_out_counts)
     return dict(zip(site.task.all_cells, total["counts"].tolist(), strict=True))
 

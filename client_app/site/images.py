@@ -33,7 +33,8 @@ class SiteImages:
         self.split = replace(envelope.split, scoring=settings.data.holdout or 0)
         self.relabelled: Callable[[ImageSet, Task], ImageSet] = lambda images, task: images
         """How a simulated bad site changes its labels."""
-        self._key = (envelope.session, settings.data)
+        self._source_key = (envelope.session, settings.data)
+        self._key = (self._source_key, envelope.aliases, envelope.earlier_stages, envelope.uncounted)
 
     @property
     def dataset(self) -> Dataset:
@@ -99,7 +100,7 @@ class SiteImages:
 
     @property
     def _source(self) -> Dataset:
-        return process_cache.keep(("source", self.cache), self._key, self._load)
+        return process_cache.keep(("source", self.cache), self._source_key, self._load)
 
     def _load(self) -> Dataset:
         dataset = sources.load(self.settings.data, "train", self.cache)
@@ -126,7 +127,7 @@ class SiteImages:
     def _task_rows(self, task: Task) -> np.ndarray:
         unlearnt = self._unlearnt()
         parts = [unlearnt[cell] for cell in task.cells[-1] if cell in unlearnt]
-        return np.sort(np.concatenate([np.empty(0, dtype=np.int64), *parts]))
+        return np.unique(np.concatenate([np.empty(0, dtype=np.int64), *parts]))
 
     def _training_rows(self, task: Task) -> np.ndarray:
         rows = self._task_rows(task)

@@ -52,6 +52,21 @@ class Sites(grids.Hosts):
         node = message.metadata.dst_node_id
         return super().deliver(Message(encode(payload, envelope), node, kind or message.metadata.message_type))
 
+    def whole(self, message):
+        """A recorded request with the bundles that it left out, since the site then had them."""
+        payload, envelope = decode(message.content)
+        sent = (bundle for request, _ in self.exchanged for bundle in decode(request.content)[0].bundles.values())
+        by_digest = {bundle.digest: bundle for bundle in sent}
+        payload.bundles |= {name: by_digest[digest] for name, digest in envelope["digests"].items()}
+        return Message(encode(payload, envelope), message.metadata.dst_node_id, message.metadata.message_type)
+
+    def first(self, name):
+        """The first request of this exchange, or of this kind, whole."""
+        for request, _ in self.exchanged:
+            if name in (decode(request.content)[1]["exchange"], request.metadata.message_type):
+                return self.whole(request)
+        raise LookupError(name)
+
     @staticmethod
     def masks_of(request):
         return decode(request.content)[1]["masks"]
