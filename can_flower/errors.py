@@ -1,8 +1,11 @@
 """The failures that reach a user as one short message, with no traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
+OUT_OF_MEMORY = re.compile("out of memory|MemoryError|ALLOC_FAILED|allocate memory|lack of memory")
+"""Matches how CUDA, torch, Python, Ray, cuBLAS, cuDNN and this package word a lack of memory."""
 UPGRADE_STEP = 'Exchanges are declared now. "Declare your exchanges" in CHANGELOG.md has the steps.'
 
 
@@ -16,19 +19,15 @@ class UnsupportedError(InputError):
     """The method cannot serve the scenario that the settings describe."""
 
 
-class Shareable(Exception):
-    """An error that a deployed site may tell the server, since its text holds no path and nothing of the images."""
-
-
-class RefusalError(InputError, Shareable):
-    """A site will not do what a message asks."""
+class RefusalError(InputError):
+    """A site will not do what a message asks. The server gets the text, so it must hold nothing of the images."""
 
     @classmethod
     def by_policy(cls, rule: str, cause: str) -> "RefusalError":
         return cls(f"refused by its policy's rule `{rule}`: {cause}.")
 
 
-class LayoutError(ValueError, Shareable):
+class LayoutError(ValueError):
     """An answer is not as its exchange declares."""
 
 

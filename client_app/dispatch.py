@@ -10,7 +10,7 @@ from flwr.app import Error, RecordDict
 from can_flower.messages import Payload, decode
 from can_flower.messages.envelope import Envelope, MissingError
 from can_flower.messages.exchange import Exchange, handler_name
-from client_app.guard import admission, masks, noise, outbound, peers, requests
+from client_app.guard import admission, clipping, masks, noise, outbound, peers, requests
 from client_app.guard.policy import read_policy
 from client_app.handlers import describe, labels, learning, moments, patches, scores
 from client_app.site.context import Site
@@ -70,7 +70,10 @@ def _answer(site: Site, request: Exchange) -> Payload:
     handler = HANDLERS[name] if name else learning.by_learner
     if request.sensitivity():
         handler = noise.with_noise(handler)
-    reply = request.reply(handler(site, request))
+    answer = handler(site, request)
+    if site.node.name and isinstance(answer, dict):  # A simulated site has no secrets, so it names the fault.
+        answer = clipping.clipped(request, answer)
+    reply = request.reply(answer)
     if request.teaches:
         site.images.note_learnt(site.task)
     if not site.envelope.round:  # Only the next round of training would use the same memory again.

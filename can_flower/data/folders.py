@@ -9,18 +9,22 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from can_flower.console import printable, track
+from can_flower.console import printable, some_of, track
 from can_flower.data import duplicates, resources
 from can_flower.data.dataset import Dataset
 from can_flower.data.discovery import Listing
-from can_flower.data.pictures import UnreadableError, decode, unused_bits
+from can_flower.data.pictures import TooBrightError, UnreadableError, decode, unused_bits
+from can_flower.errors import InputError
 from can_flower.storage.files import write_atomically
 
 CACHE_FORMAT = 2
 
 
-def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> Dataset:
-    """Decode a split's files into ``cache``, unless it has these very files already. It holds one split at a time."""
+def load(listing: Listing, size: int, cache: Path, bits: int | None = None, *, secret: bool = False) -> Dataset:
+    """Decode a split's files into ``cache``, unless it has these very files already. It holds one split at a time.
+
+    If the files are ``secret``, no one of them may stop a run: a too bright one is clipped, and a too large one skipped.
+    """
     stamps = [(cell, str(path), _stamp(path)) for cell, paths in listing.files.items() for path in paths]
     key = hashlib.sha256(json.dumps([CACHE_FORMAT, size, bits, stamps]).encode()).hexdigest()
     pixels_path, index_path = cache / f"{key}.pixels", cache / f"{key}.json"
@@ -30,7 +34,7 @@ def load(listing: Listing, size: int, cache: Path, bits: int | None = None) -> D
             for stale in [*cache.glob("*.json"), *cache.glob("*.pixels")]:
                 stale.unlink()
             resources.check_disk(cache, len(stamps), size)
-            write_atomically(index_path, json.dumps(_decode(listing, size, bits, pixels_path)).encode())
+            write_atomically(index_path, json.dumps(_decode(listing, size, bits, pixels_path, secret)).encode())
         index = json.loads(index_path.read_bytes())
     cells = list(listing.files)
     names = {name: label for label, name in enumerate(sorted({name for _, name in cells}))}
@@ -52,15 +56,20 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _decode(listing: Listing, size: int, bits: int | None, target: Path) -> dict[str, list[int] | list[str]]:
+def _decode(
+    listing: Listing, size: int, bits: int | None, target: Path, secret: bool
+) -> dict[str, list[int] | list[str]]:
     """Write the pixels to ``target``, and return each image's cell, the skipped files and the warnings."""
     cells, skipped, peaks = [], [], []
+    clipped: list[str] = []
     with target.open("wb") as output:
         files = [(cell, path) for cell, paths in enumerate(listing.files.values()) for path in paths]
         for cell, path in track(files, "Reading pictures"):
             try:
-                pixels, peak = decode(path, size, bits)
-            except UnreadableError as error:
+                pixels, peak = _decode_or_clip(path, size, bits, clipped) if secret else decode(path, size, bits)
+            except InputError as error:
+                if not (secret or isinstance(error, UnreadableError)):
+                    raise
                 skipped.append(str(error))
                 continue
             output.write(pixels.tobytes())
@@ -69,4 +78,15 @@ def _decode(listing: Listing, size: int, bits: int | None, target: Path) -> dict
         output.flush()
         os.fsync(output.fileno())
     warnings = [*([] if bits else unused_bits(peaks)), *duplicates.under_two_classes(listing.files)]
+    if clipped:
+        warnings.append(f"Values beyond data.bits={bits} are read as white, in {some_of(clipped)}.")
     return {"cells": cells, "skipped": skipped, "warnings": warnings}
+
+
+def _decode_or_clip(path: Path, size: int, bits: int | None, clipped: list[str]) -> tuple[np.ndarray, int | None]:
+    """Decode a file, and add it to ``clipped`` if it has values beyond ``bits``."""
+    try:
+        return decode(path, size, bits)
+    except TooBrightError:
+        clipped.append(str(path))
+        return decode(path, size, bits, clip=True)

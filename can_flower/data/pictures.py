@@ -63,6 +63,10 @@ class UnreadableError(InputError):
     """A file is damaged or is no picture."""
 
 
+class TooBrightError(InputError):
+    """A file has values beyond ``data.bits``."""
+
+
 class BeyondBitsError(ValueError):
     """``data.bits`` is too low for these values."""
 
@@ -105,20 +109,25 @@ def read_picture(path: Path, size: int, bits: int | None = None) -> np.ndarray:
     return decode(path, size, bits)[0]
 
 
-def decode(path: Path, size: int, bits: int | None = None) -> tuple[np.ndarray, int | None]:
-    """Return a file's pixels as ``read_picture`` does, and for a 16-bit picture its brightest value."""
+def decode(path: Path, size: int, bits: int | None = None, *, clip: bool = False) -> tuple[np.ndarray, int | None]:
+    """Return a file's pixels as ``read_picture`` does, and for a 16-bit picture its brightest value.
+
+    With ``clip``, values beyond ``bits`` become white.
+    """
+    ceiling = 2**bits - 1 if bits and clip else None
     too_large = InputError(f"{path} has more than {MAXIMUM_PIXELS:,} pixels, the limit. Shrink or remove it.")
     try:
         with Image.open(path, formats=list(FORMATS)) as image:
             if image.width * image.height > MAXIMUM_PIXELS:
                 raise too_large
             if not _has_deep_colour(image):
-                pixels = to_pixels(image, size, bits)
+                pixels = to_pixels(image, size, bits, ceiling)
                 return pixels, int(np.asarray(image).max()) if image.mode.startswith("I") else None
             high = np.array(image)
             peak = 256 * int(high[..., :3].max()) + 255
             if bits:
                 levels = 256 * high[..., :3].astype(np.uint16) + _low_bytes(path)[..., :3]
+                levels = levels.clip(None, ceiling) if ceiling else levels
                 high[..., :3] = to_bytes(levels, white_of(levels, bits, 2**16 - 1))
                 image.frombytes(high.tobytes())
             return to_pixels(image, size), peak
@@ -127,18 +136,18 @@ def decode(path: Path, size: int, bits: int | None = None) -> tuple[np.ndarray, 
     except Image.DecompressionBombError:
         raise too_large from None
     except BeyondBitsError as error:
-        raise InputError(f"{path}: {error}.") from None
+        raise TooBrightError(f"{path}: {error}.") from None
     except Image.UnidentifiedImageError:
         raise UnreadableError(f"{path}: empty, or in a format that is not read. Save it as PNG or JPEG") from None
     except Exception as error:  # Pillow's decoders meet a damaged file with errors of every type.
         raise UnreadableError(f"{path}: {error}") from None
 
 
-def to_pixels(image: Image.Image, size: int, bits: int | None = None) -> np.ndarray:
+def to_pixels(image: Image.Image, size: int, bits: int | None = None, ceiling: int | None = None) -> np.ndarray:
     """Convert a picture to upright 8-bit RGB at size × size. What is transparent becomes white."""
     image = _upright(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these.
-        levels = np.asarray(image)
+        levels = np.asarray(image).clip(None, ceiling) if ceiling else np.asarray(image)
         white = white_of(levels, bits, 2**16 - 1)
         if image.mode == "F" and white > 1 and levels.max() < 2:
             raise ValueError(f"its values reach {levels.max():g}, so white may be 1 or {white}. Rescale them")

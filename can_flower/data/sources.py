@@ -16,10 +16,13 @@ from can_flower.errors import InputError
 Arrays = tuple[np.ndarray, np.ndarray, list[str]]
 
 
-def load(data: DataSettings, split: Split, cache: Path) -> Dataset | None:
-    """Load one split at ``data.image_size``, or return ``None`` if the source has no such split."""
+def load(data: DataSettings, split: Split, cache: Path, *, secret: bool = False) -> Dataset | None:
+    """Load one split at ``data.image_size``, or return ``None`` if the source has no such split.
+
+    No file of a ``secret`` folder stops the run, since that would tell of it.
+    """
     try:
-        return _load(data, split, cache)
+        return _load(data, split, cache, secret)
     except InputError as error:  # A site sends this on, and a file's name need not be valid text.
         raise InputError(printable(str(error))) from None
 
@@ -33,10 +36,10 @@ def labelled(data: DataSettings, cache: Path) -> Dataset:
     return dataset
 
 
-def _load(data: DataSettings, split: SplitRequest, cache: Path) -> Dataset | None:
+def _load(data: DataSettings, split: SplitRequest, cache: Path, secret: bool = False) -> Dataset | None:
     if data.source == "folders":
         listing = discovery.find_split(data.path, split, data) if data.path else None
-        return folders.load(listing, data.image_size, cache, data.bits) if listing else None
+        return folders.load(listing, data.image_size, cache, data.bits, secret=secret) if listing else None
     if data.source == "npz":
         assert data.path
         return npz.load(data.path, split, data)

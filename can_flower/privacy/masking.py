@@ -18,7 +18,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
-from can_flower.errors import LayoutError, NotFiniteError
+from can_flower.console import warn
+from can_flower.errors import NotFiniteError
 from can_flower.messages import Tensors
 from can_flower.messages.exchange import Layout
 
@@ -36,18 +37,34 @@ _ZEROS = memoryview(bytes(8 * CHUNK))
 
 
 def to_fixed_point(tensors: Tensors, sites: int, weight: int = 1) -> Tensors:
-    """The tensors times a weight, as integers that are small enough for a sum over so many sites."""
-    fixed = {}
+    """Return the tensors times a weight, as integers that are clipped to the range of a sum over so many sites.
+
+    A refusal would tell the server how large one site's numbers are.
+    """
+    fixed, limit = {}, range_of(sites)
     for name, tensor in tensors.items():
         scale = weight / STEP if tensor.is_floating_point() else weight
         largest = max(abs(float(each)) for each in tensor.aminmax()) if tensor.numel() else 0
-        if not largest * scale < 2**62 / sites:
+        if not largest * scale < limit:
             if not tensor.isfinite().all():
                 raise NotFiniteError(f"{name} holds NaN or infinity")
-            raise LayoutError(f"{name} holds a number beyond {2**62 / sites / scale:.3g}, the range of secure sums")
-        scaled = tensor.double().mul(scale).round_() if tensor.is_floating_point() else tensor.long() * weight
+            warn(f"{name} holds a number beyond {limit / scale:.3g}, the range of secure sums, and is clipped.")
+            scaled = tensor.double().mul(scale).round_().clamp_(-limit, limit)
+        else:
+            scaled = tensor.double().mul(scale).round_() if tensor.is_floating_point() else tensor.long() * weight
         fixed[name] = scaled.long().contiguous()
     return fixed
+
+
+def range_of(sites: int) -> float:
+    """Return the largest integer that one of so many sites may add to a sum."""
+    return 2**62 / sites
+
+
+def seems_clipped(total: Tensors, sites: int) -> bool:
+    """Return whether a sum has a number so near one site's limit, or beyond it, that a site may have clipped it."""
+    extremes = (each for tensor in total.values() if tensor.numel() for each in tensor.aminmax())
+    return any(abs(int(each)) > range_of(sites) / 2 for each in extremes)
 
 
 def from_fixed_point(total: Tensors, layout: Layout, divisor: int = 1) -> Tensors:

@@ -15,15 +15,13 @@ import torch
 from torch import nn
 
 from can_flower.config import TrainingSettings
-from can_flower.errors import InputError
+from can_flower.errors import OUT_OF_MEMORY, InputError
 from can_flower.training.transfers import move_all
 
 Module = TypeVar("Module", bound=nn.Module)
 
 SHORTEST_BATCH = 16
 
-OUT_OF_MEMORY = re.compile("out of memory|MemoryError|ALLOC_FAILED|allocate memory|lack of memory")
-"""Matches how CUDA, torch, Python, Ray, cuBLAS, cuDNN and this package word a lack of memory."""
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
 """The numbers of these options in glibc's malloc.h."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import errno
 import json
-import os
 import traceback
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from flwr.app import Error, RecordDict
 
 from can_flower.console import warn
-from can_flower.errors import InputError, NotFiniteError, RefusalError, Shareable
+from can_flower.errors import OUT_OF_MEMORY, InputError, LayoutError, NotFiniteError, RefusalError
 from can_flower.imports import users_line
 from can_flower.messages import (
     BAD_INPUT,
@@ -29,6 +29,17 @@ if TYPE_CHECKING:
     from client_app.site.context import Site
 
 CODES = {InputError: BAD_INPUT, NotFiniteError: NOT_FINITE}
+CAUSES = {
+    NotFiniteError: "its answer holds NaN or infinity",
+    LayoutError: "its answer is not as the exchange declares",
+    InputError: "its images, its policy or its node config cannot be used",
+    MemoryError: "it is out of memory",
+    ConnectionError: "its worker is not running",
+    OSError: "it cannot read or write its files",
+    Exception: "it has failed",
+}
+"""All that a deployed site tells the server of a failure, besides a full disk. The first that applies counts."""
+FULL_DISK = "its disk is full"
 
 
 def reply(site: Site, kind: str, payload: Payload) -> RecordDict:
@@ -44,7 +55,7 @@ def reply(site: Site, kind: str, payload: Payload) -> RecordDict:
 def failure(node: dict[str, Any], error: Exception, kind: str = "", envelope: dict[str, Any] | None = None) -> Error:
     """Return one line for the server to show. Until a node has described itself, only this tells which site it is.
 
-    A deployed site keeps the whole cause for its own log, since that may name a file.
+    A deployed site keeps the whole cause for its own log, since that may name a file or a value of its images.
     """
     code = next((code for cause, code in CODES.items() if isinstance(error, cause)), SITE_FAILED)
     reason = _in_full(error)
@@ -81,16 +92,15 @@ def _in_full(error: Exception) -> str:
     if isinstance(error, InputError) or (isinstance(error, OSError) and not place):
         return str(error)
     last = traceback.extract_tb(error.__traceback__)[-1]
-    cause = str(error) if isinstance(error, Shareable) else repr(error)
+    cause = str(error) if isinstance(error, LayoutError) else repr(error)
     return f"{cause} at {place or f'{last.filename}:{last.lineno}'}"
 
 
 def _without_details(error: Exception) -> str:
-    if isinstance(error, Shareable):
+    if isinstance(error, RefusalError):
         return str(error)
-    cause = type(error).__name__
-    if isinstance(error, InputError):
-        cause = "its images, its policy or its node config cannot be used"
-    elif isinstance(error, OSError) and error.errno:
-        cause = os.strerror(error.errno)
-    return f"{cause}. The site's own log has the details."
+    if isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(repr(error)):  # As torch reports it.
+        error = MemoryError()
+    cause = next(text for kind, text in CAUSES.items() if isinstance(error, kind))
+    is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+    return f"{FULL_DISK if is_full else cause}. The site's own log has the details."

@@ -27,6 +27,9 @@ NOTES_SHOWN = 5
 class SiteImages:
     """All training images of the source that ``settings.data`` names. They are decoded into ``cache``."""
 
+    secret = False
+    """Whether the server must not learn of a single file that does not suit its settings."""
+
     def __init__(self, settings: Settings, envelope: Envelope, cache: Path, compute: Compute) -> None:
         self.settings, self.envelope, self.cache, self.compute = settings, envelope, cache, compute
         self.task = Task(envelope.history, envelope.domains) if envelope.history else None
@@ -103,7 +106,7 @@ class SiteImages:
         return process_cache.keep(("source", self.cache), self._source_key, self._load)
 
     def _load(self) -> Dataset:
-        dataset = sources.load(self.settings.data, "train", self.cache)
+        dataset = sources.load(self.settings.data, "train", self.cache, secret=self.secret)
         if dataset is None:
             raise InputError(f"{self.settings.data.path} has no train/ folder. Images go in train/<class>/.")
         return dataset
@@ -200,3 +203,9 @@ class FolderImages(SiteImages):
         is_learnt = np.isin(hashes_of(self.dataset.pixels), learnt)
         cells = {cell: rows[~is_learnt[rows]] for cell, rows in self.dataset.cells.items()}
         return {cell: rows for cell, rows in cells.items() if not self._is_held_out()[rows].all()}
+
+
+class DeployedImages(FolderImages):
+    """The images of a site on its operator's machine."""
+
+    secret = True

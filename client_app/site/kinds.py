@@ -10,7 +10,7 @@ from can_flower.config import BadSites, Settings
 from can_flower.data.partition import site_folders
 from can_flower.messages.envelope import Envelope
 from can_flower.training.compute import Compute
-from client_app.site.images import FolderImages, PartitionImages, SiteImages
+from client_app.site.images import DeployedImages, FolderImages, PartitionImages, SiteImages
 from client_app.site.node import Node
 
 
@@ -97,4 +97,4 @@ class DeployedSite(SiteKind):
         self.account = state / "privacy"
 
     def images(self, compute: Compute) -> SiteImages:
-        return FolderImages(self.settings, self.envelope, self.decoded, compute, self.name, self.home)
+        return DeployedImages(self.settings, self.envelope, self.decoded, compute, self.name, self.home)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from can_flower.config import Settings
 from can_flower.data.resources import format_bytes, memory_limit
 from can_flower.data.tasks import Cell
-from can_flower.errors import InputError
+from can_flower.errors import OUT_OF_MEMORY, InputError
 from can_flower.head import gaussian
 from can_flower.head.triangles import triangle_size
 from can_flower.messages.envelope import SiteInfo
@@ -21,7 +21,7 @@ from can_flower.methods.table import method_of
 from can_flower.models.backbones import FROM_SCRATCH, Backbone
 from can_flower.models.classifier import Classifier
 from can_flower.models.descriptor import Descriptor, DescriptorOptions
-from can_flower.training.compute import OUT_OF_MEMORY, Compute
+from can_flower.training.compute import Compute
 from server_app.settings.reading import as_layer
 
 PROBED_SIDE = 32

@@ -10,7 +10,7 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
-from can_flower.errors import FederationError, InputError, NotFiniteError
+from can_flower.errors import OUT_OF_MEMORY, FederationError, InputError, NotFiniteError
 from can_flower.messages import (
     BAD_INPUT,
     CENSUS,
@@ -23,7 +23,6 @@ from can_flower.messages import (
     with_frozen_apart,
 )
 from can_flower.messages.envelope import PROTOCOL, Envelope, Receipt
-from can_flower.training.compute import OUT_OF_MEMORY
 
 MALFORMED = (KeyError, TypeError, ValueError, OverflowError, RecursionError, SafetensorError)
 

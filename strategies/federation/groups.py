@@ -231,6 +231,8 @@ def _decoded(words: Tensors, layouts: dict[str, Layout], sites: int, part: str, 
     layout = layouts[part]
     if divisor == 1:
         layout = layout_of_a_sum(layout, sites)
+    if masking.seems_clipped(under(f"{part}:", words), sites):
+        warn("A secure sum reaches the end of its range, so a site may have clipped its part. Its log would say so.")
     try:
         return checked(masking.from_fixed_point(under(f"{part}:", words), layout, divisor), layout)
     except ValueError as error:

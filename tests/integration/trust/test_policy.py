@@ -187,7 +187,7 @@ def test_the_audit_log_has_a_line_for_each_reply(config, tmp_path):
 def test_nothing_leaves_that_cannot_be_logged(config, tmp_path):
     sites = Sites(tmp_path)
     (tmp_path / "north/state/audit.jsonl").mkdir(parents=True)
-    with pytest.raises(FederationError, match="north: Is a directory"):
+    with pytest.raises(FederationError, match="north: it cannot read or write its files"):
         support.train(config, tmp_path / "run", *FINETUNE, grid=sites)
 
 

@@ -8,7 +8,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from safetensors.torch import load
 
-from can_flower.errors import FederationError, LayoutError, UnsupportedError
+from can_flower.errors import FederationError, UnsupportedError
 from can_flower.messages import ANSWER, MODEL, decode
 from can_flower.messages.exchange import Expected, like
 from can_flower.methods.table import METHODS
@@ -78,12 +78,17 @@ def test_masks_change_with_their_context_and_do_not_cancel_without_a_site():
         assert_uniform(masking.to_fixed_point({"x": torch.randn(20_000)}, 3)["x"])
 
 
-@pytest.mark.parametrize(("value", "cause"), [(2.0**32, "the range of secure sums"), (float("nan"), "NaN")])
-def test_a_number_that_would_wrap_round_is_refused(value, cause):
-    """Four sites may each send less than 2⁶² / 4 steps of 2⁻²⁸, which is 2³²."""
-    assert masking.to_fixed_point({"x": torch.tensor([2.0**31])}, 4)["x"] == 2**59
-    with pytest.raises(LayoutError, match=cause):
-        masking.to_fixed_point({"x": torch.tensor([1, -value])}, 4)
+def test_a_number_beyond_the_range_is_clipped_and_both_sides_can_tell(capsys):
+    """Each of four sites has 2⁶⁰ steps of 2⁻²⁸, which is 2³²."""
+    assert masking.to_fixed_point({"x": torch.tensor([2.0**30])}, 4)["x"] == 2**58
+    assert not masking.seems_clipped({"x": torch.tensor([2**58])}, 4) and not capsys.readouterr().err
+
+    clipped = masking.to_fixed_point({"x": torch.tensor([1, -(2.0**40)])}, 4)
+
+    assert clipped["x"].tolist() == [2**28, -(2**60)]
+    assert masking.seems_clipped(clipped, 4) and "the range of secure sums" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="NaN"):
+        masking.to_fixed_point({"x": torch.tensor([1, float("nan")])}, 4)
 
 
 @pytest.mark.parametrize("weighting", ["images", "uniform"])
