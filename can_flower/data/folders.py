@@ -23,7 +23,7 @@ CACHE_FORMAT = 2
 def load(listing: Listing, size: int, cache: Path, bits: int | None = None, *, secret: bool = False) -> Dataset:
     """Decode a split's files into ``cache``, unless it has these very files already. It holds one split at a time.
 
-    If the files are ``secret``, no one of them may stop a run: a too bright one is clipped, and a too large one skipped.
+    No file that is ``secret`` may stop a run: a too bright one is clipped, and a too large one is skipped.
     """
     stamps = [(cell, str(path), _stamp(path)) for cell, paths in listing.files.items() for path in paths]
     key = hashlib.sha256(json.dumps([CACHE_FORMAT, size, bits, stamps]).encode()).hexdigest()

@@ -1,6 +1,6 @@
 """What every edit does: it opens a finished run and stores the changed one, and ``undo`` takes that back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,9 @@ from can_flower.storage.model_file import MODEL_FILE
 from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, held, model_after, opened
 from server_app.runs.results import write_results
-from server_app.runs.transactions import REPORT, UNDO, changing, files_of
+from server_app.runs.spending import note_undone
+from server_app.runs.state import Manifest, Stage, read_document
+from server_app.runs.transactions import MANIFEST, REPORT, UNDO, changing, files_of
 from strategies.heads.gaussian import GaussianHead
 
 NOT_CALIBRATED_AGAIN = "The temperature and the novelty threshold, if the model has them, are not fitted again."
@@ -97,8 +99,9 @@ def undo(path: Path) -> None:
         for digest in earlier.checkpoint.digests:
             earlier.bundle(digest)
         deployed = earlier.checkpoint.site_states and not files_of(earlier.path, ["sites"])
-        with changing(path, start=earlier.path):
-            pass
+        with changing(path, start=earlier.path) as staged:
+            if earlier.manifest.settings.privacy.epsilon:
+                _keep_spending(path, RunDirectory(staged, earlier.manifest, earlier.checkpoint))
         RunDirectory.open(path).clear_cache()
     tasks, classes = earlier.checkpoint.task, len(earlier.classes)
     say(f"The run is as it was before its last change. Tasks: {tasks}. Classes: {classes}.")
@@ -107,3 +110,16 @@ def undo(path: Path) -> None:
             "Deployed sites keep only their latest state, such as a cache, and undo cannot restore it. "
             "A site that has trained since will say so at the next extend, and go on without."
         )
+
+
+def _keep_spending(path: Path, earlier: RunDirectory) -> None:
+    """Record in the earlier run the stage that the one in ``path`` has beyond it, if any."""
+    undone: Sequence[Stage | None]
+    try:
+        undone = read_document(path / MANIFEST, Manifest).stages[len(earlier.manifest.stages) :]
+    except (InputError, OSError):
+        undone = [None]
+    for stage in undone:
+        note_undone(earlier, stage)
+        write_results(earlier, "finished")
+        earlier.record_files()

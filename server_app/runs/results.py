@@ -1,20 +1,18 @@
 """results.json and the closing table, both derived from the last checkpoint."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from rich.table import Column, Table
 
 from can_flower.console import console, printable, say, warn
-from can_flower.data.tasks import Task
 from can_flower.evaluation import metrics
 from can_flower.messages import CALIBRATION
 from can_flower.methods.table import METHODS
-from can_flower.privacy import noise
 from can_flower.storage.files import write_json
 from server_app.runs import migrations
 from server_app.runs.directory import RunDirectory
+from server_app.runs.spending import epsilon_spent
 from server_app.runs.state import FORMAT
 from server_app.runs.transactions import RESULTS
 from strategies.defence.suspects import DEFENDED, suspects_of
@@ -59,17 +57,10 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
 
 
 def _privacy_spent(run: RunDirectory) -> dict[str, Any]:
-    """Return what the run has cost an image. Only partitions of one source can learn one again in a later stage."""
+    """Return what the run has cost an image, and whether all of its sums were masked."""
     stages, privacy = run.manifest.stages, run.manifest.settings.privacy
     secure = {"secure_sums": all(stage.masked or stage.settings.federation.secure_sums is True for stage in stages)}
-    if not privacy.epsilon:
-        return {"epsilon": None, "delta": None, **secure}
-    repeating = [stage for stage in stages if stage.fingerprints and not stage.settings.data.site_folders]
-    cells = [cell for stage in repeating for cells in Task(stage.tasks, stage.domains).cells for cell in cells]
-    epsilon = privacy.epsilon
-    if (uses := max(Counter(cells).values(), default=1)) > 1:
-        epsilon = noise.epsilon_of(uses * noise.cost_of(noise.deviation_for(epsilon, privacy.delta)), privacy.delta)
-    return {"epsilon": epsilon, "delta": privacy.delta, **secure}
+    return {"epsilon": epsilon_spent(run), "delta": privacy.delta if privacy.epsilon else None, **secure}
 
 
 def figures_of(results: Mapping[str, Any]) -> dict[str, Any]:

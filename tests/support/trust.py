@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 
@@ -12,6 +13,12 @@ from tests.support import grids
 DEPLOYED = ("data.source=folders", "data.path=null", "tasks.count=1", "training.rounds=1", "training.epochs=1")
 CLOSED_FORM = (*DEPLOYED, "method.name=closed-form", "method.descriptor=features")
 FOUR = ["east", *grids.SITES]
+
+
+def renyi_epsilon(deviation, delta):
+    """The least ε over all Rényi orders, for a sensitivity of √1.25 (Canonne et al., 2020)."""
+    rho, order = 1.25 / deviation**2 / 2, 1 + np.geomspace(1e-3, 1e5, 100_000)
+    return (rho * order + np.log1p(-1 / order) - np.log(delta * order) / (order - 1)).min()
 
 
 class Sites(grids.Hosts):

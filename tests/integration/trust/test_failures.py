@@ -100,7 +100,7 @@ def test_a_failure_leaves_as_a_fixed_text(config, tmp_path, monkeypatch, capsys,
     fail.exchange = dispatch.HANDLERS["describe"].exchange
     monkeypatch.setitem(dispatch.HANDLERS, "describe", fail)
     sites = Sites(tmp_path, ["north"])
-    with pytest.raises((InputError, FederationError)):
+    with pytest.raises((InputError, FederationError, NotFiniteError)):
         support.train(config, tmp_path / "run", *ALONE, grid=sites)
 
     reply = sites.exchanged[0][1]

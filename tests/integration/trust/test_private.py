@@ -21,7 +21,7 @@ from server_app.settings.reading import load_settings
 from strategies.federation.loop import Federation
 from tests import support
 from tests.support import grids
-from tests.support.trust import DEPLOYED, FOUR, Sites
+from tests.support.trust import DEPLOYED, FOUR, Sites, renyi_epsilon
 
 SECURE = "federation.secure_sums=true"
 DEVIATIONS = {8: 0.6377 * math.sqrt(1.25), 1: 4.045 * math.sqrt(1.25)}
@@ -61,12 +61,6 @@ def last_answers(sites, names=grids.SITES):
 def noiseless(monkeypatch):
     """Call it, and sites add no noise until the test ends."""
     return lambda: monkeypatch.setattr(noise, "discrete_gaussian", support.no_noise)
-
-
-def renyi_epsilon(deviation, delta):
-    """The least ε over all Rényi orders, for a sensitivity of √1.25 (Canonne et al., 2020)."""
-    rho, order = 1.25 / deviation**2 / 2, 1 + np.geomspace(1e-3, 1e5, 100_000)
-    return (rho * order + np.log1p(-1 / order) - np.log(delta * order) / (order - 1)).min()
 
 
 def test_the_accountant_has_the_least_deviation_that_renyi_privacy_allows():
