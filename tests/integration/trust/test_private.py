@@ -79,7 +79,6 @@ def in_a_hole(steps, scale):
     return ((scale * torch.special.ndtri((nearest + 0.5) / 2**52)).round() != below[:, None]).all(1)
 
 
-@pytest.mark.slow
 def test_the_noise_that_leaves_has_the_stated_distribution_and_no_holes_in_its_tails(config, tmp_path):
     """North has no yellow image, so its answer is noise alone. The smallest budget brings the holes nearest.
 
