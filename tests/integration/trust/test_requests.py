@@ -96,3 +96,12 @@ def test_a_worker_keeps_no_alias_from_an_earlier_message(sites):
         counts.append(decode(reply.content)[0].bundles[ANSWER].tensors()["counts"].tolist())
 
     assert counts == [[48, 40], [40, 40]]
+
+
+@pytest.mark.parametrize("method", ["fedweit", "pfeddil"])
+def test_an_honest_committee_fits(config, tmp_path, method):
+    sites, brief = Sites(tmp_path, ["north"]), ("training.rounds=1", "training.epochs=1", "federation.sites=1")
+    run = (*CLOSED_FORM[:2], *brief, "tasks.count=2", f"method.name={method}", "data.holdout=0.3")
+    support.train(config, tmp_path / "run", *run, grid=sites)
+
+    assert sites.sent("north", "evaluate") and all(reply.has_content() for _, reply in sites.exchanged)
