@@ -148,6 +148,9 @@ class DataSettings(Preprocessing):
     """The folder holds ``<domain>/<class>/``, and each domain is a task."""
     site_folders: bool = False
     """In simulation, each folder in ``data.path`` is a site of that name."""
+    group: str = "auto"
+    """What ties pictures together, such as a patient: a table's column, or ``folder`` for ``<class>/<group>/``.
+    ``auto`` takes a plain column, DICOM's ``PatientID`` or a level of folders, and ``none`` nothing."""
     test_share: Annotated[float, Field(ge=0, le=0.5)] = 0.2
     """The fraction of test images in data that has no split of its own."""
     split_seed: Whole = 0

@@ -33,6 +33,8 @@ class Dataset:
     """Each domain's rows, if the images are sorted by domain."""
     warnings: tuple[str, ...] = ()
     """What else the user should know, as a few whole sentences."""
+    groups: np.ndarray | None = None
+    """Each image's group as ``groups.digests`` gives it, or ``None`` if no image has one. It never leaves the site."""
 
     @classmethod
     def of(
@@ -94,7 +96,8 @@ class Dataset:
         pixels = torch.from_numpy(self.pixels)
         scale, offset = normalisation(data)
         indices, targets = torch.from_numpy(rows), torch.from_numpy(labels[rows])
+        groups = None if self.groups is None else move(torch.from_numpy(self.groups[rows]), compute.device)
         if compute.device.type != "cpu" and len(rows) * 3 * data.image_size**2 <= data.resident_megabytes * 2**20:
-            return ImageSet.of(pixels[indices], targets, scale, offset, compute)
+            return replace(ImageSet.of(pixels[indices], targets, scale, offset, compute), groups=groups)
         indices, targets, scale, offset = (move(each, compute.device) for each in (indices, targets, scale, offset))
-        return ImageSet(pixels, indices, targets, scale, offset, compute)
+        return ImageSet(pixels, indices, targets, scale, offset, compute, groups)

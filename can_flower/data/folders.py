@@ -10,14 +10,14 @@ import numpy as np
 from filelock import FileLock
 
 from can_flower.console import printable, some_of, track
-from can_flower.data import duplicates, resources
+from can_flower.data import duplicates, groups, resources
 from can_flower.data.dataset import Dataset
 from can_flower.data.discovery import Listing
 from can_flower.data.pictures import TooBrightError, UnreadableError, decode, unused_bits
 from can_flower.errors import InputError
 from can_flower.storage.files import write_atomically
 
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 
 
 def load(listing: Listing, size: int, cache: Path, bits: int | None = None, *, secret: bool = False) -> Dataset:
@@ -37,15 +37,17 @@ def load(listing: Listing, size: int, cache: Path, bits: int | None = None, *, s
             write_atomically(index_path, json.dumps(_decode(listing, size, bits, pixels_path, secret)).encode())
         index = json.loads(index_path.read_bytes())
     cells = list(listing.files)
+    read = [stamps[position] for position in index["read"]]
     names = {name: label for label, name in enumerate(sorted({name for _, name in cells}))}
-    labels = np.array([names[cells[cell][1]] for cell in index["cells"]], dtype=np.int64)
-    owners = [cells[cell][0] for cell in index["cells"]]
+    labels = np.array([names[name] for (_, name), _, _ in read], dtype=np.int64)
+    owners = [domain for (domain, _), _, _ in read]
     domains = {each: range(bisect_left(owners, each), bisect_right(owners, each)) for each, _ in cells if each}
     shape = (len(labels), size, size, 3)
     pixels = np.memmap(pixels_path, np.uint8, "c", shape=shape) if len(labels) else np.empty(shape, np.uint8)
     warnings = [*listing.warnings, *index["warnings"], *duplicates.in_both_splits(listing.files, listing.training)]
     notes = tuple(map(printable, [*index["skipped"], *listing.notes]))
-    return Dataset(pixels, labels, list(names), notes, domains, tuple(map(printable, warnings)))
+    digests = groups.digests([listing.groups.get(Path(path), "") for _, path, _ in read])
+    return Dataset(pixels, labels, list(names), notes, domains, tuple(map(printable, warnings)), digests)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -59,12 +61,12 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 def _decode(
     listing: Listing, size: int, bits: int | None, target: Path, secret: bool
 ) -> dict[str, list[int] | list[str]]:
-    """Write the pixels to ``target``, and return each image's cell, the skipped files and the warnings."""
-    cells, skipped, peaks = [], [], []
+    """Write the pixels to ``target``, and return the positions of the files read, the skipped ones and warnings."""
+    read, skipped, peaks = [], [], []
     clipped: list[str] = []
     with target.open("wb") as output:
-        files = [(cell, path) for cell, paths in enumerate(listing.files.values()) for path in paths]
-        for cell, path in track(files, "Reading pictures"):
+        files = [path for paths in listing.files.values() for path in paths]
+        for position, path in enumerate(track(files, "Reading pictures")):
             try:
                 pixels, peak = _decode_or_clip(path, size, bits, clipped) if secret else decode(path, size, bits)
             except InputError as error:
@@ -73,14 +75,14 @@ def _decode(
                 skipped.append(str(error))
                 continue
             output.write(pixels.tobytes())
-            cells.append(cell)
+            read.append(position)
             peaks.append(peak)
         output.flush()
         os.fsync(output.fileno())
     warnings = [*([] if bits else unused_bits(peaks)), *duplicates.under_two_classes(listing.files)]
     if clipped:
         warnings.append(f"Values beyond data.bits={bits} are read as white, in {some_of(clipped)}.")
-    return {"cells": cells, "skipped": skipped, "warnings": warnings}
+    return {"read": read, "skipped": skipped, "warnings": warnings}
 
 
 def _decode_or_clip(path: Path, size: int, bits: int | None, clipped: list[str]) -> tuple[np.ndarray, int | None]:

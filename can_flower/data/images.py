@@ -47,6 +47,8 @@ class ImageSet:
     scale: Tensor
     offset: Tensor
     compute: Compute
+    groups: Tensor | None = None
+    """A number for each image, which those of one group share. With ``None`` each image is a group of its own."""
 
     @classmethod
     def of(cls, pixels: Tensor, labels: Tensor, scale: Tensor, offset: Tensor, compute: Compute) -> Self:
@@ -74,7 +76,8 @@ class ImageSet:
     def subset(self, indices: Tensor | list[int]) -> Self:
         """Return the images at these positions, without copying their pixels."""
         chosen = move(torch.as_tensor(indices, dtype=torch.long), self.compute.device)
-        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+        groups = None if self.groups is None else self.groups[chosen]
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen], groups=groups)
 
     def joined(self, other: "ImageSet") -> Self:
         """Return a copy of these images followed by the other's, on this set's scale."""

@@ -24,6 +24,8 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
     training: list[Path] = field(default_factory=list)
     """Beside test images, the files that they should differ from."""
+    groups: dict[Path, str] = field(default_factory=dict)
+    """The group of each file that has one."""
 
 
 def find_split(root: Path, split: SplitRequest, data: DataSettings) -> Listing | None:
@@ -43,6 +45,9 @@ def find_split(root: Path, split: SplitRequest, data: DataSettings) -> Listing |
         if not (_add(listing, found, "", split, data) or (split == "test" and listing.warnings)):
             return None
     listing.files = {cell: paths for cell, paths in sorted(listing.files.items()) if paths}
+    if data.group == "folder":
+        for (_, name), paths in listing.files.items():
+            listing.groups |= {path: path.parent.name for path in paths if normal_name(path.parent.name) != name}
     count = len({name for _, name in listing.files})
     if count > MAXIMUM_CLASSES:
         raise InputError(f"{root} has {count:,} classes; the limit is {MAXIMUM_CLASSES:,}.")
