@@ -3,7 +3,7 @@
 import numpy as np
 
 from can_flower.config import DataSettings, normal_name
-from can_flower.data.pictures import is_clutter
+from can_flower.data.files import subfolders
 from can_flower.errors import InputError
 
 ATTEMPTS = 20
@@ -32,7 +32,7 @@ def site_folders(data: DataSettings) -> dict[str, DataSettings]:
     if not (data.path and data.path.is_dir()):
         raise InputError(f"data.site_folders needs data.path to be a folder of sites, and {data.path} is not one.")
     sites = {}
-    for path in (each for each in data.path.iterdir() if each.is_dir() and not is_clutter(each.name)):
+    for path in subfolders(data.path):
         name = normal_name(path.name)
         if name.lower() in ("train", "test"):
             raise InputError(f"{data.path} has {name}/ at its top, but data.site_folders wants <site>/train/<class>/.")

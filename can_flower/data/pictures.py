@@ -1,19 +1,20 @@
-"""Finding image files, and reading each as the 8-bit picture that a viewer shows."""
+"""Reading an image file as the 8-bit picture that a viewer shows."""
 
-import os
 import re
 import struct
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import torch
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 from torch import Tensor
 from torch.nn import functional
 
+from can_flower.data import dicom
 from can_flower.errors import InputError
 
 MAXIMUM_PIXELS = 64_000_000
@@ -27,6 +28,7 @@ FORMATS = {
     "PPM": ".ppm .pgm .pbm .pnm .pfm",
     "JPEG2000": ".jp2 .j2k .j2c .jpc .jpf .jpx",
     "AVIF": ".avif",
+    "HEIF": ".heic .heif .hif",
     "DIB": ".dib",
     "DDS": ".dds",
     "PCX": ".pcx",
@@ -38,12 +40,12 @@ FORMATS = {
 }
 """Pillow knows more, but would start Ghostscript for one of them."""
 UNSUPPORTED = (
-    ".heic .heif .hif .avifs .jxl .jxr .exr .hdr .pam .dcm .dicom .nii .svs .fit .fits .svg .eps .wmf .emf .ico .icns "
+    ".avifs .jxl .jxr .exr .hdr .pam .nii .svs .fit .fits .svg .eps .wmf .emf .ico .icns "
     ".cur .xbm .xpm .dcx .blp .msp .pcd .pxr .im .gbr .xcf .dng .cr2 .cr3 .nef .arw .orf .raf .rw2 .pef .raw"
 )
-"""Pictures that we do not read. They are reported, whereas other files are ignored."""
-SUFFIXES = {suffix for suffixes in (*FORMATS.values(), UNSUPPORTED) for suffix in suffixes.split()}
-CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+"""Pictures that we do not read. Each is reported with the remedy."""
+PILLOW_SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes.split()}
+SUFFIXES = {*PILLOW_SUFFIXES, *UNSUPPORTED.split(), *dicom.SUFFIXES}
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -58,6 +60,12 @@ OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "litt
 DARK_BITS = 14
 """A 16-bit picture whose values all lie below 2 to this power is nearly black."""
 
+pillow_heif.register_heif_opener()
+# Pillow stops at 1 MB, which a printer's colour profile or an editor's history exceeds.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+# Pillow knows 16-bit grey in which zero is white in only one of the two byte orders.
+TiffImagePlugin.OPEN_INFO.setdefault((TiffImagePlugin.MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
+
 
 class UnreadableError(InputError):
     """A file is damaged or is no picture."""
@@ -71,37 +79,9 @@ class BeyondBitsError(ValueError):
     """``data.bits`` is too low for these values."""
 
 
-def find_pictures(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yield the image files at any depth, in order of name. Links are followed, but not in circles."""
-    real = folder.resolve()
-    if real in above:
-        return
-    for entry in entries(folder):
-        path = Path(entry.path)
-        if entry.is_dir():
-            yield from find_pictures(path, above | {real})
-        elif is_picture(path):
-            yield path
-
-
-def subfolders(folder: Path) -> list[Path]:
-    """List the folders in a folder, in order of name and without clutter."""
-    return [Path(entry.path) for entry in entries(folder) if entry.is_dir()]
-
-
-def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """List what a folder holds, in order of name and without clutter."""
-    return sorted((entry for entry in os.scandir(folder) if not is_clutter(entry.name)), key=lambda entry: entry.name)
-
-
-def is_clutter(name: str) -> bool:
-    """Return whether a name is hidden, or one that operating systems leave behind."""
-    return name.startswith(".") or name in CLUTTER
-
-
-def is_picture(path: Path) -> bool:
-    """Return whether a file has the suffix of a picture, whether or not we can read that format."""
-    return path.suffix.lower() in SUFFIXES
+def is_scan(path: Path) -> bool:
+    """Return whether a picture is read by pydicom, and not by Pillow."""
+    return path.suffix.lower() not in PILLOW_SUFFIXES and dicom.is_dicom(path)
 
 
 def read_picture(path: Path, size: int, bits: int | None = None) -> np.ndarray:
@@ -115,11 +95,8 @@ def decode(path: Path, size: int, bits: int | None = None, *, clip: bool = False
     With ``clip``, values beyond ``bits`` become white.
     """
     ceiling = 2**bits - 1 if bits and clip else None
-    too_large = InputError(f"{path} has more than {MAXIMUM_PIXELS:,} pixels, the limit. Shrink or remove it.")
     try:
-        with Image.open(path, formats=list(FORMATS)) as image:
-            if image.width * image.height > MAXIMUM_PIXELS:
-                raise too_large
+        with _opened(path) as image:
             if not _has_deep_colour(image):
                 pixels = to_pixels(image, size, bits, ceiling)
                 return pixels, int(np.asarray(image).max()) if image.mode.startswith("I") else None
@@ -131,27 +108,29 @@ def decode(path: Path, size: int, bits: int | None = None, *, clip: bool = False
                 high[..., :3] = to_bytes(levels, white_of(levels, bits, 2**16 - 1))
                 image.frombytes(high.tobytes())
             return to_pixels(image, size), peak
-    except (InputError, MemoryError):
+    except MemoryError:
         raise
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise InputError(f"{path} has more than {MAXIMUM_PIXELS:,} pixels, the limit. Shrink or remove it.") from None
     except BeyondBitsError as error:
         raise TooBrightError(f"{path}: {error}.") from None
     except Image.UnidentifiedImageError:
         raise UnreadableError(f"{path}: empty, or in a format that is not read. Save it as PNG or JPEG") from None
-    except Exception as error:  # Pillow's decoders meet a damaged file with errors of every type.
-        raise UnreadableError(f"{path}: {error}") from None
+    except Exception as error:  # Decoders meet a damaged file with errors of every type.
+        raise UnreadableError(f"{path}: {' '.join(str(error).split())}") from None
 
 
 def to_pixels(image: Image.Image, size: int, bits: int | None = None, ceiling: int | None = None) -> np.ndarray:
     """Convert a picture to upright 8-bit RGB at size × size. What is transparent becomes white."""
+    zero_is_white = getattr(image, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
     image = _upright(image)
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these.
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, and inverts only 8 bits.
         levels = np.asarray(image).clip(None, ceiling) if ceiling else np.asarray(image)
         white = white_of(levels, bits, 2**16 - 1)
         if image.mode == "F" and white > 1 and levels.max() < 2:
             raise ValueError(f"its values reach {levels.max():g}, so white may be 1 or {white}. Rescale them")
-        image = Image.fromarray(to_bytes(levels, white))
+        grey = to_bytes(levels, white)
+        image = Image.fromarray(255 - grey if zero_is_white else grey)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return resize(torch.from_numpy(np.array(image.convert("RGB")))[None], size)[0].numpy()
@@ -203,6 +182,22 @@ def unused_bits(peaks: Sequence[int | None]) -> list[str]:
     return [f"{found}. Start the run with data.bits={bits}, or with data.bits=16 if they are meant to be dark."]
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Open a picture that is within the limit. Given a path, Pillow would map the file, and scramble a turned TIFF."""
+    if is_scan(path):
+        yield Image.fromarray(dicom.shown(path, _require_small))
+        return
+    with path.open("rb") as file, Image.open(file, formats=list(FORMATS)) as image:
+        _require_small(image.width * image.height)
+        yield image
+
+
+def _require_small(pixels: int) -> None:
+    if pixels > MAXIMUM_PIXELS:
+        raise Image.DecompressionBombError
+
+
 def _upright(image: Image.Image) -> Image.Image:
     """Turn a picture as its EXIF says. Pillow's ``exif_transpose`` rewrites the other tags, and fails on odd ones."""
     image.load()
@@ -212,14 +207,14 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
+def _has_deep_colour(image: Image.Image) -> bool:
     """Return whether the file has 16 bits for each colour, of which Pillow keeps only the high eight."""
-    return image.mode in ("RGB", "RGBA") and bool(re.search(r"'RGB[AX]?;16[BLN]'", str(image.tile[:1])))
+    return image.mode in ("RGB", "RGBA") and bool(re.search(r"'RGB[AX]?;16[BLN]'", str(getattr(image, "tile", [])[:1])))
 
 
 def _low_bytes(path: Path) -> np.ndarray:
     """Read the low eight bits of 16-bit colours, by telling Pillow that the bytes are in the other order."""
-    with Image.open(path, formats=list(FORMATS)) as image:
+    with path.open("rb") as file, Image.open(file, formats=list(FORMATS)) as image:
         for index, tile in enumerate(image.tile):
             mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
             swapped = str(mode)[:-3] + OTHER_BYTE[str(mode)[-3:]]

@@ -6,7 +6,8 @@ import numpy as np
 from PIL import Image
 
 from can_flower.console import warn
-from can_flower.data.pictures import UnreadableError, find_pictures, read_picture, to_pixels
+from can_flower.data.files import find_pictures
+from can_flower.data.pictures import UnreadableError, read_picture, to_pixels
 from can_flower.errors import InputError
 
 
@@ -20,7 +21,7 @@ def public_images(folder: Path | None, count: int, size: int, seed: int) -> np.n
         return np.stack([_patch(photographs[index % len(photographs)], size, random) for index in range(count)])
     if not folder.is_dir():
         raise InputError(f"data.public: {folder} is not a folder.")
-    paths = list(find_pictures(folder))
+    paths = find_pictures(folder)
     images = []
     for index in random.permutation(len(paths))[:count]:
         try:

@@ -54,7 +54,7 @@ class ReplacedError(RejectedError):
 def check_images(root: Path) -> None:
     """Require one readable training image, with or without domains, since those are the run's choice."""
     from can_flower.data import split_rules
-    from can_flower.data.pictures import subfolders
+    from can_flower.data.files import subfolders
 
     try:
         _require_image(root, DataSettings(source="folders"))

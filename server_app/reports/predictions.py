@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TextIO
 
 from can_flower.console import warn
-from can_flower.data.pictures import find_pictures, read_picture
+from can_flower.data.files import find_pictures
+from can_flower.data.pictures import read_picture
 from can_flower.errors import InputError
 from can_flower.models.predictor import BATCH_SIZE, Predictor
 

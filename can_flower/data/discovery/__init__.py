@@ -6,7 +6,7 @@ from pathlib import Path
 from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
 from can_flower.data import split_rules
 from can_flower.data.discovery.survey import Candidate, Survey, named_folders, survey_folder
-from can_flower.data.pictures import find_pictures, subfolders
+from can_flower.data.files import scan, subfolders
 from can_flower.data.split_rules import SplitFiles, SplitRequest
 from can_flower.data.tasks import Cell
 from can_flower.errors import InputError
@@ -40,7 +40,7 @@ def find_split(root: Path, split: SplitRequest, data: DataSettings) -> Listing |
             _add(listing, survey_folder(folder, domain=True), normal_name(folder.name), split, data)
     else:
         found = survey_folder(root)
-        if split != "test" and not (found.best("train", "") or found.best("test", "val")) and any(find_pictures(root)):
+        if split != "test" and not (found.best("train", "") or found.best("test", "val")) and scan(root).all_pictures:
             raise InputError(" ".join(found.faults) or f"{root} has no labelled images. {ADVICE}")
         if not (_add(listing, found, "", split, data) or (split == "test" and listing.warnings)):
             return None

@@ -11,7 +11,7 @@ from can_flower.console import some_of
 from can_flower.data import split_rules
 from can_flower.data.discovery.table_labels import PictureIndex
 from can_flower.data.discovery.tables import WORKBOOKS, is_table
-from can_flower.data.pictures import entries, find_pictures, is_picture, subfolders
+from can_flower.data.files import entries, is_picture, scan, subfolders
 from can_flower.data.split_rules import SplitFiles
 from can_flower.errors import InputError
 
@@ -92,7 +92,7 @@ def _loose_pictures(folder: Path) -> list[Path]:
 
 def _has_pictures(folder: Path) -> bool:
     try:
-        return any(find_pictures(folder))
+        return any(scan(folder).all_pictures)
     except PermissionError:
         return False
 
@@ -185,7 +185,7 @@ def _name_unused(found: Survey, unused: list[Path]) -> None:
 def _read_folders(folders: list[Path]) -> SplitFiles:
     classes = SplitFiles()
     for path in (path for folder in folders for path in named_folders(folder, classes.notes)):
-        pictures = list(find_pictures(path))
+        pictures = list(scan(path).all_pictures)
         classes.files.setdefault(normal_name(path.name), []).extend(pictures)
         if not pictures:
             classes.notes.append(f"{path}: no images")
@@ -195,7 +195,7 @@ def _read_folders(folders: list[Path]) -> SplitFiles:
 def _read_annotated(annotations: Path) -> SplitFiles:
     """Read Tiny-ImageNet's flat ``val/images/``, or the class folders into which many users have sorted it."""
     classes = SplitFiles()
-    found = {path.name: path for path in find_pictures(annotations.parent)}
+    found = {path.name: path for path in scan(annotations.parent).all_pictures}
     for number, line in enumerate(annotations.read_text("utf-8-sig", errors="replace").splitlines(), start=1):
         match line.split():
             case [name, label, *_] if name in found:
@@ -215,7 +215,9 @@ def _add_tables(found: Survey, tables: list[Path], folders: list[Path]) -> list[
     loose = _loose_pictures(found.root)
     if not (tables and (loose or any(map(_has_pictures, folders)))):
         return [*folders, *(table for table in tables if table.parent == found.root), *loose]
-    pictures = [path for folder in subfolders(found.root) if _has_pictures(folder) for path in find_pictures(folder)]
+    pictures = [
+        path for folder in subfolders(found.root) if _has_pictures(folder) for path in scan(folder).all_pictures
+    ]
     index = PictureIndex(found.root, [*loose, *pictures], {"", *(folder.name for folder in folders)})
     unused = []
     saved = {table.with_suffix("") for table in tables if table.suffix.lower() not in WORKBOOKS}

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from can_flower.config import DataSettings
-from can_flower.data import folders, pictures, sources
+from can_flower.data import files, folders, pictures, sources
 from can_flower.data.tasks import merge_names
 from can_flower.errors import InputError
 from tests import support
@@ -39,7 +39,7 @@ def plain(mode, size=(12, 9)):
 def test_a_file_is_read_as_a_viewer_shows_it(tmp_path, name, image, colour):
     image.save(tmp_path / name)
 
-    (path,) = pictures.find_pictures(tmp_path)
+    (path,) = files.find_pictures(tmp_path)
 
     assert np.abs(pictures.read_picture(path, 8).astype(int) - np.full((8, 8, 3), colour)).max() <= 3
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from can_flower.config import DataSettings
-from can_flower.data import pictures, sources
+from can_flower.data import files, pictures, sources
 from can_flower.errors import InputError
 from client_app.site.check import check_folder
 
@@ -108,7 +108,7 @@ def test_values_without_a_clear_scale_are_named(tmp_path, value, note):
 def test_rarer_formats_are_read(tmp_path, suffix):
     Image.new("RGB", (8, 8), (240, 120, 0)).save(tmp_path / f"a.{suffix}")
 
-    (path,) = pictures.find_pictures(tmp_path)
+    (path,) = files.find_pictures(tmp_path)
 
     assert np.abs(pictures.read_picture(path, 8) - np.array([240, 120, 0])).max() <= 3
 
