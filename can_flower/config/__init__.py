@@ -3,12 +3,23 @@
 import re
 import reprlib
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping
 from enum import Enum
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from can_flower.errors import InputError, suggestion
 
@@ -151,6 +162,9 @@ class DataSettings(Preprocessing):
     group: str = "auto"
     """What ties pictures together, such as a patient: a table's column, or ``folder`` for ``<class>/<group>/``.
     ``auto`` takes a plain column, DICOM's ``PatientID`` or a level of folders, and ``none`` nothing."""
+    spellings: list[ClassNames] = []
+    """Classes that you spell out, each as its name and then any other labels for it. ``[[elephant, elefant], [NA]]``
+    joins two labels, and makes ``NA`` a class."""
     test_share: Annotated[float, Field(ge=0, le=0.5)] = 0.2
     """The fraction of test images in data that has no split of its own."""
     split_seed: Whole = 0
@@ -170,6 +184,14 @@ class DataSettings(Preprocessing):
     augmentation: Augmentation = Augmentation()
     resident_megabytes: Operational[Whole] = 2048
     """A site's images for a task stay on its GPU up to this size. Beyond it, and on a CPU, they are read in chunks."""
+
+    @field_validator("spellings")
+    @classmethod
+    def _each_label_once(cls, spellings: list[list[str]]) -> list[list[str]]:
+        for label, count in Counter(chain(*spellings)).items():
+            if count > 1 or not label.strip():
+                raise ValueError(f"the label {label!r} is empty, or is given twice.")
+        return spellings
 
     @model_validator(mode="after")
     def _path_suits_source(self) -> Self:

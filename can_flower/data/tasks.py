@@ -88,18 +88,22 @@ def split_evenly(names: Sequence[str], count: int) -> list[list[str]]:
     return [[names[index] for index in block] for block in np.array_split(range(len(names)), count)]
 
 
-def merge_names(offers: Mapping[str, Sequence[str]], known: Sequence[str] = ()) -> list[str]:
-    """List the classes that the sites hold between them. Refuse names that differ only in case or edge spaces."""
+def merge_names(offers: Mapping[str, Sequence[str]]) -> list[str]:
+    """List the names that the sites hold between them: in their own order if all have the same, and else sorted."""
+    lists = [list(names) for names in offers.values()]
+    return lists[0] if all(names == lists[0] for names in lists) else sorted(set(chain(*lists)))
+
+
+def require_distinct_domains(offers: Mapping[str, Sequence[str]], known: Sequence[str]) -> None:
+    """Refuse domains whose names differ only in case or edge spaces."""
     spellings: dict[str, tuple[str, str]] = {}
     for holder, names in [("the run so far", known), *sorted(offers.items())]:
         for name in names:
             first, first_holder = spellings.setdefault(name.strip().casefold(), (name, holder))
             if first != name:
-                pair = f"The classes {first!r} ({first_holder}) and {name!r} ({holder})"
-                advice = "Rename one: to the same name if they are one class, or else to another."
+                pair = f"The domains {first!r} ({first_holder}) and {name!r} ({holder})"
+                advice = "Rename one: to the same name if they are one domain, or else to another."
                 raise InputError(f"{pair} differ only in case or spaces. {advice}")
-    lists = [list(names) for names in offers.values()]
-    return lists[0] if all(names == lists[0] for names in lists) else sorted(set(chain(*lists)))
 
 
 def plan_tasks(offered: Sequence[str], settings: Settings, learnt: Sequence[str] = ()) -> list[list[str]]:

@@ -1,5 +1,7 @@
 """What every message and reply says besides its payload, and what a site says of itself."""
 
+from collections import Counter
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Literal, Self, TypeVar
 
@@ -7,10 +9,10 @@ from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, model_val
 
 from can_flower.config import MAXIMUM_CLASSES, Settings
 from can_flower.data.split import DataSplit
-from can_flower.data.tasks import Cell, Task
+from can_flower.data.tasks import Cell, Task, path_of
 from can_flower.messages import MOST_IMAGES
 
-PROTOCOL = 6
+PROTOCOL = 7
 MOST_CELLS = 2**21
 """The most pairs of a domain and a class that a message's tasks may have together."""
 
@@ -66,6 +68,8 @@ class Envelope(BaseModel):
     """Those whose images a site with a folder of its own does not learn again."""
     uncounted: dict[str, list[tuple[StageName, int]]] = {}
     """For each site, the tasks of those stages that its sums never reached, so that their images are left to learn."""
+    classes: list[str] = []
+    """The run's classes as far as they are planned. A site gives its own labels these spellings."""
     aliases: dict[str, str] = {}
     """Each name that a class once had, and its name now."""
     split: DataSplit = DataSplit()
@@ -131,6 +135,23 @@ class SiteInfo(BaseModel):
         """Of each of the task's classes."""
         domains = [self.domains.get(domain, {}) for domain in task.domains] or [self.counts]
         return [sum(counts.get(name, 0) for counts in domains) for name in task.history[-1]]
+
+    def renamed(self, names: Mapping[str, str]) -> "SiteInfo":
+        """Return the description with each of its classes under the name that ``names`` gives it."""
+
+        def summed(numbers: Mapping[str, int], keys: Mapping[str, str]) -> dict[str, int]:
+            sums = Counter[str]()
+            for key, number in numbers.items():
+                sums[keys.get(key, key)] += number
+            return dict(sums)
+
+        paths = {path_of((domain, name)): path_of((domain, names.get(name, name))) for domain, name in self.cells}
+        changed = {
+            "counts": summed(self.counts, names),
+            "domains": {domain: summed(counts, names) for domain, counts in self.domains.items()},
+            "fingerprints": summed(self.fingerprints, paths),
+        }
+        return SiteInfo.model_construct(**dict(self) | changed)
 
     @cached_property
     def cells(self) -> set[Cell]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from can_flower.data.class_names import key
 from can_flower.data.tasks import Cell
 from can_flower.messages import Bundle
 from can_flower.storage.files import BundleStore, write_atomically
@@ -30,6 +31,11 @@ class Release(BaseModel):
     """That of the sums, in deviations of their noise. The default is for stored releases that do not say."""
 
     @property
+    def classes(self) -> set[Cell]:
+        """The cells, in a form that is the same for every spelling."""
+        return {(domain, key(name)) for domain, name in self.cells}
+
+    @property
     def sites(self) -> int:
         """The number of sites that share the noise of the stored answer."""
         return round(self.sensitivity**2 / self.cost / self.variance)
@@ -50,11 +56,11 @@ class Account:
 
         The ``exempt`` stages of the same run do not count.
         """
-        spent = dict.fromkeys(planned.cells, 0.0)
+        spent = dict.fromkeys(planned.classes, 0.0)
         for release in self.releases.values():
             alike = release.reading == planned.reading
             if not (alike and release.run == planned.run and release.stage in exempt):
-                for cell in spent.keys() & set(release.cells) if alike else spent:
+                for cell in spent.keys() & release.classes if alike else spent:
                     spent[cell] += release.cost
         return max(spent.values(), default=0)
 

@@ -9,7 +9,7 @@ from can_flower.config import DataSettings
 from can_flower.console import track
 from can_flower.data import discovery, duplicates
 from can_flower.data.pictures import UnreadableError, decode, unused_bits
-from can_flower.data.tasks import Cell, merge_names, path_of
+from can_flower.data.tasks import Cell, path_of
 from can_flower.errors import InputError
 
 
@@ -38,7 +38,6 @@ def check_folder(root: Path, *, domains: bool = False) -> Iterator[str]:
         yield from (f"No test images of {path_of(cell)}" for cell in train if cell not in test)
         yield from (f"No training images of {path_of(cell)}" for cell in test if cell not in train)
 
-    merge_names({split: [name for _, name in cells] for split, cells in counts.items()})
     if found.faults:
         raise InputError("\n".join(found.faults))
 

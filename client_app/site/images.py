@@ -11,10 +11,11 @@ import numpy as np
 
 from can_flower.config import Settings
 from can_flower.data import sources
+from can_flower.data.class_names import Naming
 from can_flower.data.dataset import Dataset
 from can_flower.data.images import ImageSet
 from can_flower.data.partition import partition
-from can_flower.data.tasks import Cell, Task, path_of
+from can_flower.data.tasks import Cell, Task, path_of, registry
 from can_flower.errors import InputError
 from can_flower.messages.envelope import Envelope
 from can_flower.training.compute import Compute
@@ -36,14 +37,16 @@ class SiteImages:
         self.split = replace(envelope.split, scoring=settings.data.holdout or 0)
         self.relabelled: Callable[[ImageSet, Task], ImageSet] = lambda images, task: images
         """How a simulated bad site changes its labels."""
-        self._source_key = (envelope.session, settings.data)
-        self._key = (self._source_key, envelope.aliases, envelope.earlier_stages, envelope.uncounted)
+        classes = registry([envelope.classes, *envelope.history])
+        self._naming = Naming(settings.data.spellings, classes, envelope.aliases)
+        self._data = self._naming.reading(settings.data)
+        self._source_key = (envelope.session, self._data)
+        self._key = (self._source_key, classes, envelope.aliases, envelope.earlier_stages, envelope.uncounted)
 
     @property
     def dataset(self) -> Dataset:
-        """The images, under the present names of their classes."""
-        aliases = self.envelope.aliases
-        return process_cache.keep(("dataset", self.cache), self._key, lambda: self._source.renamed(aliases))
+        """The images, under the run's names for their classes."""
+        return process_cache.keep(("dataset", self.cache), self._key, lambda: self._source.renamed(self._names()))
 
     def counts(self) -> dict[Cell, int]:
         """Count the images that are left to learn, in each cell that has some."""
@@ -53,9 +56,9 @@ class SiteImages:
 
     def fingerprints(self) -> dict[str, int]:
         """Return a checksum of the images of each class, or ``domain/class``. Those of merged folders add up."""
-        pixels, sums = self._source.pixels, dict[str, int]()
+        pixels, names, sums = self._source.pixels, self._names(), dict[str, int]()
         for (domain, name), rows in self._source.cells.items():
-            key = path_of((domain, self.envelope.aliases.get(name, name)))
+            key = path_of((domain, names[name]))
             sums[key] = sums.get(key, 0) + reduce(lambda total, row: zlib.crc32(pixels[row].data, total), rows, 0)
         return sums
 
@@ -106,10 +109,13 @@ class SiteImages:
         return process_cache.keep(("source", self.cache), self._source_key, self._load)
 
     def _load(self) -> Dataset:
-        dataset = sources.load(self.settings.data, "train", self.cache, secret=self.secret)
+        dataset = sources.load(self._data, "train", self.cache, secret=self.secret)
         if dataset is None:
             raise InputError(f"{self.settings.data.path} has no train/ folder. Images go in train/<class>/.")
         return dataset
+
+    def _names(self) -> dict[str, str]:
+        return self._naming.names_of(self._source.names)
 
     def _select(self, rows: np.ndarray, labels: np.ndarray) -> ImageSet:
         return self.dataset.select(rows, labels, self.settings.data, self.compute)

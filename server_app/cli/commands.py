@@ -169,7 +169,7 @@ def evaluate(
     predictor = load_model(path, device, backbone)
     root = path.parent.parent if path.parent.name == "tasks" and path.name.isdecimal() else path
     manifest = RunDirectory.open(root).manifest if (root / "manifest.json").is_file() else None
-    summary = judge_folder(predictor, images, manifest.aliases if manifest else {}, domains=domains)
+    summary = judge_folder(predictor, images, manifest, domains=domains)
     # Class folders right at the top, or in the domains, show that no split was there to keep training images out.
     unsplit = any(each.name in summary["confusion"] for each in images.glob("*/*" if domains else "*"))
     if unsplit and manifest and images in (stage.settings.data.path for stage in manifest.stages):

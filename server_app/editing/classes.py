@@ -6,6 +6,7 @@ from pathlib import Path
 
 from can_flower.config import normal_name
 from can_flower.console import printable, say, warn
+from can_flower.data.class_names import Naming
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.head import gaussian
@@ -23,7 +24,7 @@ def rename(path: Path, old: str, new: str) -> None:
     with open_finished(path) as run:
         old, new = names.find_class(run, old), normal_name(new)
         _require_usable_name(run, old, new)
-        earlier_owner = run.manifest.aliases.get(new, old)
+        earlier_owner = run.manifest.naming(run.manifest.settings).find(new) or old
         models = {}
         for file in (MODEL_FILE, *(name for name in files_of(path, ["tasks"]) if name.endswith(MODEL_FILE))):
             description, weights = read_model(path / file)
@@ -79,7 +80,7 @@ def _require_usable_name(run: RunDirectory, old: str, new: str) -> None:
         raise InputError(f"The class is named {new!r} already.")
     if not new or new != new.strip() or new != printable(new) or "\n" in new:
         raise InputError(f"{new!r} is empty, or has control characters or a space at one end. Choose another name.")
-    if taken := names.alike(new, [name for name in registry(run.manifest.tasks) if name != old]):
+    if taken := Naming(classes=[name for name in registry(run.manifest.tasks) if name != old]).find(new):
         advice = "Choose another name." if taken in run.retired else "To make them one class, use merge."
         raise InputError(f"The run has a class {taken!r} already. {advice}")
 

@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from can_flower.config import normal_name
+from can_flower.data.class_names import Naming
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError, suggestion
 from can_flower.messages import RETIRED
@@ -21,16 +22,12 @@ Names = Mapping[str, str]
 
 def find_class(run: RunDirectory, typed: str) -> str:
     """Return the model's class of this name, or refuse the name with a hint."""
-    name, aliases = normal_name(typed), run.manifest.aliases
-    if name in run.classes:
-        return name
-    hint = f" It is now {aliases[name]!r}." if aliases.get(name) in run.classes else suggestion(name, run.classes)
+    name = normal_name(typed)
+    if found := Naming(classes=run.classes).find(name):
+        return found
+    now = run.manifest.naming(run.manifest.settings).find(name)
+    hint = f" It is now {now!r}." if now in run.classes else suggestion(name, run.classes)
     raise InputError(f"The model in {run.path} has no class {name!r}.{hint}")
-
-
-def alike(name: str, others: Sequence[str]) -> str | None:
-    """Return the first of the others that differs from this name at most in case or edge spaces."""
-    return next((other for other in others if other.strip().casefold() == name.strip().casefold()), None)
 
 
 def retire(run: RunDirectory, names: Sequence[str], cause: str) -> dict[str, str]:
@@ -96,13 +93,7 @@ def _with_renamed_keys(table: Mapping[str, Any], names: Names) -> dict[str, Any]
 
 
 def check_new_classes(run: RunDirectory, tasks: list[list[str]]) -> None:
-    """Refuse an extension's class that would pass for a retired label, or that misses an old name by its case."""
-    known, aliases = set(registry(run.manifest.tasks)), run.manifest.aliases
+    """Refuse an extension's class that would pass for a retired label."""
     for name in registry(tasks):
         if name in run.retired:
             raise InputError(f"{name!r} is the run's own name for a class that has left the model. Choose another.")
-        if name not in known and (old := alike(name, list(aliases))):
-            raise InputError(
-                f"The class {name!r} differs only in case or spaces from {old!r}, which is now {aliases[old]!r}. "
-                "Rename it: to one of these if they are one class, or else to another name."
-            )

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from can_flower.config import Settings
+from can_flower.data.class_names import Naming
 from can_flower.data.split import DataSplit
-from can_flower.data.tasks import Cell, Task
+from can_flower.data.tasks import Cell, Task, registry
 from can_flower.errors import InputError
 from can_flower.storage.files import blank_checksum, json_bytes, require_intact, with_checksum, write_atomically
 
@@ -75,6 +76,14 @@ class Manifest(Versioned):
     @property
     def settings(self) -> Settings:
         return self.stages[-1].settings
+
+    def classes_with(self, settings: Settings) -> list[str]:
+        """Return the classes of the planned tasks, and then those that a stage with these settings lists."""
+        return registry([*self.tasks, *(settings.tasks.classes or [])])
+
+    def naming(self, settings: Settings) -> Naming:
+        """Return how a stage with these settings finds the class of a label."""
+        return Naming(settings.data.spellings, self.classes_with(settings), self.aliases)
 
 
 class Checkpoint(Versioned):

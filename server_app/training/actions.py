@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 
 from can_flower.config import Settings, is_own_backbone
 from can_flower.console import say, warn
+from can_flower.data.class_names import Naming
 from can_flower.data.tasks import registry
 from can_flower.errors import FederationError, InputError, ResumableError
 from can_flower.imports import require_extra
@@ -38,7 +39,7 @@ def run(settings: Settings, path: Path, runtime: Runtime) -> dict[str, Any]:
     """Train a new run in ``path``. Bad input leaves nothing there."""
     require_text(str(path), "The run directory")
     require_unused(path)
-    settings = with_published(settings)
+    settings = _by_present_names(with_published(settings), Naming(settings.data.spellings))
     with locked(path):
         directory = RunDirectory.create(path, settings)
         try:
@@ -84,13 +85,16 @@ def extend(path: Path, overrides: Layer, runtime: Runtime) -> dict[str, Any]:
         if changed := [key for key in _changes(before, settings) if is_fixed(key, before)]:
             raise InputError(f"extend cannot change {changed[0]}: the stored model depends on it.")
         _require_named_backbone(settings, overrides)
-        return _train(directory, _by_present_names(settings, directory.manifest.aliases), runtime)
+        naming = Naming(settings.data.spellings, registry(directory.manifest.tasks), directory.manifest.aliases)
+        return _train(directory, _by_present_names(settings, naming), runtime)
 
 
-def _by_present_names(settings: Settings, aliases: dict[str, str]) -> Settings:
+def _by_present_names(settings: Settings, naming: Naming) -> Settings:
+    """Return the settings with each class of ``tasks.classes`` as the run spells it."""
     if not settings.tasks.classes:
         return settings
-    classes = [registry([[aliases.get(name, name) for name in task]]) for task in settings.tasks.classes]
+    names = naming.names_of(registry(settings.tasks.classes))
+    classes = [registry([[names[name] for name in task]]) for task in settings.tasks.classes]
     return settings.model_copy(update={"tasks": settings.tasks.model_copy(update={"classes": classes})})
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from can_flower.config import DataSettings, Settings
 from can_flower.console import warn
 from can_flower.data import sources
+from can_flower.data.class_names import Naming
 from can_flower.data.dataset import Dataset
 from can_flower.data.images import ImageSet
 from can_flower.data.partition import site_folders
@@ -59,21 +60,31 @@ class Evaluator:
         self.top_k = settings.report.top_k
         self.tests: dict[str, dict[Cell, Dataset]] = {}
         """For each site, the newest dataset that has images of each cell."""
+        self._opened: list[tuple[str, Dataset]] = []
+        """Each site's test images under their own labels, the newest first."""
         self._backbone = ""
         self._features: dict[str, dict[Cell, scoring.CellFeatures]] = {}
         if self.data.holdout:
             return
         stages = [*(stage.settings for stage in run.finished_stages), settings]
-        seen = []
+        seen, naming = [], run.manifest.naming(settings)
         for index, stage in reversed(list(enumerate(stages))):
             if place_of(stage) not in seen:
                 seen.append(place_of(stage))
                 try:
-                    self._open(stage.data, run, index)
+                    self._open(naming.reading(stage.data), run, index)
                 except InputError as error:
                     if len(seen) == 1:
                         raise
                     warn(f"Earlier tasks are scored only where other test images exist: {error}")
+        self.name_classes(naming)
+
+    def name_classes(self, naming: Naming) -> None:
+        """Sort the test images into the run's classes. Call it again once a stage has added some."""
+        self.tests = {}
+        for site, labelled in self._opened:
+            dataset = labelled.renamed(naming.names_of(labelled.names))
+            self.tests[site] = dict.fromkeys(dataset.cells, dataset) | self.tests.get(site, {})
 
     @property
     def classes(self) -> list[str]:
@@ -113,8 +124,7 @@ class Evaluator:
             for note in (*(f"skipped {note}" for note in dataset.notes), *dataset.warnings):
                 warn(note)
             if len(dataset.labels):
-                dataset = dataset.renamed(run.manifest.aliases)
-                self.tests[site] = dict.fromkeys(dataset.cells, dataset) | self.tests.get(site, {})
+                self._opened.append((site, dataset))
 
     def _images(self, site: str, cells: Iterable[Cell]) -> Iterator[tuple[Cell, ImageSet]]:
         """Yield each cell's test images, one cell at a time, since a GPU gets a copy of them."""

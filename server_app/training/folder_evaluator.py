@@ -13,26 +13,31 @@ import torch
 from can_flower.config import DataSettings
 from can_flower.console import track, warn
 from can_flower.data import sources
+from can_flower.data.class_names import Naming
 from can_flower.data.dataset import Dataset
 from can_flower.errors import InputError
 from can_flower.evaluation import classification
 from can_flower.models.predictor import BATCH_SIZE, Predictor
+from server_app.runs.state import Manifest
 from server_app.settings.reading import source_of
 
 PIXELS_AT_ONCE = 2**22
 MOST_NAMED = 20
 
 
-def judge_folder(predictor: Predictor, path: Path, aliases: Mapping[str, str], *, domains: bool) -> dict[str, Any]:
+def judge_folder(predictor: Predictor, path: Path, run: Manifest | None, *, domains: bool) -> dict[str, Any]:
     """Return the model's figures on these images, with the classes that it lacks and the files that were skipped."""
     if not path.exists():
         raise InputError(f"There is no {path}.")
     preprocessing = {"image_size": predictor.image_size, "bits": predictor.bits}
-    data = DataSettings.parse({"source": source_of(path), "path": path, "domains": domains} | preprocessing, "data.")
+    spellings = run.settings.data.spellings if run else []
+    source = {"source": source_of(path), "path": path, "domains": domains, "spellings": spellings}
+    data = DataSettings.parse(source | preprocessing, "data.")
+    naming = Naming(spellings, predictor.classes, _aliases_in_model(predictor.classes, run.aliases if run else {}))
     labels = {name: label for label, name in enumerate(predictor.classes)}
     with tempfile.TemporaryDirectory(prefix="can-flower-") as cache:
-        images = sources.labelled(data, Path(cache))
-        images = images.renamed(_names_in_model(images.names, predictor.classes, aliases))
+        images = sources.labelled(naming.reading(data), Path(cache))
+        images = images.renamed(naming.names_of(images.names))
         for warning in (*images.warnings, *(f"skipped {note}" for note in images.notes)):
             warn(warning)
         unknown = {name: count for name, count in images.counts().items() if name not in labels}
@@ -55,10 +60,10 @@ def describe_unknown(unknown: Mapping[str, int], classes: Sequence[str]) -> str:
     return ", ".join(parts) + (f" and {len(unknown) - MOST_NAMED:,} more" if len(unknown) > MOST_NAMED else "")
 
 
-def _names_in_model(names: Sequence[str], classes: Sequence[str], aliases: Mapping[str, str]) -> dict[str, str]:
-    """Map the folders' names to the model's. Either may be the older, since a model can date from before a renaming."""
+def _aliases_in_model(classes: Sequence[str], aliases: Mapping[str, str]) -> dict[str, str]:
+    """Map a run's other names for the model's classes to the model's own, which may date from before a renaming."""
     own = {aliases.get(name, name): name for name in classes} | {name: name for name in classes}
-    return {name: own.get(name, own.get(aliases.get(name, name), name)) for name in names}
+    return {old: own[now] for old, now in aliases.items() if now in own} | own
 
 
 @torch.no_grad()

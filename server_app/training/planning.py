@@ -5,9 +5,19 @@ from collections.abc import Callable
 from itertools import chain
 
 from can_flower.config import Settings
-from can_flower.console import warn
+from can_flower.console import say, some_of, warn
+from can_flower.data import twins
+from can_flower.data.class_names import Naming, describe_joined
 from can_flower.data.split import DataSplit
-from can_flower.data.tasks import Task, merge_names, path_of, plan_domains, plan_tasks, registry
+from can_flower.data.tasks import (
+    Task,
+    merge_names,
+    path_of,
+    plan_domains,
+    plan_tasks,
+    registry,
+    require_distinct_domains,
+)
 from can_flower.errors import InputError
 from can_flower.messages.reports import ImageTotal
 from server_app.editing.names import check_new_classes
@@ -22,6 +32,7 @@ from strategies.federation.roster import Roster
 
 Tasks = list[list[str]]
 
+CLASSES_SHOWN = 100
 CALIBRATION_FRACTIONS = {2000: 0.05, 200: 0.1}
 """From so many images on, this fraction is kept out of training to calibrate the model."""
 HEAD_CALIBRATION_FRACTIONS = {200: 0.2}
@@ -31,13 +42,16 @@ HEAD_CALIBRATION_FRACTIONS = {200: 0.2}
 def plan_stage(settings: Settings, trainer: Trainer, evaluator: Evaluator) -> Stage:
     """Return the stage that these settings and the connected sites' images give. It changes nothing of the run."""
     run, roster = trainer.run, trainer.sites.roster
-    tasks, domains = _plan_tasks(settings, run, roster, evaluator.classes, trainer.strategy.plan)
+    _require_separate_classes(settings, run)
+    _agree_on_names(roster, run.manifest.naming(settings))
+    tasks, domains = _plan_tasks(settings, run, roster, trainer.strategy.plan)
     cells, all_tasks = Task(tasks, domains).cells, [*run.manifest.tasks, *tasks]
     _warn_of_unrecorded(run, roster, tasks)
     _require_swapped_classes(settings, all_tasks)
     images = most_images(roster.descriptions.values(), cells) if roster.simulated else 0
     require_memory(trainer.settings, trainer.model, images=images, tasks=len(all_tasks))
     check_new_classes(run, tasks)
+    _introduce_classes(settings, run, roster, tasks, evaluator.classes)
     if scoring := evaluator.scoring_fraction(simulated=roster.simulated):
         split = DataSplit(scoring=scoring)
     else:
@@ -79,19 +93,49 @@ def tasks_holding_out(manifest: Manifest, last: int) -> list[int]:
     return [index for index in range(last + 1) if fractions[index] >= fractions[last]]
 
 
+def _require_separate_classes(settings: Settings, run: RunDirectory) -> None:
+    """Refuse ``data.spellings`` that would join classes which the model has learnt apart."""
+    for group in settings.data.spellings:
+        if len(learnt := [name for name in group if name in run.classes]) > 1:
+            cause = f"data.spellings makes one class of {learnt[0]!r} and {learnt[1]!r}, but the model has both."
+            raise InputError(f"{cause} Leave the setting out. A Gaussian head can join them by `classes merge`.")
+
+
+def _agree_on_names(roster: Roster, naming: Naming) -> None:
+    """Give each class one spelling in what the sites have said of themselves."""
+    names = naming.names_of(name for site in roster.descriptions.values() for name in site.counts)
+    roster.descriptions |= {name: site.renamed(names) for name, site in roster.descriptions.items()}
+    if joined := describe_joined(names):
+        say(f"Reading {some_of(joined)}.")
+
+
+def _introduce_classes(settings: Settings, run: RunDirectory, roster: Roster, tasks: Tasks, tested: list[str]) -> None:
+    """Print the stage's classes, and warn of those that may be another spelling of some other class."""
+    names = registry(tasks)
+    more = f" and {len(names) - CLASSES_SHOWN:,} more" if len(names) > CLASSES_SHOWN else ""
+    say(f"Classes to learn ({len(names):,}): {', '.join(map(repr, names[:CLASSES_SHOWN]))}{more}")
+    if settings.data.source not in ("folders", "npz"):
+        return
+    naming = Naming(settings.data.spellings, [*run.classes, *names], run.manifest.aliases)
+    sources = [run.classes, naming.names_of(tested).values(), *(site.counts for site in roster.descriptions.values())]
+    for warning in twins.warnings(sources, settings.data.spellings, among=set(names) - set(run.classes)):
+        warn(warning)
+
+
 def _plan_tasks(
-    settings: Settings, run: RunDirectory, roster: Roster, tested: list[str], adapt: Callable[[Tasks], Tasks]
+    settings: Settings, run: RunDirectory, roster: Roster, adapt: Callable[[Tasks], Tasks]
 ) -> tuple[Tasks, Tasks]:
-    """Return each task's classes and domains. ``tested`` has the test images' classes; ``adapt`` is the strategy's."""
+    """Return each task's classes and domains. ``adapt`` is the strategy's."""
     sites, known = roster.descriptions, registry(run.manifest.tasks)
-    offered = merge_names({name: list(site.counts) for name, site in sites.items()}, known)
-    merge_names({"the sites": offered, "the test images": tested})
+    offered = merge_names({name: list(site.counts) for name, site in sites.items()})
     if run.finished_stages and roster.kind.own_images:
         _require_something_new(settings, known, offered)
     same_place = [stage for stage in run.finished_stages if stage.place == place_of(settings)]
     if not settings.data.domains:
         return adapt(plan_tasks(offered, settings, _classes_learnt_as_they_are(same_place, roster))), []
-    domains = merge_names({name: list(site.domains) for name, site in sites.items()}, registry(run.manifest.domains))
+    held = {name: list(site.domains) for name, site in sites.items()}
+    require_distinct_domains(held, registry(run.manifest.domains))
+    domains = merge_names(held)
     classes = {each: registry([list(site.domains.get(each, ())) for site in sites.values()]) for each in domains}
     learnt = [domain for stage in same_place for domain in registry(stage.domains)]
     tasks, task_domains = plan_domains(classes, settings, learnt)

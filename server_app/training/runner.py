@@ -55,6 +55,8 @@ class Runner:
                 planning.require_same_images(self.run, roster)
             else:
                 self.run.begin(planning.plan_stage(self.requested, trainer, evaluator))
+            roster.delivery.envelope.classes = self.run.manifest.classes_with(self.settings)
+            evaluator.name_classes(self.run.manifest.naming(self.settings))
             split = self.run.manifest.stages[-1].split(evaluator.scoring_fraction(simulated=roster.simulated))
             roster.delivery.envelope.split = split
             write_results(self.run, "running")

@@ -139,6 +139,7 @@ class Trainer:
             stage=self.stage_name,
             earlier_stages=migrations.recorded_stages(self.run.finished_stages),
             uncounted=uncounted,
+            classes=self.run.manifest.classes_with(self.settings),
             aliases=self.run.manifest.aliases,
             split=split,
         )

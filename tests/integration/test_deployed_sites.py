@@ -182,17 +182,17 @@ def test_two_sites_with_one_name_are_refused(deploy, hosts, tmp_path, capsys):
 
 
 def test_another_protocol_is_refused_by_either_side(deploy, hosts, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 6, and the server 7"):
-        patch.setattr(delivery, "PROTOCOL", 7)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="north speaks protocol 7, and the server 8"):
+        patch.setattr(delivery, "PROTOCOL", 8)
         deploy()
 
     def newer(message):
         payload, envelope = decode(message.content)
-        message.content = encode(payload, envelope | {"protocol": 7})
+        message.content = encode(payload, envelope | {"protocol": 8})
         return Hosts.deliver(hosts, message)
 
     hosts.deliver = newer
-    with pytest.raises(InputError, match="north: it speaks protocol 6, and the server 7"):
+    with pytest.raises(InputError, match="north: it speaks protocol 7, and the server 8"):
         deploy()
 
 

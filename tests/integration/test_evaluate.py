@@ -39,7 +39,7 @@ def files_of(folder):
 
 def test_a_stored_run_is_judged_and_nothing_is_written(evaluate, tmp_path):
     answers = load_model(STORED).predict(sorted(write(tmp_path).rglob("*.png")))
-    support.write_class(tmp_path / "RED", support.pictures("red", 2))
+    support.write_class(tmp_path / "redd", support.pictures("red", 2))
     support.write_class(tmp_path / "zebra", support.pictures("blue", 1))
     (tmp_path / "red/broken.png").write_bytes(b"no picture")
     before = files_of(STORED) | files_of(tmp_path)
@@ -50,8 +50,8 @@ def test_a_stored_run_is_judged_and_nothing_is_written(evaluate, tmp_path):
     assert summary["confusion"] == {"green": {"green": 4}, "red": {"green": 1, "red": 3}}
     assert summary["classes"]["green"] == {"images": 4, "recall": 100, "precision": 80}
     assert summary["confidence"] == pytest.approx(100 * fmean(probability for _, probability in answers))
-    assert summary["unknown_classes"] == {"RED": 2, "zebra": 1} and "broken.png" in summary["skipped"][0]
-    assert "'RED' (2 images; is it 'red'?), 'zebra' (1 image)" in said and "broken.png" in said
+    assert summary["unknown_classes"] == {"redd": 2, "zebra": 1} and "broken.png" in summary["skipped"][0]
+    assert "'redd' (2 images; is it 'red'?), 'zebra' (1 image)" in said and "broken.png" in said
     assert files_of(STORED) | files_of(tmp_path) == before
 
 
@@ -61,7 +61,7 @@ def test_the_text_has_the_worst_first_and_names_stay_text(evaluate, tmp_path):
     lines = [" ".join(line.split()) for line in evaluate(STORED, tmp_path)[0].splitlines()]
 
     assert lines[0] == "Accuracy 87.5% on 8 images, from 2 of the model's 2 classes."
-    assert "1 25.0 red -> green" in lines and r"1 \x1b[2J\nx" in lines
+    assert "1 25.0 red -> green" in lines and "1 [2J x" in lines
     assert lines[-2:] == ["4 75.0 100.0 red", "4 100.0 80.0 green"]
 
 

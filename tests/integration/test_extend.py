@@ -44,7 +44,7 @@ def test_the_same_source_offers_only_what_is_left(config, reference, tmp_path):
         ("method.name=lwf", "cannot change method.name"),
         ("data.path=/no/such", "not a folder"),
         ("seed=0", "no class that is left"),
-        ("data.path={folder}", "'red' .* and 'Red'"),
+        ("data.spellings=[[red,blue]]", "one class of 'red' and 'blue'"),
     ],
 )
 def test_a_refused_extension_leaves_the_run_as_it_was(reference, tmp_path, override, message):
@@ -52,10 +52,9 @@ def test_a_refused_extension_leaves_the_run_as_it_was(reference, tmp_path, overr
         return {path.relative_to(run): path.read_bytes() for path in run.rglob("*.*") if path.name != ".lock"}
 
     shutil.copytree(reference, tmp_path / "run")
-    folder = support.write_folders(tmp_path / "new", ["Red"])
 
     with pytest.raises(InputError, match=message):
-        support.extend(tmp_path / "run", override.format(folder=folder))
+        support.extend(tmp_path / "run", override)
 
     assert content(tmp_path / "run") == content(reference)
 

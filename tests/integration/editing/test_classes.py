@@ -69,13 +69,19 @@ def test_a_present_name_wins_over_an_old_one_with_a_warning(run, command):
     assert RunDirectory.open(run).manifest.aliases == {"pink": "red"}
 
 
-@pytest.mark.parametrize(("folder", "message"), [("Red", "'red', which is now 'rot'"), ("pink (dropped)", "has left")])
-def test_a_folder_that_would_miss_its_class_is_refused(run, tmp_path, command, folder, message):
-    command("classes", run, "rename", "red", "rot")
+def test_a_folder_finds_its_class_by_another_spelling_of_an_old_name(run, tmp_path, command):
+    command("classes", run, "rename", "RED", "rot")
+    data = support.write_folders(tmp_path / "new", ["Red"], train=2, test=1)
+
+    assert support.extend(run, f"data.path={data}")["tasks"][-1] == ["rot"]
+
+
+@pytest.mark.parametrize("folder", ["pink (dropped)", "Pink (Dropped)"])
+def test_a_folder_with_the_name_of_a_retired_label_is_refused(run, tmp_path, command, folder):
     command("classes", run, "drop", "pink")
     before, data = content(run), support.write_folders(tmp_path / "new", [folder], train=2, test=1)
 
-    assert message in command("extend", run, f"data.path={data}", "--runtime", "in-process", code=2)
+    assert "has left" in command("extend", run, f"data.path={data}", "--runtime", "in-process", code=2)
     assert content(run) == before
 
 

@@ -4,7 +4,7 @@ from PIL import Image
 
 from can_flower.config import DataSettings
 from can_flower.data import files, folders, pictures, sources
-from can_flower.data.tasks import merge_names
+from can_flower.data.tasks import require_distinct_domains
 from can_flower.errors import InputError
 from tests import support
 
@@ -91,9 +91,9 @@ def test_composed_and_decomposed_accents_are_one_class(tmp_path):
     assert load(train.parent, tmp_path / "cache").counts() == {"caf\u00e9": 4}
 
 
-def test_names_that_differ_in_case_are_both_named():
-    with pytest.raises(InputError, match=r"'Cat' \(north\) and 'cat' \(south\)"):
-        merge_names({"north": ["Cat"], "south": ["cat"]})
+def test_domains_that_differ_in_case_are_both_named():
+    with pytest.raises(InputError, match=r"'Day' \(north\) and 'day' \(south\)"):
+        require_distinct_domains({"north": ["Day"], "south": ["day"]}, [])
 
 
 @pytest.mark.parametrize("side", [8_001, 20_000])
