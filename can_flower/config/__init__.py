@@ -129,10 +129,12 @@ class Half(Protocol[Declared]):
 class Augmentation(Section):
     padding: Annotated[int, Field(ge=0, le=256)] = 4
     """The largest random shift, in pixels."""
+    shifted: Share = 1
+    """The fraction of images that get such a shift. Below 1, classes that differ only in position can be learnt."""
     flip: bool = True
-    """Random mirroring. Switch it off where left and right differ."""
+    """Random mirroring. The presets for your own images have none, since left and right may be different classes."""
     brightness: Share = 63 / 255
-    """The largest random change of brightness, for real images only."""
+    """The largest random change of brightness, for real images only. The presets for your own images have none."""
 
 
 class Preprocessing(Section):

@@ -157,7 +157,11 @@ def crop_and_flip(images: Tensor, augmentation: Augmentation, generator: torch.G
     padding = augmentation.padding
     device = images.device
     side = size + 2 * padding
-    top, left = torch.randint(2 * padding + 1, (2, count, 1), generator=generator, device=device)
+    corners = torch.randint(2 * padding + 1, (2, count, 1), generator=generator, device=device)
+    if augmentation.shifted < 1:
+        shifted = torch.rand(count, 1, generator=generator, device=device) < augmentation.shifted
+        corners = corners.where(shifted, padding)
+    top, left = corners
     rows = columns = torch.arange(size, device=device)
     if augmentation.flip:
         flipped = torch.rand(count, 1, generator=generator, device=device) < 0.5

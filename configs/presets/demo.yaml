@@ -11,7 +11,7 @@ data:
   calibration: 0
   mean: [0.3, 0.3, 0.3]
   std: [0.35, 0.35, 0.35]
-  augmentation: {padding: 1, flip: false, brightness: 0.1}
+  augmentation: {padding: 1, shifted: 1, flip: false, brightness: 0.1}
 tasks: {count: 5}
 federation: {sites: 3, dirichlet: 1, secure_sums: false, defence: none}
 model: {name: cnn}

@@ -16,7 +16,8 @@ method:
 data:
   source: folders
   image_size: 32
-  augmentation: {padding: 4}
+  # Direction, brightness or position may be what tells the classes apart, so none is erased.
+  augmentation: {padding: 4, shifted: 0.5, flip: false, brightness: 0}
 tasks: {count: 1}
 federation: {sites: 3, dirichlet: 0.5}
 model: {name: resnet18}

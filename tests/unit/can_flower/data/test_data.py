@@ -73,6 +73,15 @@ def test_each_image_gets_a_shift_and_a_flip_of_its_own():
     assert {tuple(each.flatten().tolist()) for each in drawn} == possible
 
 
+def test_images_beyond_the_shifted_fraction_stay_as_they_are():
+    images = torch.arange(1, 17, dtype=torch.uint8).view(1, 4, 4, 1).expand(2000, -1, -1, -1)
+
+    drawn = crop_and_flip(images, Augmentation(padding=1, shifted=0.45, flip=False), torch.Generator().manual_seed(0))
+
+    # One shift in nine is none, so 0.55 + 0.45 / 9 stay. The standard error is 0.011.
+    assert (drawn == images).flatten(1).all(1).float().mean() == pytest.approx(0.6, abs=0.04)
+
+
 def test_images_are_normalised_by_channel():
     (batch,) = support.image_set(np.full((1, 8, 8, 3), (255, 0, 51), np.uint8), [0]).in_order()
 
