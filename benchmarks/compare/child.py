@@ -90,7 +90,7 @@ def fix_noise(command: Command) -> None:
         command.note(f"noise {zeros.nbytes}")
         return np.random.default_rng(len(zeros)).normal(0, scale, len(zeros)).astype(np.int64).tolist()
 
-    Measurement.__call__ = draw  # type: ignore[assignment]
+    Measurement.__call__ = draw  # type: ignore[method-assign]
 
 
 class Network:

@@ -100,6 +100,8 @@ def show_results(results: dict[str, Any]) -> None:
     console.print(table)
     final, average, forgetting = (percent(results[key]) for key in ("final_accuracy", "average_accuracy", "forgetting"))
     say(f"Final accuracy {final}, average accuracy {average}, forgetting {forgetting}.", "bold")
+    if source == "held-out" and results["final_accuracy"] is None:
+        say("A task has no score if it has fewer held-out images than method.minimum_count. data.holdout adds more.")
     with_task_id, top_k = percent(results["final_task_id_accuracy"]), percent(results["final_top_k_accuracy"])
     say(f"Given the task {with_task_id}, top-{results['top_k']} {top_k}.")
     _show_sites(results["sites"])

@@ -123,6 +123,7 @@ def test_a_deployed_site_may_miss_a_round(method, config, tmp_path):
     hosts = Hosts(tmp_path)
     hosts.event = lambda site, task, number: (site, number) == ("south", 1)
     deployed = ("data.source=folders", "data.path=null", "data.holdout=0.2", "federation.deadline=0.05")
+    deployed += ("method.minimum_count=1",)  # Unmasked, a site scores only if it holds out so many images.
 
     results = support.train(config, tmp_path / "run", method, *BRIEF, *deployed, grid=hosts)
 

@@ -123,7 +123,7 @@ def test_deployed_sites_get_the_weights_and_the_model_extends_predicts_and_expor
 ):
     overrides = [f"method.name={method}", "data.source=folders", "data.path=null", "tasks.classes=[[red,green]]"]
     overrides += pretrained if method == "closed-form" else []
-    support.train(config, tmp_path / "run", *overrides, grid=Hosts(tmp_path))
+    support.train(config, tmp_path / "run", *overrides, "method.minimum_count=1", grid=Hosts(tmp_path))
     (tmp_path / "weights.safetensors").unlink()
     results = support.extend(tmp_path / "run", "tasks.classes=[[blue,pink]]", grid=Hosts(tmp_path))
 
@@ -135,6 +135,16 @@ def test_deployed_sites_get_the_weights_and_the_model_extends_predicts_and_expor
     assert [name for name, _ in predictor.predict(images)] == ["red", "green", "blue", "pink"]
     assert exported.argmax(1).tolist() == [0, 1, 2, 3]
     assert results["final_accuracy"] == 100
+
+
+def test_a_run_says_why_sites_with_few_images_give_no_accuracy(config, tmp_path, capsys):
+    """A site has 8 images of each class, and holds out a tenth."""
+    overrides = ["method.name=closed-form", "data.source=folders", "data.path=null", "tasks.classes=[[red,green]]"]
+
+    results = support.train(config, tmp_path / "run", *overrides, grid=Hosts(tmp_path))
+
+    assert results["final_accuracy"] is None
+    assert "fewer held-out images than method.minimum_count" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

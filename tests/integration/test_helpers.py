@@ -118,7 +118,7 @@ def test_a_helper_does_not_run_the_users_script_again_and_ends_when_that_is_kill
         ({"federation.sites": 50}, (64, 7), 2),  # The run itself is left as much as a helper.
         ({"federation.sites": 1}, (64, 64), 0),
         ({"training.threads": 1}, (64, 64), 0),
-        ({"method.name": "tests.released.probe:SERVER_HALF"}, (64, 64), 0),
+        ({"method.name": "tests.support.probe:SERVER_HALF"}, (64, 64), 0),
     ],
     ids=str,
 )
@@ -132,19 +132,20 @@ def test_helpers_fill_sixteen_cores_as_far_as_memory_allows(monkeypatch, overrid
     assert in_process.helper_count(settings, support.CPU) == helpers
 
 
-def test_after_a_tasks_first_round_the_largest_site_gets_its_message_first(config, tmp_path):
-    rounds = {1: [], 2: []}
+def test_the_largest_site_gets_its_message_first(config, tmp_path):
+    rounds = {1: {}, 2: {}}
 
     class Watching(in_process.InProcessGrid):
         def deliver(self, message):
             reply, envelope = super().deliver(message), decode(message.content)[1]
             if envelope["round"]:
-                rounds[envelope["round"]].append(decode(reply.content)[0].values["examples"])
+                rounds[envelope["round"]][envelope["site"]] = decode(reply.content)[0].values["examples"]
             return reply
 
     support.train(config, tmp_path, "method.name=finetune", "tasks.count=1", grid=Watching())
 
-    assert rounds[1] != rounds[2] == sorted(rounds[1], reverse=True)
+    for images in rounds.values():
+        assert sorted(images) != list(images) == sorted(images, key=images.get, reverse=True)
 
 
 def test_replies_that_are_not_wanted_yet_do_not_pile_up():

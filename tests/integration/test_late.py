@@ -142,7 +142,9 @@ def test_a_missed_quorum_stops_the_run(config, tmp_path):
         support.train(config, tmp_path / "run", *LATE, grid=sites)
 
 
-@pytest.mark.parametrize("setting", ["federation.secure_sums=true", "method.name=fedweit", "method.name=closed-form"])
+@pytest.mark.parametrize(
+    "setting", ["federation.secure_sums=true method.experts=false", "method.name=fedweit", "method.name=closed-form"]
+)
 def test_what_late_replies_do_not_fit_is_refused(config, setting):
     with pytest.raises(UnsupportedError, match=r"federation\.staleness"):
-        load_settings(str(config), ["federation.staleness=1", setting])
+        load_settings(str(config), ["federation.staleness=1", *setting.split()])
