@@ -198,7 +198,7 @@ _ROWS = {
     "lander": Declaration(
         round=lander.LanderRound,
         summary="LANDER: features and synthetic images are tied to embeddings of the class names",
-        needs="the extra `text`, a pretrained text encoder, class names that mean something",
+        needs="a pretrained text encoder, class names that mean something",
         leaves_a_site="model and projector weights, class counts, the first epoch's loss",
     ),
     "dddr": Declaration(

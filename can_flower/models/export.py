@@ -4,23 +4,22 @@ import json
 import logging
 import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
 
 from can_flower.errors import InputError
-from can_flower.imports import require_extra
 from can_flower.models.predictor import Predictor
-from can_flower.storage.files import write_atomically
 
 
-def export_onnx(predictor: Predictor, path: Path, *, unknown: bool = False) -> None:
-    """Write the predictor as ONNX. Its input ``images`` is uint8, images × height × width × 3, of any size.
+def export_onnx(predictor: Predictor, path: Path, *, unknown: bool = False) -> list[Path]:
+    """Write the predictor as ONNX, and return the files.
 
-    Its output is ``probabilities``, and with ``unknown`` also ``novelty`` and ``unknown``.
+    Its input ``images`` is uint8, images × height × width × 3, of any size. Its output is ``probabilities``, and with
+    ``unknown`` also ``novelty`` and ``unknown``. Weights too large for one ONNX file go beside it, into ``NAME.data``.
     """
     exported = ExportedPredictor(predictor, predictor.threshold if unknown else None).eval()
-    require_extra("onnxscript", "onnx")
     example = torch.zeros(2, predictor.image_size + 3, predictor.image_size + 5, 3, dtype=torch.uint8)
     for logger in ("torch.onnx", "onnxscript"):
         logging.getLogger(logger).setLevel(logging.ERROR)
@@ -40,12 +39,17 @@ def export_onnx(predictor: Predictor, path: Path, *, unknown: bool = False) -> N
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch cannot write this backbone (model.name) as ONNX: {cause[:300]}") from None
     assert program
-    model = program.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # Stack traces, with the paths of the exporting machine.
-    model.metadata_props.add(key="classes", value=json.dumps(predictor.classes, ensure_ascii=False))
-    model.metadata_props.add(key="image_size", value=str(predictor.image_size))
-    write_atomically(path, model.SerializeToString())
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with the paths of the exporting machine.
+    program.model.metadata_props["classes"] = json.dumps(predictor.classes, ensure_ascii=False)
+    program.model.metadata_props["image_size"] = str(predictor.image_size)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+        program.save(Path(folder, path.name))
+        written = [path.with_name(file.name) for file in sorted(Path(folder).iterdir(), reverse=True)]
+        for file in written:
+            Path(folder, file.name).replace(file)
+    return written
 
 
 class ExportedPredictor(nn.Module):

@@ -143,8 +143,8 @@ def export(
 
     target = full_path(onnx)
     _require_replaceable(target, ".onnx")
-    export_onnx(load_model(directory, backbone=backbone), target, unknown=unknown)
-    say(f"Wrote {target}")
+    files = export_onnx(load_model(directory, backbone=backbone), target, unknown=unknown)
+    say(f"Wrote {' and '.join(map(str, files))}")
 
 
 @app.command()

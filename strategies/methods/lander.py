@@ -10,7 +10,6 @@ from torch.nn import functional
 from can_flower.config import Count, Fixed, Whole
 from can_flower.console import track
 from can_flower.data.images import Batch, ImageSet
-from can_flower.imports import require_extra
 from can_flower.messages import ANSWER, COMPANION, MODEL, Bundle, Payload, Tensors
 from can_flower.methods.lander import BoundOptions, TextEncoder, bounding_loss, class_words
 from can_flower.models.classifier import Classifier, freeze
@@ -139,7 +138,6 @@ class LanderStrategy(ContinualStrategy):
     buffers = cached_property(Buffers)
 
     def open_resources(self) -> None:
-        require_extra("transformers", "text")
         with torch.random.fork_rng(devices=[]):
             self.encoder = TextEncoder(self.options.text_encoder)
 
