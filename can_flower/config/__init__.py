@@ -26,6 +26,7 @@ from can_flower.errors import InputError, suggestion
 MAXIMUM_CLASSES = 10_000
 TIMM = "timm/"
 HUGGING_FACE = "hf/"
+PRETRAINED = rf"({TIMM}[\w.]+|{HUGGING_FACE}[\w.-]+/[\w.-]+(@[\w.-]+)?)"
 OUR_NETWORKS = ("cnn", "cnn6", "resnet18", "resnet18-imagenet", "acgan")
 PATCH_NETWORKS = ("patches", "patches-small")
 
@@ -310,6 +311,8 @@ class Published(Section):
     interpolation: Interpolation = "bilinear"
     configuration: str = ""
     """For transformers, the architecture as JSON."""
+    revision: str | None = None
+    """The commit on the hub from which all its files came, unless ``model.weights`` gave them."""
 
 
 def is_own_backbone(name: object) -> bool:
@@ -319,7 +322,8 @@ def is_own_backbone(name: object) -> bool:
 class ModelSettings(Section):
     name: Fixed[str] = "resnet18"
     """The backbone: ``cnn``, ``cnn6``, ``resnet18``, ``resnet18-imagenet``, ``acgan``, ``patches``, ``patches-small``,
-    a pretrained ``hf/ORG/NAME`` or ``timm/NAME``, or your own ``FILE.py:FUNCTION``."""
+    a pretrained ``hf/ORG/NAME``, ``hf/ORG/NAME@REVISION`` or ``timm/NAME``, several of those joined by ``+``, or your
+    own ``FILE.py:FUNCTION``."""
     weights: Fixed[Path | None] = None
     """Safetensors weights for a backbone that is not built in. Unset, the server fetches a pretrained network's from
     huggingface.co."""
@@ -331,20 +335,37 @@ class ModelSettings(Section):
     """Train only the head. The backbone then travels once, not in every round."""
     hidden_layers: Fixed[Annotated[int, Field(ge=0, le=8)]] = 0
     """Linear layers between the backbone and the head."""
-    published: Fixed[Published | None] = None
-    """Do not set it. The run records here a pretrained network's size, normalisation, interpolation and
-    architecture."""
+    published: Fixed[Published | tuple[Published, ...] | None] = None
+    """Do not set it. The run records here each pretrained network's size, normalisation, interpolation, architecture
+    and revision."""
+
+    def members(self) -> list[Self]:
+        """Return the settings of each network that is joined. Its weights are in a subfolder with its last name."""
+        names = self.name.split("+")
+        if len(names) == 1:
+            return [self]
+        records = self.published if isinstance(self.published, tuple) else [None] * len(names)
+        folders = [self.weights and self.weights / name.rpartition("/")[2].partition("@")[0] for name in names]
+        return [
+            self.model_copy(update={"name": name, "published": record, "weights": folder})
+            for name, record, folder in zip(names, records, folders, strict=True)
+        ]
+
+    @property
+    def record(self) -> Published | None:
+        """What is published of a network that is not joined."""
+        return self.published if isinstance(self.published, Published) else None
 
     @model_validator(mode="after")
     def _known(self) -> Self:
         if self.name in OUR_NETWORKS + PATCH_NETWORKS:
             if self.weights or self.input_size or self.interpolation:
                 raise ValueError(f"weights, input_size and interpolation are not for the built-in {self.name!r}.")
-        elif not (
-            is_own_backbone(self.name) or re.fullmatch(rf"{TIMM}[\w.]+|{HUGGING_FACE}[\w.-]+/[\w.-]+", self.name)
-        ):
+        elif not (is_own_backbone(self.name) or re.fullmatch(rf"{PRETRAINED}(\+{PRETRAINED})*", self.name)):
             forms = f"{', '.join(OUR_NETWORKS)}, FILE.py:FUNCTION, {HUGGING_FACE}ORG/NAME or {TIMM}NAME"
             raise ValueError(f"name must be {forms}, not {self.name!r}.")
+        if isinstance(self.published, tuple) and len(self.published) != len(self.name.split("+")):
+            raise ValueError("published must have a record for each network.")
         return self
 
 

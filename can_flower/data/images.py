@@ -17,6 +17,8 @@ CHUNK_PIXELS = {"cpu": 2**17, "cuda": 2**23}
 """How much is transformed at once: what suits a CPU's cache, or keeps a GPU's launches few."""
 INFERENCE_PIXELS = {"cpu": 2**23, "cuda": 2**21}
 """The most that a network sees at once, at the size to which it scales images."""
+SMALLEST_INFERENCE = 8
+"""With fewer images at once, a large network spends its time in reading its weights."""
 
 
 class Batch(NamedTuple):
@@ -111,7 +113,8 @@ class ImageSet:
         """
         kind = self.compute.device.type
         most = min(1024, 8 * self.compute.training.batch_size) if kind == "cuda" else 1024
-        return max(1, min(most, self._chunk_size() // 4, INFERENCE_PIXELS[kind] // max(1, side) ** 2))
+        wanted = max(SMALLEST_INFERENCE, self._chunk_size() // 4)
+        return max(1, min(most, wanted, INFERENCE_PIXELS[kind] // max(side, self.pixels.shape[1]) ** 2))
 
     def in_order(self, side: int = 0) -> Iterator[Batch]:
         """Yield every image once, not augmented, in batches of ``inference_size``."""

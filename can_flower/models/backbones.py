@@ -3,8 +3,12 @@
 import math
 from collections.abc import Callable
 from itertools import accumulate, pairwise
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from can_flower.errors import InputError
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
@@ -32,6 +36,14 @@ class Backbone(nn.Module):
     def stage_widths(self) -> list[int]:
         """The number of channels at the end of each stage."""
         raise NotImplementedError
+
+    def layer_features(self, images: Tensor) -> list[Tensor]:
+        """Features from several layers, each images × features. The first are what ``forward`` gives."""
+        raise NotImplementedError
+
+    def layer_widths(self) -> list[int]:
+        """The number of features in each of those."""
+        raise InputError("method.descriptor=layers is for a pretrained transformer. Set method.descriptor=stages.")
 
 
 def input_side(network: nn.Module) -> int:
@@ -137,6 +149,39 @@ class Deepened(Backbone):
 
     def stage_widths(self) -> list[int]:
         return self.lower.stage_widths()
+
+    def layer_features(self, images: Tensor) -> list[Tensor]:
+        pooled, *others = self.lower.layer_features(images)
+        return [self.upper(pooled), *others]
+
+    def layer_widths(self) -> list[int]:
+        return self.lower.layer_widths()
+
+
+class Joined(Backbone):
+    """Several networks side by side. Their features are joined."""
+
+    def __init__(self, members: list[Backbone]) -> None:
+        super().__init__()
+        self.members: Any = nn.ModuleList(members)
+        self.width = sum(member.width for member in members)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat([member(images) for member in self.members], dim=1)
+
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
+        return [maps for member in self.members for maps in member.stage_maps(images)]
+
+    def stage_widths(self) -> list[int]:
+        return [width for member in self.members for width in member.stage_widths()]
+
+    def layer_features(self, images: Tensor) -> list[Tensor]:
+        each = [member.layer_features(images) for member in self.members]
+        pooled = torch.cat([features[0] for features in each], dim=1)
+        return [pooled, *(layer for features in each for layer in features[1:])]
+
+    def layer_widths(self) -> list[int]:
+        return [self.width, *(width for member in self.members for width in member.layer_widths()[1:])]
 
 
 FROM_SCRATCH: dict[str, Callable[[int], Backbone]] = {

@@ -4,19 +4,19 @@ import copy
 import math
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
-from can_flower.config import HUGGING_FACE, TIMM, Settings, is_own_backbone
+from can_flower.config import HUGGING_FACE, TIMM, ModelSettings, Published, Settings, is_own_backbone
 from can_flower.errors import InputError
 from can_flower.evaluation.calibration import Calibration, softened
 from can_flower.messages import Bundle, under
-from can_flower.models.backbones import FROM_SCRATCH, Backbone, Deepened
-from can_flower.models.descriptor import Descriptor, DescriptorOptions
+from can_flower.models.backbones import FROM_SCRATCH, Backbone, Deepened, Joined
+from can_flower.models.descriptor import Descriptor, DescriptorOptions, described_width
 from can_flower.models.external import ExternalBackbone, OwnBackbone
 from can_flower.models.huggingface import TransformersBackbone
 from can_flower.models.patches import FROM_PATCHES, Patches
@@ -24,15 +24,13 @@ from can_flower.models.timm import TimmBackbone
 from can_flower.training.compute import Compute
 from can_flower.training.transfers import HOST, move_all
 
-LIBRARIES: dict[str, type[TimmBackbone | TransformersBackbone]] = {
-    TIMM: TimmBackbone,
-    HUGGING_FACE: TransformersBackbone,
-}
+Library = type[TimmBackbone | TransformersBackbone]
+LIBRARIES: dict[str, Library] = {TIMM: TimmBackbone, HUGGING_FACE: TransformersBackbone}
 """The libraries of pretrained backbones, by the prefix of ``model.name``."""
 
 
 class LinearHead(nn.Module):
-    """A linear layer that starts with no classes. A Gaussian head also has the classes' mean features."""
+    """A linear layer that starts with no classes. A Gaussian head also has the classes' means of the first features."""
 
     centres: Tensor | None
 
@@ -48,7 +46,7 @@ class LinearHead(nn.Module):
     def novelty(self, features: Tensor) -> Tensor:
         """Return one less the cosine to the nearest class: to its centre, or without centres to its weights."""
         directions = functional.normalize(self.weight if self.centres is None else self.centres)
-        return 1 - (functional.normalize(features) @ directions.T).amax(1)
+        return 1 - (functional.normalize(features[:, : directions.shape[1]]) @ directions.T).amax(1)
 
     def assign(self, weight: Tensor, bias: Tensor) -> None:
         """Replace the weights and biases by copies of these, with however many classes they have."""
@@ -86,8 +84,8 @@ class Classifier(nn.Module):
         model = cls(settings)
         for part in [module for module in model.modules() if isinstance(module, ExternalBackbone)]:
             part.load_initial_weights()
-            if (settings.method.get("head"), settings.method.get("descriptor")) == ("gaussian", "stages"):
-                part.stage_widths()  # Refuse a network without stages now, and not after a task's training.
+        if settings.method.get("head") == "gaussian":  # Refuse a descriptor now, and not after a task's training.
+            described_width(cast(Backbone, model.backbone), settings.method["descriptor"])
         return model
 
     @property
@@ -125,7 +123,7 @@ class Classifier(nn.Module):
         weights = move_all(weights, self.head.weight.device)
         if self.head.weight.shape != weights["head.weight"].shape:
             self.head.assign(weights["head.weight"], weights["head.bias"])
-        self.head.centres = torch.empty_like(self.head.weight) if "head.centres" in weights else None
+        self.head.centres = torch.empty_like(weights["head.centres"]) if "head.centres" in weights else None
         self.load_state_dict(weights)
         return self
 
@@ -142,15 +140,15 @@ def build_backbone(settings: Settings) -> Backbone:
     model = settings.model
     if is_own_backbone(model.name):
         return OwnBackbone(model, settings.data)
-    if library := _library(model.name):
-        return library(model, settings.data)
+    if members := [library(each, settings.data) for library, each in _pretrained(model)]:
+        return members[0] if len(members) == 1 else Joined(list(members))
     return (FROM_SCRATCH | FROM_PATCHES)[model.name](settings.data.image_size)
 
 
 def with_published(settings: Settings) -> Settings:
     """Return a new run's settings with ``model.published``: all that is needed to rebuild a pretrained network."""
-    library = _library(settings.model.name)
-    published = library.look_up(settings.model) if library else None
+    records = tuple(library.look_up(each) for library, each in _pretrained(settings.model))
+    published: Published | tuple[Published, ...] | None = records[0] if len(records) == 1 else records or None
     if settings.model.published not in (None, published):
         raise InputError("model.published is the run's own record of a pretrained network. Leave it out.")
     return settings.model_copy(update={"model": settings.model.model_copy(update={"published": published})})
@@ -165,7 +163,8 @@ def freeze(model: Classifier, compute: Compute, *, fold: bool = True) -> Classif
                 if type(layer) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
                     block[position], block[position + 1] = fuse_conv_bn_eval(layer, norm), nn.Identity()
     for part in [module for module in frozen.modules() if isinstance(module, TransformersBackbone)]:
-        part.in_bfloat16 = compute.bfloat16
+        if compute.bfloat16:
+            part.infer_in_bfloat16()
     for network in [module for module in frozen.modules() if isinstance(module, Patches)]:
         network.work_on(compute)
     return compute.place(frozen).requires_grad_(False)
@@ -179,5 +178,9 @@ def take_over(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
         tensor[tuple(map(slice, weights[name].shape))] = weights[name]
 
 
-def _library(name: str) -> type[TimmBackbone | TransformersBackbone] | None:
-    return LIBRARIES.get(f"{name.partition('/')[0]}/")
+def _pretrained(model: ModelSettings) -> list[tuple[Library, ModelSettings]]:
+    """Return the library and the settings of each pretrained network that ``model.name`` names."""
+    if is_own_backbone(model.name):
+        return []
+    libraries = ((LIBRARIES.get(f"{each.name.partition('/')[0]}/"), each) for each in model.members())
+    return [(library, each) for library, each in libraries if library]

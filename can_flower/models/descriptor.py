@@ -14,13 +14,16 @@ from can_flower.config import Fixed, Section
 from can_flower.models.backbones import Backbone, global_average_pool
 from can_flower.models.patches import Patches
 
+DescriptorKind = Literal["features", "stages", "layers"]
+
 
 class DescriptorOptions(Section):
     """Which features the Gaussian head sees."""
 
-    descriptor: Fixed[Literal["features", "stages"]] = "features"
-    """What the Gaussian head sees: the pooled ``features``, or the means of all ``stages``. On ``hf/`` networks and
-    your own, the default is always ``features``."""
+    descriptor: Fixed[DescriptorKind] = "features"
+    """What the Gaussian head sees: the pooled ``features``, the means of all ``stages``, or a transformer's tokens
+    after three ``layers``. On ``hf/`` networks and your own, the default is ``features``. The presets ``dinov2`` and
+    ``accurate`` take ``layers``, unless the run is private or has another network."""
     mirror: Fixed[bool] = False
     """The Gaussian head averages over an image and its mirror, if ``data.augmentation.flip`` is on."""
     random_features: Fixed[Annotated[int, Field(ge=0, le=8192)]] = 0
@@ -43,6 +46,13 @@ def regions(maps: Tensor) -> list[Tensor]:
     ]
 
 
+def described_width(backbone: Backbone, kind: DescriptorKind) -> int:
+    """Return the number of features of this kind. Raise ``InputError`` if the backbone has none."""
+    if kind == "stages":
+        return 3 * sum(backbone.stage_widths())
+    return sum(backbone.layer_widths()) if kind == "layers" else backbone.width
+
+
 class Descriptor(nn.Module):
     """Extracts a backbone's features, and enriches them in the ways that the options name. None needs training."""
 
@@ -51,7 +61,7 @@ class Descriptor(nn.Module):
     def __init__(self, backbone: Backbone, options: DescriptorOptions, image_size: int) -> None:
         super().__init__()
         self.backbone, self.options = backbone, options
-        width = 3 * sum(backbone.stage_widths()) if options.descriptor == "stages" else backbone.width
+        width = described_width(backbone, options.descriptor)
         projection = None
         if options.random_features:
             # NumPy never changes this generator, so every host in every year draws the same signs.
@@ -60,6 +70,11 @@ class Descriptor(nn.Module):
         self.register_buffer("projection", projection, persistent=False)
         self.patches = Patches("patches-small", image_size) if options.patches else None
         self.width = (options.random_features or width) + (self.patches.width if self.patches else 0)
+
+    @property
+    def novelty_width(self) -> int:
+        """How many of the first features tell whether an image is new. Lower layers are alike for all images."""
+        return self.backbone.width if self.options.descriptor == "layers" and self.projection is None else self.width
 
     def forward(self, images: Tensor) -> Tensor:
         features = self._mirrored(self._features, images)
@@ -75,6 +90,8 @@ class Descriptor(nn.Module):
     def _features(self, images: Tensor) -> Tensor:
         if self.options.descriptor == "features":
             return self.backbone(images)
+        if self.options.descriptor == "layers":
+            return torch.cat(self.backbone.layer_features(images), dim=1)
         return torch.cat([mean for maps in self.backbone.stage_maps(images) for mean in regions(maps)], dim=1)
 
 

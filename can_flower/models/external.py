@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -17,7 +16,7 @@ from can_flower.errors import InputError
 from can_flower.imports import import_object, users_line
 from can_flower.messages import Bundle, Tensors, under
 from can_flower.models.backbones import Backbone
-from can_flower.models.hub import given_file
+from can_flower.models.hub import given_file, read_weights
 
 STAGES = 4
 
@@ -33,7 +32,7 @@ class ExternalBackbone(Backbone):
 
     def __init__(self, model: ModelSettings, preprocessing: Preprocessing, published: Published) -> None:
         super().__init__()
-        self.settings = model
+        self.settings, self.published = model, published
         self.size = model.input_size or published.size
         self.interpolation = model.interpolation or published.interpolation
         self.antialias = True
@@ -57,7 +56,7 @@ class ExternalBackbone(Backbone):
             return
         fault = f"{path} does not hold weights for {self.settings.name}"
         try:
-            weights = load_file(path)  # By content, since a download cache names a file by its hash.
+            weights = read_weights(path)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{fault} ({error}). It must be a .safetensors file; pickles are not read.") from None
         try:
@@ -78,6 +77,16 @@ class ExternalBackbone(Backbone):
         if not stages or any(maps.ndim != 4 for maps in stages):
             raise InputError(f"{self.settings.name} shows no stages. Set method.descriptor=features.")
         return [maps.shape[1] for maps in stages]
+
+    @torch.no_grad()
+    def layer_widths(self) -> list[int]:
+        try:
+            layers = self.eval().layer_features(torch.zeros(1, 3, self.size, self.size, device=self.scale.device))
+        except (AttributeError, NotImplementedError, TypeError):
+            layers = []
+        if not layers or any(features.ndim != 2 for features in layers):
+            raise InputError(f"{self.settings.name} shows no layers of tokens. Set method.descriptor=features.")
+        return [features.shape[1] for features in layers]
 
     def convert(self, images: Tensor) -> Tensor:
         """Normalise and resize model input for the network."""
@@ -125,6 +134,9 @@ class OwnBackbone(ExternalBackbone):
 
     def stage_maps(self, images: Tensor) -> list[Tensor]:
         return list(self.network.stage_maps(self.convert(images)))
+
+    def layer_features(self, images: Tensor) -> list[Tensor]:
+        return list(self.network.layer_features(self.convert(images)))
 
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)  # A site may build its teacher in the middle of a step.

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL.Image import Resampling
-from torch import Tensor
+from torch import Tensor, nn
 
 from can_flower.config import HUGGING_FACE, ModelSettings, Preprocessing, Published
 from can_flower.errors import InputError
-from can_flower.imports import require_extra
 from can_flower.models.external import STAGES, ExternalBackbone
-from can_flower.models.hub import WEIGHTS, download, given_file
+from can_flower.models.hub import CONFIGURATION, Repository, given_file
+from can_flower.models.tokens import chosen_layers, token_features
 
 NETWORKS = {
     "bit": "BitModel",
@@ -37,22 +37,21 @@ CLASS_TOKEN = ("deit", "vit")
 """Their classifiers read the class token, and their files have no weights for the pooling layer."""
 FIXED_POSITIONS = (*CLASS_TOKEN, "clip_vision_model", "siglip_vision_model")
 """They take another size than their own only when asked to."""
-DESCRIPTIONS = ("config.json", "preprocessor_config.json")
-ADVICE = f"Check the name, or give model.weights=FILE with {' and '.join(DESCRIPTIONS)} beside it."
+WITH_TOKENS = (*FIXED_POSITIONS, "dinov2", "dinov2_with_registers", "dinov3_vit")
+"""Each of their layers gives one square grid of tokens."""
+DESCRIPTIONS = (CONFIGURATION, "preprocessor_config.json")
 
 
 class TransformersBackbone(ExternalBackbone):
     """A network of transformers. It is built from ``model.published``, so no site or predictor asks the hub."""
 
     in_bfloat16 = False
-    """Whether it infers in bfloat16. ``freeze`` sets it, since most of a ``closed-form`` run's time is spent here."""
 
     def __init__(self, model: ModelSettings, preprocessing: Preprocessing) -> None:
-        published = model.published or self.look_up(model)
-        super().__init__(model, preprocessing, published)
+        super().__init__(model, preprocessing, model.record or self.look_up(model))
         _import_transformers()
         try:
-            values = json.loads(published.configuration)
+            values = json.loads(self.published.configuration)
             kind, self.configuration = _architecture(values)
             self.build_options = {"add_pooling_layer": False} if values["model_type"] in CLASS_TOKEN else {}
             self.call_options = {"interpolate_pos_encoding": True} if values["model_type"] in FIXED_POSITIONS else {}
@@ -70,7 +69,7 @@ class TransformersBackbone(ExternalBackbone):
         transformers = _import_transformers()
         folder = _folder(model)
         try:
-            values = json.loads((folder / "config.json").read_bytes())
+            values = json.loads((folder / CONFIGURATION).read_bytes())
             if values["model_type"] in ("clip", "siglip"):
                 values = values["vision_config"] | {"model_type": f"{values['model_type']}_vision_model"}
             _, configuration = _architecture(values)
@@ -84,15 +83,28 @@ class TransformersBackbone(ExternalBackbone):
                 std=(np.full(3, deviation) / white).tolist(),
                 interpolation="bilinear" if processor.resample == Resampling.BILINEAR else "bicubic",
                 configuration=json.dumps(configuration.to_dict()),
+                revision=None if model.weights else folder.name,
             )
         except Exception as error:  # transformers raises many kinds, from several libraries.
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
             raise InputError(f"model.name: cannot use {model.name} as {folder} describes it. {cause}") from None
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self._call(images)
-        features = output.last_hidden_state[:, 0] if output.pooler_output is None else output.pooler_output
-        return features.flatten(1).float()
+        return _pooled(self._call(images))
+
+    def layer_features(self, images: Tensor) -> list[Tensor]:
+        if self.configuration.model_type not in WITH_TOKENS:
+            raise NotImplementedError
+        output = self._call(images, output_hidden_states=True)
+        layers = output.hidden_states[1:]
+        chosen = [layers[index] for index in chosen_layers(len(layers))]
+        return token_features(_pooled(output), chosen, self.size // self.configuration.patch_size)
+
+    def infer_in_bfloat16(self) -> None:
+        """Round the linear layers once, which autocast would do again for every batch. It cannot be undone."""
+        self.in_bfloat16 = True
+        for layer in [module for module in self.network.modules() if isinstance(module, nn.Linear)]:
+            layer.bfloat16()
 
     def stage_maps(self, images: Tensor) -> list[Tensor]:
         return [maps.float() for maps in self._call(images, output_hidden_states=True).hidden_states[-STAGES:]]
@@ -103,7 +115,7 @@ class TransformersBackbone(ExternalBackbone):
             return self.network(images, **self.call_options, **options)
 
     def download_weights(self) -> Path:
-        return download(self.settings.name.removeprefix(HUGGING_FACE), WEIGHTS)
+        return _repository(self.settings)._replace(revision=self.published.revision).weights()
 
     def adopt(self, weights: dict[str, Tensor]) -> None:
         loaded, report = type(self.network).from_pretrained(
@@ -120,8 +132,16 @@ class TransformersBackbone(ExternalBackbone):
         super().adopt(loaded.state_dict())
 
 
+def _pooled(output: Any) -> Tensor:
+    features = output.last_hidden_state[:, 0] if output.pooler_output is None else output.pooler_output
+    return features.flatten(1).float()
+
+
+def _repository(model: ModelSettings) -> Repository:
+    return Repository(*model.name.removeprefix(HUGGING_FACE).split("@"))
+
+
 def _import_transformers() -> Any:
-    require_extra("transformers", "pretrained")
     import transformers
 
     transformers.logging.set_verbosity_error()  # Or it reports the authors' head, which we leave out.
@@ -142,13 +162,13 @@ def _architecture(values: dict[str, Any]) -> tuple[Any, Any]:
 
 def _folder(model: ModelSettings) -> Path:
     """Find the network's descriptions: beside ``model.weights``, beside a cache's link to it, or on the hub."""
-    repository = model.name.removeprefix(HUGGING_FACE)
+    repository = _repository(model)
     if weights := given_file(model):
         cache = weights.parent.parent.parent  # A blob is models--ORG--NAME/blobs/HASH, or blobs/HA/HASH if shared.
-        snapshots = cache.glob(f"models--{repository.replace('/', '--')}/snapshots/*/*")
+        snapshots = cache.glob(f"models--{repository.name.replace('/', '--')}/snapshots/*/*")
         links = [each for each in snapshots if each.resolve() == weights]
         for file in (weights, *sorted(links)):
             if all(file.with_name(name).is_file() for name in DESCRIPTIONS):
                 return file.parent
-    files = [download(repository, name, ADVICE) for name in DESCRIPTIONS]
-    return files[0].parent
+    revision = repository.file(CONFIGURATION).parent.name
+    return repository._replace(revision=revision).file(DESCRIPTIONS[1]).parent

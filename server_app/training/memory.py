@@ -20,7 +20,7 @@ from can_flower.messages.envelope import SiteInfo
 from can_flower.methods.table import method_of
 from can_flower.models.backbones import FROM_SCRATCH, Backbone
 from can_flower.models.classifier import Classifier
-from can_flower.models.descriptor import Descriptor, DescriptorOptions
+from can_flower.models.descriptor import Descriptor, DescriptorOptions, described_width
 from can_flower.training.compute import Compute
 from server_app.settings.reading import as_layer
 
@@ -65,7 +65,7 @@ def head_width(settings: Settings, model: Classifier) -> int:
     """Return how many features the Gaussian head has, without building a projection that may itself be too large."""
     options = DescriptorOptions.pick(settings.method)
     backbone, size = cast(Backbone, model.backbone), settings.data.image_size
-    own = Descriptor(backbone, DescriptorOptions(descriptor=options.descriptor), size).width
+    own = described_width(backbone, options.descriptor)
     patches = Descriptor(backbone, DescriptorOptions(patches=options.patches), size).width - backbone.width
     return (options.random_features or own) + patches
 

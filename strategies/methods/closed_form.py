@@ -5,6 +5,7 @@ from typing import Literal
 from can_flower.config import OUR_NETWORKS, PATCH_NETWORKS, Fixed, Settings
 from can_flower.console import warn
 from can_flower.errors import UnsupportedError
+from can_flower.models.descriptor import DescriptorKind
 from can_flower.models.patches import Patches
 from strategies.continual import ContinualStrategy
 from strategies.heads.patch_filters import FilterFitting
@@ -13,7 +14,7 @@ from strategies.heads.patch_filters import FilterFitting
 class ClosedFormStrategy(ContinualStrategy):
     class Options(ContinualStrategy.Options):
         head: Literal["gaussian"] = "gaussian"
-        descriptor: Literal["features", "stages"] = "stages"
+        descriptor: DescriptorKind = "stages"
         keep_shares: Fixed[bool] = False
         """The server keeps each site's sums apart, so that a site can withdraw."""
 
