@@ -30,8 +30,10 @@ class HeadOptions(DescriptorOptions):
     """The fewest images behind any sum of a class's features, or of scores. Under masks that is over all sites."""
     drift_ridge: Positive = 0.01
     """The pull of the Gaussian head's drift map towards the identity, times trace/d."""
-    shrinkage: Positive = 0.05
-    """Added to the diagonal of the Gaussian head's covariance, times trace/d. Lower it when images far outnumber d."""
+    shrinkage: Positive | Literal["auto"] = 0.05
+    """Added to the diagonal of the Gaussian head's covariance, times trace/d, or with ``layers`` times each feature's
+    own variance. Lower it when images far outnumber d. With ``auto``, ``closed-form`` chooses it on the images that
+    calibrate."""
     cosine: bool = False
     """The Gaussian head scores by angle instead of distance."""
 

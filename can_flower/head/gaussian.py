@@ -13,6 +13,12 @@ from can_flower.head.triangles import add_product, as_square, as_triangle, lower
 WIDEST_IN_FLOAT64 = 1024
 """Up to this width a triangle in float64 is about 4 MB at most."""
 
+SMALLEST_VARIANCE = 0.01
+"""This share of the mean variance is added to each feature's, before the feature is standardised."""
+
+MEAN_LEAD = 40
+"""By how much a class's mean image scores higher for its class than for the others, on average."""
+
 NEVER = -1e30
 """The bias of a class for which there are no statistics."""
 
@@ -132,6 +138,17 @@ def merge(old: Gaussians, new: Gaussians) -> Gaussians:
     return Gaussians(counts, old_means + new_fraction * gap, scatter)
 
 
+def difference(whole: Gaussians, part: Gaussians) -> Gaussians:
+    """Return the Gaussians of the images that ``whole`` has beyond ``part``. It undoes ``merge``."""
+    counts = whole.counts - part.counts
+    sums = whole.counts[:, None] * whole.means - part.counts[:, None] * part.means
+    means = sums / counts.where(counts > 0, 1)[:, None]
+    gap = means - part.means
+    weights = part.counts * counts / whole.counts.clamp(min=1)
+    scatter = as_triangle(whole.scatter) - as_triangle(part.scatter)
+    return Gaussians(counts, means, add_product(scatter, -weights[:, None] * gap, gap))
+
+
 def fold(gaussians: Gaussians, *, into: int, others: Sequence[int]) -> Gaussians:
     """Merge the classes ``others`` into the class ``into``. The scatter gains that of their means."""
     labels = [into, *others]
@@ -165,7 +182,7 @@ def denoised(gaussians: Gaussians, *, deviation: float) -> Gaussians:
     return gaussians._replace(scatter=(vectors * values) @ vectors.T)
 
 
-def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float) -> Tensor:
+def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float, standardised: bool) -> Tensor:
     """Return targets·Σ⁻¹, with a ridge that stays well above rounding error.
 
     It works in the scatter's type, and holds only one square matrix in memory.
@@ -173,10 +190,14 @@ def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float) -> Tensor:
     count = gaussians.counts.sum().clamp(min=1)
     matrix = lower_square(gaussians.scatter)
     matrix /= count
-    mean_square = matrix.diagonal().mean() + gaussians.counts @ gaussians.means.square().mean(1) / count
+    if standardised:
+        mean_square = matrix.diagonal() + gaussians.counts @ gaussians.means.square() / count
+        ridge = shrinkage * (matrix.diagonal() + _ridge(matrix, SMALLEST_VARIANCE))
+    else:
+        mean_square = matrix.diagonal().mean() + gaussians.counts @ gaussians.means.square().mean(1) / count
+        ridge = _ridge(matrix, shrinkage)
     rounding = 10 * torch.finfo(matrix.dtype).eps * math.sqrt(len(matrix)) * mean_square
-    ridge = _ridge(matrix, shrinkage).maximum(rounding)
-    matrix.diagonal().add_(ridge)
+    matrix.diagonal().add_(ridge.maximum(rounding))
     diagonal = matrix.diagonal().clone()
     # LAPACK works by columns, so it takes the transposed view in place.
     upper = matrix.T
@@ -189,19 +210,29 @@ def _solve(gaussians: Gaussians, targets: Tensor, shrinkage: float) -> Tensor:
     return torch.linalg.solve_triangular(upper.T, halfway, upper=False, left=False).double()
 
 
-def discriminant(gaussians: Gaussians, *, shrinkage: float, cosine: bool = False) -> tuple[Tensor, Tensor]:
+def discriminant(
+    gaussians: Gaussians, *, shrinkage: float, cosine: bool = False, standardised: bool = False
+) -> tuple[Tensor, Tensor]:
     """Return the weights Σ⁻¹μ and the biases −½μᵀΣ⁻¹μ, which give every class the same prior.
 
     With ``cosine``, a class scores by its angle to the image, seen from the centre of the means and in Σ's
     metric. Classes near that centre then no longer win every image that is like no class.
+
+    ``standardised`` measures each feature in its own deviation within classes, so Σ is shrunk towards its diagonal.
+    The logits then have the scale ``MEAN_LEAD``, whatever the shrinkage and the number of images.
     """
     seen = gaussians.counts > 0
     centre = gaussians.means[seen].mean(0) if cosine else torch.zeros_like(gaussians.means[0])
     means = (gaussians.means - centre) * seen[:, None]
-    weight = _solve(gaussians, means, shrinkage)
+    weight = _solve(gaussians, means, shrinkage, standardised)
     squares = (weight * means).sum(1)
-    if not cosine:
-        return weight, torch.where(seen, -squares / 2, NEVER)
-    lengths = squares.clamp(min=1e-12).sqrt()
-    weight = weight * (lengths[seen].mean() / lengths)[:, None]
-    return weight, torch.where(seen, -weight @ centre, NEVER)
+    bias = -squares / 2
+    if cosine:
+        lengths = squares.clamp(min=1e-12).sqrt()
+        weight = weight * (lengths[seen].mean() / lengths)[:, None]
+        bias = -weight @ centre
+    if standardised:
+        offsets = gaussians.means[seen] - gaussians.means[seen].mean(0)
+        scale = MEAN_LEAD / (weight[seen] * offsets).sum(1).mean().clamp(min=1e-12)
+        weight, bias = scale * weight, scale * bias
+    return weight, torch.where(seen, bias, NEVER)

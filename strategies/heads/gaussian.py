@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property, partial
+from operator import add
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from can_flower.config import Settings
 from can_flower.console import say, warn
@@ -14,7 +16,7 @@ from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError
 from can_flower.evaluation.calibration import set_aside_count
-from can_flower.head import gaussian
+from can_flower.head import gaussian, shrinkage
 from can_flower.head.exchanges import HeadOptions, Moments, NoisyMoments, OwnMoments
 from can_flower.head.gaussian import Gaussians
 from can_flower.messages import RETIRED, Payload, Tensors, under
@@ -54,7 +56,7 @@ class GaussianHead(Head):
         return ContributionLog(self.run_state.values) if self.calibrates_itself else None
 
     def fit(self, model: Classifier, task: Task, federation: Federation, split: DataSplit) -> Iterable[Classifier]:
-        """Bring the Gaussians up to this task. Images that calibrate the head enter it only after they have."""
+        """Bring the Gaussians up to this task. Images that are set aside calibrate the head that the others give."""
         solved = self._feature_extractor(model, federation)
         request = self._request(solved, task, federation)
         aside: dict[str, Any] = {"set_aside": split.head_calibration}
@@ -71,9 +73,12 @@ class GaussianHead(Head):
         else:
             gaussians = self._add(request, federation)
         if calibrating:
-            predictor = self._discriminant(solved, gaussians)
-            calibrate(predictor, federation, self.run_state, calibrating, minimum_count=request.minimum_count, **aside)
+            fitted = gaussians
             gaussians = self._add(request.model_copy(update=aside | {"part": "aside"}), federation, calibrating)
+            if self.options.shrinkage == "auto":
+                self._try_shrinkages(fitted, gaussian.difference(gaussians, fitted))
+            predictor = self._discriminant(solved, fitted)
+            calibrate(predictor, federation, self.run_state, calibrating, minimum_count=request.minimum_count, **aside)
         self._require_classes(gaussians, task)
         self.state.feature_extractor = request.feature_extractor
         return [self._discriminant(solved, gaussians)]
@@ -201,10 +206,22 @@ class GaussianHead(Head):
         """Put the Gaussians' discriminant on the feature extractor."""
         if variance := self.state.noise_variance:
             gaussians = gaussian.denoised(gaussians, deviation=math.sqrt(variance))
-        weight, bias = gaussian.discriminant(gaussians, shrinkage=self.options.shrinkage, cosine=self.options.cosine)
-        solved.head.assign(weight, bias)
-        solved.head.centres = gaussians.means.to(solved.head.weight)
+        amount = self.options.shrinkage
+        if amount == "auto":
+            amount = shrinkage.chosen(self.state.expected_errors)
+        solved.head.assign(*self._solved(gaussians, amount))
+        centres = gaussians.means[:, : cast(Descriptor, solved.backbone).novelty_width]
+        solved.head.centres = centres.to(solved.head.weight).contiguous()
         return solved
+
+    def _try_shrinkages(self, fitted: Gaussians, aside: Gaussians) -> None:
+        """Add each candidate's expected errors on the images that were set aside. Their sums are all that it takes."""
+        errors = (shrinkage.expected_errors(*self._solved(fitted, each), aside) for each in shrinkage.CANDIDATES)
+        self.state.expected_errors = list(map(add, self.state.expected_errors, errors))
+
+    def _solved(self, gaussians: Gaussians, amount: float) -> tuple[Tensor, Tensor]:
+        standardised = self.state.descriptor["descriptor"] == "layers"
+        return gaussian.discriminant(gaussians, shrinkage=amount, cosine=self.options.cosine, standardised=standardised)
 
 
 def _batches(missing: list[tuple[str, str]], *, together: bool) -> list[tuple[str, list[str]]]:

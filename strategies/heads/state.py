@@ -8,12 +8,14 @@ from torch import Tensor
 
 from can_flower.head import gaussian
 from can_flower.head.gaussian import Gaussians
+from can_flower.head.shrinkage import CANDIDATES
 from can_flower.messages import GAUSSIANS, Bundle, Payload
 
 FEATURE_EXTRACTOR = "describer"
 SITE_GAUSSIANS = "share/"
 NOISE = "model/noise"
 SUMMED = "model/summed"
+EXPECTED_ERRORS = "model/expected_errors"
 
 
 class GaussianState:
@@ -62,6 +64,15 @@ class GaussianState:
     @noise_variance.setter
     def noise_variance(self, variance: float) -> None:
         self._state.values[NOISE] = variance
+
+    @property
+    def expected_errors(self) -> list[float]:
+        """For each candidate shrinkage, the expected errors on all the images that were ever set aside."""
+        return self._state.values.get(EXPECTED_ERRORS, [0.0] * len(CANDIDATES))
+
+    @expected_errors.setter
+    def expected_errors(self, errors: list[float]) -> None:
+        self._state.values[EXPECTED_ERRORS] = errors
 
     @property
     def sites(self) -> list[str]:

@@ -74,6 +74,63 @@ def test_the_features_are_what_the_authors_classifier_reads(config, tmp_path, ca
     torch.testing.assert_close(features(tmp_path / "run"), expected, atol=1e-4, rtol=1e-4)
 
 
+def by_hand(pooled, layers, leading):
+    """The descriptor of three layers of 4 × 4 tokens, of which the middle four count ten times."""
+    layers = [(each - each.mean(2, True)) / (each.var(2, correction=0, keepdim=True) + 1e-5).sqrt() for each in layers]
+    grids = [each[:, leading:].unflatten(1, (4, 4)) for each in layers]
+    means = [(grid.sum((1, 2)) + 9 * grid[:, 1:3, 1:3].sum((1, 2))) / 52 for grid in grids]
+    return pooled, torch.cat([*means, *(each[:, 0] for each in layers[:2] if leading)], dim=1)
+
+
+def test_joined_networks_give_their_layers_and_export(config, tmp_path, cache):
+    from transformers import Dinov2Model, SiglipVisionModel
+
+    images, parts = scaled(16, Image.BICUBIC, [0.2, 0.5, 0.7], [0.5, 0.3, 0.1]), []
+    for kind, network, leading in (("dinov2", Dinov2Model, 1), ("siglip", SiglipVisionModel, 0)):
+        folder = shutil.copytree(stand_ins.image_model(cache, kind, depth=3), tmp_path / "weights" / kind)
+        output = network.from_pretrained(folder)(images, output_hidden_states=True)
+        parts.append(by_hand(output.pooler_output, output.hidden_states[1:], leading))
+    shutil.rmtree(cache)
+    overrides = ["model.name=hf/tiny/dinov2+hf/tiny/siglip", f"model.weights={tmp_path}/weights", "tasks.count=2"]
+    overrides += ["method.descriptor=layers", "method.shrinkage=auto", "method.cosine=true", "data.calibration=0.3"]
+
+    results = support.train(config, tmp_path / "run", *CLOSED, *overrides)
+
+    pooled, lower = (torch.cat(each, dim=1) for each in zip(*parts, strict=True))
+    torch.testing.assert_close(features(tmp_path / "run"), torch.cat([pooled, lower], dim=1), atol=1e-4, rtol=1e-4)
+    predictor = load_model(tmp_path / "run")
+    assert results["final_accuracy"] == 100 and predictor.model.head.centres.shape == (6, 32)
+    export_onnx(predictor, tmp_path / "model.onnx", unknown=True)
+    exported, novelty, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": PIXELS})
+    torch.testing.assert_close(torch.from_numpy(exported), predictor(torch.from_numpy(PIXELS)), atol=1e-3, rtol=1e-2)
+    assert novelty.tolist() == pytest.approx(predictor.novelty(PIXELS), abs=1e-4)
+
+
+def test_a_timm_transformer_gives_its_layers_too(config, tmp_path):
+    theirs, seen = timm.create_model("test_vit", num_classes=0, img_size=64).eval(), []
+    save_file(theirs.state_dict(), tmp_path / "model.safetensors")
+    for block in theirs.blocks[1::2]:  # It has six.
+        block.register_forward_hook(lambda _, __, tokens: seen.append(tokens))
+    overrides = ["model.name=timm/test_vit", f"model.weights={tmp_path}", "model.input_size=64", "tasks.count=1"]
+
+    support.train(config, tmp_path / "run", *CLOSED, *overrides, "method.descriptor=layers")
+
+    pooled = theirs(scaled(64, Image.BICUBIC, theirs.pretrained_cfg["mean"], theirs.pretrained_cfg["std"]))
+    expected = torch.cat(by_hand(pooled, seen, 1), dim=1)
+    torch.testing.assert_close(features(tmp_path / "run"), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_weights_too_large_for_one_onnx_file_go_beside_it(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    predictor = load_model(reference)
+
+    files = export_onnx(predictor, tmp_path / "model.onnx")
+
+    assert sorted(files) == sorted(tmp_path.iterdir()) == [tmp_path / "model.onnx", tmp_path / "model.onnx.data"]
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": PIXELS})
+    torch.testing.assert_close(torch.from_numpy(exported), predictor(torch.from_numpy(PIXELS)), atol=1e-5, rtol=1e-3)
+
+
 def test_a_frozen_copy_follows_the_precision(config, cache):
     stand_ins.image_model(cache, "dinov2")
     model, images = Classifier(load_settings(str(config), ["model.name=hf/tiny/dinov2"])), torch.randn(2, 3, 8, 8)
@@ -165,13 +222,17 @@ def test_a_sweep_knows_its_run_again_despite_the_record(config, cache):
         ("model.name=hf/tiny/vit model.weights=HERE/other.safetensors", "other.safetensors does not hold .* missing"),
         ("model.name=hf/tiny/vit model.weights=HERE/pickled", "pickled does not hold .* pickles are not read"),
         ("model.name=hf/tiny/vit method.head=gaussian method.descriptor=stages", "method.descriptor=features"),
+        ("method.head=gaussian method.descriptor=layers", "for a pretrained transformer"),
+        ("model.name=hf/tiny/resnet method.head=gaussian method.descriptor=layers", "no layers of tokens"),
+        ("model.name=hf/tiny/vit+cnn", "hf/ORG/NAME"),
         ("model.name=timm/test_resnet model.weights=HERE/other.safetensors", "it lacks conv1"),
         ("model.interpolation=bicubic", "not for the built-in 'cnn'"),
         ("model.published.size=8 model.published.mean=[0,0,0] model.published.std=[1,1,1]", "Leave it out"),
     ],
 )
 def test_what_cannot_work_is_refused_before_a_run_begins(config, tmp_path, cache, overrides, message):
-    stand_ins.image_model(cache, "vit")
+    for kind in ("vit", "resnet"):
+        stand_ins.image_model(cache, kind)
     save_file({"other": torch.ones(1)}, tmp_path / "other.safetensors")
     torch.save({"other": torch.ones(1)}, tmp_path / "pickled")
 
