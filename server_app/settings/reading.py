@@ -1,12 +1,13 @@
 """From a preset or a file, and ``key=value`` overrides, to checked settings."""
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import configs
-from can_flower.config import HUGGING_FACE, Change, Settings, is_own_backbone, yaml_text
+from can_flower.config import HUGGING_FACE, Change, ModelSettings, Settings, is_own_backbone, yaml_text
 from can_flower.config.conflicts import conflicts, resolved, with_implied
 from can_flower.errors import InputError, UnsupportedError, suggestion
 from can_flower.methods.table import DEFAULT_METHOD, METHODS, find_method, method_of
@@ -19,7 +20,8 @@ PRESETS = {
 }
 PATH_KEYS = ("data.path", "data.public", "model.weights")
 DEEPEST_BASE = 8
-BY_METHOD = "by_method"
+BY_METHOD, BY_MODEL, IF_PRIVATE = "by_method", "by_model", "if_private"
+"""The sections of a file that are laid over the rest of it, in this order, if they apply to the run."""
 OPERATIONAL = Settings.dotted_keys(marked=Change.ANY_TIME)
 """The keys that say how and where a run works, and not what it learns."""
 
@@ -44,17 +46,28 @@ def read_layers(config: str, directory: Path | None, depth: int = 0) -> list[Lay
         raise InputError(f"{path}: base leads in a circle.")
     values = yaml_text.read_mapping(path)
     home = Path.cwd() if config in PRESETS else path.parent
-    by_method = values.pop(BY_METHOD, None) or {}
-    if not (isinstance(by_method, dict) and all(isinstance(each, dict) for each in by_method.values())):
-        raise InputError(f"{path}: {BY_METHOD} must have a group of settings for each method's name.")
-    for name in by_method.keys() - METHODS.keys():
-        raise InputError(f"{path}: {BY_METHOD} names {name!r}, which is no method.{suggestion(str(name), METHODS)}")
+    sections = _take_sections(values, path)
     layer = flatten(values, str(path))
     base = layer.pop("base", None)
     below = read_layers(str(base), path.parent, depth + 1) if base else []
-    if by_method:
-        layer[BY_METHOD] = {name: anchor(flatten(each, str(path)), home) for name, each in by_method.items()}
+    for section, cases in sections.items():
+        layer[section] = {case: anchor(flatten(each, str(path)), home) for case, each in cases.items()}
     return [*below, anchor(layer, home)]
+
+
+def _take_sections(values: dict[str, Any], path: Path) -> dict[str, dict[Any, Any]]:
+    """Remove a file's conditional sections from its values, and return each one's settings by case."""
+    sections = {section: values.pop(section, None) for section in (BY_METHOD, BY_MODEL, IF_PRIVATE)}
+    sections[IF_PRIVATE] = sections[IF_PRIVATE] and {True: sections[IF_PRIVATE]}
+    for section, cases in sections.items():
+        if cases and not (isinstance(cases, dict) and all(isinstance(each, dict) for each in cases.values())):
+            for_each = "" if section == IF_PRIVATE else f" for each {section.removeprefix('by_')}'s name"
+            raise InputError(f"{path}: {section} must have a group of settings{for_each}.")
+    for name in (sections[BY_METHOD] or {}).keys() - METHODS.keys():
+        raise InputError(f"{path}: {BY_METHOD} names {name!r}, which is no method.{suggestion(str(name), METHODS)}")
+    for name in sections[BY_MODEL] or ():
+        ModelSettings.parse({"name": name}, f"{path}: {BY_MODEL}.")
+    return {section: cases for section, cases in sections.items() if cases}
 
 
 def parse_overrides(overrides: Sequence[str], directory: Path | None) -> Layer:
@@ -122,14 +135,18 @@ def build(layers: Sequence[Layer]) -> Settings:
 def _merged(layers: Sequence[Layer]) -> Layer:
     """Return one layer in which later layers override earlier ones."""
     names = list(accumulate(layers, lambda name, layer: layer.get("method.name", name), initial=DEFAULT_METHOD))
+    last = ChainMap(*reversed(layers))
+    model, private = last.get("model.name", ModelSettings().name), last.get("privacy.epsilon") is not None
+    cases = {BY_METHOD: str(names[-1]), BY_MODEL: str(model), IF_PRIVATE: private}
     merged: Layer = {"method.name": DEFAULT_METHOD}
     for name, layer in zip(names[1:], layers, strict=True):
         # A later layer that switches the method takes over only the options that its method has.
         foreign = _option_keys(name) - _option_keys(names[-1]) if name != names[-1] else set()
         merged = {key: value for key, value in merged.items() if not _outdated(key, layer)}
         merged |= {key: value for key, value in layer.items() if key not in foreign}
-        if isinstance(merged.get(BY_METHOD), dict):
-            merged |= merged.pop(BY_METHOD).get(str(names[-1]), {})
+        for section, case in cases.items():
+            if isinstance(merged.get(section), dict):
+                merged |= merged.pop(section).get(case, {})
     return merged
 
 

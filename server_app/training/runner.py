@@ -68,6 +68,9 @@ class Runner:
     def _introduce_server(self) -> None:
         self.trainer.strategy.summary()
         say(f"The server works on {self.compute}, and waits for the sites ({self.settings.federation.sites}).")
+        data, is_new = self.settings.data, not self.run.manifest.tasks
+        if is_new and (data.source, self.settings.model.name, data.domains) == ("folders", "resnet18", False):
+            say("This trains a network from scratch. The preset `dinov2` is far quicker, and usually more accurate.")
         if why := self.trainer.why_unmasked:
             say(f"The server sees each site's own replies, unmasked, because {why}.")
         if NoisyMoments.needed_by(self.settings):

@@ -77,6 +77,8 @@ def test_yaml_does_not_guess_at_names_or_numbers(load):
         ("base: my.yaml", "circle"),
         ("by_method: {lfw: {seed: 1}}", "by_method names 'lfw'"),
         ("by_method: {lwf: 1}", "a group of settings for each method"),
+        ("by_model: {resnet19: {seed: 1}}", "by_model: name must be cnn"),
+        ("if_private: 1", "if_private must have a group of settings"),
         ("tasks: {domains: [a]}", "needs data.domains=true"),
         ("data: {domains: true}", "domains come from folders"),
         ("data: {domains: true, source: folders}\ntasks: {count: 2}", "give tasks.domains"),
@@ -160,6 +162,24 @@ def test_settings_by_method_count_for_that_method_alone_and_yield_to_later_ones(
     assert load(text, "method.name=lwf").training.epochs == 5
     assert load(text, "method.name=lwf", "training.epochs=4").training.epochs == 4
     assert load(text, "method.name=lwf").method["temperature"] == 7
+
+
+@pytest.mark.parametrize(
+    ("preset", "override", "expected"),
+    [
+        ("dinov2", "seed=1", ("layers", "auto", 168, 168)),
+        ("dinov2", "model.name=timm/resnet50.a1_in1k", ("features", 0.05, 224, None)),
+        ("dinov2", "privacy.epsilon=8", ("features", 0.05, 168, 168)),
+        ("dinov2", "privacy.epsilon=8 method.descriptor=layers", ("layers", 0.05, 168, 168)),
+        ("accurate", "privacy.epsilon=null", ("layers", "auto", 224, None)),
+        ("accurate", "privacy.epsilon=8", ("features", 0.05, 224, None)),
+    ],
+)
+def test_a_presets_descriptor_and_size_suit_the_network_and_the_noise(preset, override, expected):
+    settings = load_settings(preset, override.split())
+
+    head = settings.method["descriptor"], settings.method["shrinkage"]
+    assert (*head, settings.data.image_size, settings.model.input_size) == expected
 
 
 @pytest.mark.parametrize(
