@@ -55,7 +55,7 @@ class Unmask(Exchange):
 
 
 class ClassCounts(Census):
-    """For each of the task's classes, whether the site has the minimum count of it, and if not how many images."""
+    """For each of the task's classes, whether the site has the minimum count of it, and if not how many persons."""
 
     name = "class_counts"
 
@@ -73,7 +73,7 @@ class ClassCounts(Census):
         }
 
     def histogram(self, counts: Tensor) -> Tensors:
-        """Return a site's answer, from its count of each class."""
+        """Return a site's answer, from its count of persons in each class."""
         large = counts >= self.minimum_count
         small = counts * ~large
         sizes = torch.nn.functional.one_hot(small * self._bins // self.minimum_count, self._bins)

@@ -125,6 +125,10 @@ class SiteInfo(BaseModel):
     fingerprints: dict[str, int] = {}
     domains: dict[str, dict[str, ImageCount]] = {}
     """The counts by domain, if its images are sorted by domain."""
+    grouped: bool = False
+    """Whether its images have groups, so that the minimum count is of persons. A private site does not say."""
+    persons: dict[str, int] = {}
+    """In a whole simulated source with groups, the number of persons in each class."""
     public_key: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""
     """For secure sums."""
     proof: KeyProof | None = None
@@ -148,6 +152,7 @@ class SiteInfo(BaseModel):
         paths = {path_of((domain, name)): path_of((domain, names.get(name, name))) for domain, name in self.cells}
         changed = {
             "counts": summed(self.counts, names),
+            "persons": summed(self.persons, names),
             "domains": {domain: summed(counts, names) for domain, counts in self.domains.items()},
             "fingerprints": summed(self.fingerprints, paths),
         }

@@ -94,7 +94,7 @@ class Close(Exchange):
 
 
 class HeldOutCounts(Census):
-    """For each class of every task so far, how many images the site holds out, up to the minimum count."""
+    """For each class of every task so far, how many persons the site holds out, up to the minimum count."""
 
     name = "held_out_counts"
 
@@ -105,7 +105,8 @@ class HeldOutCounts(Census):
         return self.cells == len(task.all_cells)
 
     def layout(self) -> Layout:
-        return {"counts": Expected((self.cells,), torch.int64, 0, self.minimum_count)}
+        """In ``counted_once``, a person of several classes counts in one, so that classes can be added up."""
+        return dict.fromkeys(("counts", "counted_once"), Expected((self.cells,), torch.int64, 0, self.minimum_count))
 
 
 class ModelScores(Exchange):
@@ -123,7 +124,7 @@ class ModelScores(Exchange):
     scored_head: Bundle
     cells: int
     minimum_count: Count = 1
-    """The fewest images behind any figure of the sum."""
+    """The fewest persons behind any figure of the sum."""
 
     @classmethod
     def about(cls, model: Classifier, task: Task, **fields: Any) -> Self:

@@ -65,8 +65,12 @@ def bounded(features: Tensor) -> Tensor:
 
     They are rounded towards zero, which makes none longer. Float64 adds up the products of 2²⁵ of them exactly.
     """
-    unit = functional.normalize(features.double().nan_to_num(0, 0, 0))
-    return unit.div(FEATURE_STEP).trunc().mul(FEATURE_STEP)
+    return in_steps(functional.normalize(features.double().nan_to_num(0, 0, 0)))
+
+
+def in_steps(features: Tensor) -> Tensor:
+    """Round features towards zero, to whole multiples of ``FEATURE_STEP``."""
+    return features.div(FEATURE_STEP).trunc().mul(FEATURE_STEP)
 
 
 def with_noise(moments: Tensors, sensitivity: Mapping[str, float], variance: float) -> Tensors:

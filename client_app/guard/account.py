@@ -1,6 +1,8 @@
-"""A site's account of what its images have cost in privacy, over all tasks and runs."""
+"""A site's account of what its images and persons have cost in privacy, over all tasks and runs."""
 
+import hmac
 import math
+import secrets
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +14,9 @@ from can_flower.data.tasks import Cell
 from can_flower.messages import Bundle
 from can_flower.storage.files import BundleStore, write_atomically
 from client_app.site.learnt import HASH
+
+SHARE = np.dtype([("person", HASH), ("share", "<f8")])
+"""A person's keyed hash, and the weight of all their images in a release. They pay its cost times the square."""
 
 
 class Release(BaseModel):
@@ -42,7 +47,7 @@ class Release(BaseModel):
 
 
 class Account:
-    """For each request: the release, the hashes of the images that entered it, and its answer."""
+    """For each request: the release, the hashes of the images and persons that entered it, and its answer."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.answers = folder, BundleStore(folder / "answers")
@@ -77,6 +82,23 @@ class Account:
 
     def note_images(self, name: str, hashes: np.ndarray) -> None:
         write_atomically(self.folder / f"{name}.hashes", hashes.tobytes())
+
+    def hashes_of_persons(self, groups: np.ndarray) -> np.ndarray:
+        """Hash each group under the account's own key, so that a list of ids finds nobody in a release's file."""
+        path = self.folder / "secret/persons.key"
+        if not path.exists():
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_atomically(path, secrets.token_bytes(32))
+        secret = path.read_bytes()
+        return np.array([hmac.digest(secret, group.to_bytes(8), "sha256") for group in groups.tolist()], HASH)
+
+    def shares_in(self, name: str) -> dict[bytes, float]:
+        """Return the share of each person in a release, by keyed hash. A site without groups notes none."""
+        path = self.folder / f"{name}.persons"
+        return dict(np.frombuffer(path.read_bytes(), SHARE).tolist()) if path.exists() else {}
+
+    def note_persons(self, name: str, hashes: np.ndarray, shares: np.ndarray) -> None:
+        write_atomically(self.folder / f"{name}.persons", np.rec.fromarrays([hashes, shares], SHARE).tobytes())
 
     def store(self, name: str, release: Release, answer: Bundle) -> None:
         """The last write charges the images, and nothing leaves before it."""

@@ -117,7 +117,7 @@ def _planned(site: Site, cells: list[Cell]) -> Release:
 
 
 def _affordable(site: Site) -> float:
-    """Return the most that an image may ever cost."""
+    """Return the most that an image or a person may ever cost."""
     if not (site.policy and site.policy.epsilon):
         return np.inf
     return ROUNDING * noise.cost_of(noise.deviation_for(site.policy.epsilon, site.policy.delta))
@@ -140,13 +140,47 @@ def _affordable_images(site: Site, account: Account, name: str, planned: Release
     within = account.spent_on_images(hashes, planned.reading) + planned.cost <= _affordable(site)
     if site.node.name:
         within &= ~_used_by_this_run(site, account, hashes, planned)
+    if images.groups is not None:
+        within &= _of_affordable_persons(site, account, name, planned, images.groups.cpu().numpy() * within)
     if not within.all():  # A refusal would tell the server that they are here.
-        warn(f"{(~within).sum()} images have spent their privacy budget already, and are left out.")
+        whose = "" if images.groups is None else ", or their persons,"
+        warn(f"{(~within).sum()} images{whose} have spent their privacy budget already, and are left out.")
     account.note_images(name, hashes[within])
     if site.node.name:
         epsilon = site.settings.privacy.epsilon
-        say(f"{within.sum():,} images enter noisy sums, at a cost of epsilon {epsilon:g} each.")
+        unit = "each" if images.groups is None else "at most for each person"
+        say(f"{within.sum():,} images enter noisy sums, at a cost of epsilon {epsilon:g} {unit}.")
     return images.subset(torch.from_numpy(within).nonzero()[:, 0])
+
+
+def _of_affordable_persons(site: Site, account: Account, name: str, planned: Release, groups: np.ndarray) -> np.ndarray:
+    """Mark the images whose persons can pay for them, and note those persons. Only positive ``groups`` are persons.
+
+    A person's share is the fraction of their images at the site that enter. Its square is the part of the release's
+    cost that they pay. Over a run's tasks and stages they pay for one release at most, and over all runs the policy's
+    budget.
+    """
+    dataset = site.images.dataset
+    assert dataset.groups is not None
+    persons, entering = np.unique(groups[groups > 0], return_counts=True)
+    rows = np.flatnonzero(np.isin(dataset.groups, persons))
+    owners = np.searchsorted(persons, dataset.groups[rows])
+    shares = entering / np.bincount(owners, minlength=len(persons))
+    keyed, pictures = account.hashes_of_persons(persons), hashes_of(dataset.pixels[row] for row in rows)
+    in_all, in_this_run = planned.cost * shares**2, shares**2
+    for other, release in account.releases.items():
+        # A release that did not know a person gave each of their images a weight of up to 1.
+        singly = np.bincount(owners, np.isin(pictures, account.images_of(other)), len(persons))
+        unknown = singly if release.reading == planned.reading else np.ones(len(persons))
+        noted = account.shares_in(other)
+        paid = np.array([noted.get(*each) for each in zip(keyed.tolist(), unknown, strict=True)]) ** 2
+        in_all += release.cost * paid
+        is_apart = release.stage in site.envelope.earlier_stages or set(release.cells).isdisjoint(planned.cells)
+        if release.run == planned.run and is_apart:
+            in_this_run += paid
+    can_pay = (in_all <= _affordable(site)) & (in_this_run <= ROUNDING)
+    account.note_persons(name, keyed[can_pay], shares[can_pay])
+    return ~np.isin(groups, persons[~can_pay])
 
 
 def _used_by_this_run(site: Site, account: Account, hashes: np.ndarray, planned: Release) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 import textwrap
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from can_flower.config import Count, Delta, Epsilon, Section, yaml_text
 from can_flower.errors import InputError, suggestion
@@ -26,8 +26,14 @@ methods: [
 # Whether this site's own weights may leave unmasked.
 individual_models: true
 
-# The lowest method.minimum_count that the server may ask for: the fewest images behind a sum of features or scores.
+# The lowest method.minimum_count that the server may ask for: the fewest persons behind a sum of features or scores.
 minimum_count: 5
+
+# Which images are one person's, as data.group: a table's column, folder, auto or none. With null, the site keeps the
+# first groups that it finds, and takes the server's data.group only until then. An image without a group is a person.
+group: null
+# With `group`, whether this site's folders are <domain>/<class>/. Runs must then have the same data.domains.
+domains: false
 
 # Whether every sum must be masked. Runs then need federation.secure_sums=true.
 secure_sums: false
@@ -43,7 +49,7 @@ regrouping: false
 # With null, they are those of the kit's peers.json. Without that file, a key is trusted when it is first seen.
 peers: null
 
-# If set, only runs with privacy.epsilon, and this much for an image over all tasks and runs, at this delta.
+# If set, only runs with privacy.epsilon, and this much for a person over all tasks and runs, at this delta.
 epsilon: null
 delta: 0.00001
 """
@@ -69,12 +75,20 @@ class Policy(Section):
     methods: tuple[Annotated[str, AfterValidator(_method)], ...] = DEFAULT_METHODS
     individual_models: bool = True
     minimum_count: Count = 5
+    group: Annotated[str, Field(min_length=1)] | None = None
+    domains: bool = False
     secure_sums: bool = False
     second_attempts: bool = True
     regrouping: bool = False
     peers: Annotated[dict[str, Annotated[str, AfterValidator(_fingerprint)]], Field(min_length=1)] | None = None
     epsilon: Epsilon | None = None
     delta: Delta = 1e-5
+
+    @model_validator(mode="after")
+    def _domains_have_group(self) -> Self:
+        if self.domains and not self.group:
+            raise ValueError("domains does nothing without group.")
+        return self
 
 
 def read_policy(path: Path) -> Policy:

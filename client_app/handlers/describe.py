@@ -39,9 +39,15 @@ def describe(site: Site, request: Describe) -> SiteInfo:
         for note in images.summarised_notes():
             warn(note)
     if not public:
+        description.grouped = images.dataset.groups is not None
         description.notes = images.counted_notes() if site.node.name else images.summarised_notes()
     if not (public or site.node.name or images.task):
         description.fingerprints = images.fingerprints()
+    if not site.name and (groups := images.dataset.groups) is not None:
+        labels = images.dataset.labels
+        description.persons = {
+            name: len(set(groups[labels == label])) for label, name in enumerate(images.dataset.names)
+        }
     return description
 
 

@@ -9,13 +9,14 @@ from torch import Tensor
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Task
 from can_flower.errors import RefusalError
-from can_flower.evaluation.calibration import set_aside_count
 from can_flower.head import gaussian
 from can_flower.head.exchanges import ActiveFeatures, Moments, Subset, TaskFeatures
 from can_flower.messages import Tensors
 from can_flower.messages.census import ClassCounts
 from can_flower.messages.exchange import Layout, answers
 from can_flower.methods.table import method_of
+from can_flower.privacy import noise, persons
+from can_flower.privacy.setting_aside import set_aside
 from client_app.guard.masks import census_total
 from client_app.site.context import Site
 from client_app.site.features import Extractor, Features, parts_of
@@ -26,9 +27,11 @@ def moments(site: Site, request: Moments) -> Tensors:
     """Return the sums of the site's own images' features, whatever else its method trains on."""
     extractors = guarded_extractors(site, request, keep=request.sparse)
     admitted = admitted_images(site, request)
-    site.summed_images = subset_of(admitted, request.part, request.set_aside, request.minimum_count)
+    site.summed_images = _part_of(site, request, admitted)
     if request.part != "aside" and not method_of(site.settings).round and not request.sensitivity():
         site.images.note_learnt(site.task, admitted.labels.unique().tolist(), again=True)
+    if request.sensitivity() and site.summed_images.groups is not None:
+        return _weighted_moments(site, request.layout(), *extractors)
     sums = task_moments(site.summed_images, site.task, request.layout(), *extractors)
     if request.tallied:
         sums["offered"] += len(site.training_images)
@@ -38,19 +41,19 @@ def moments(site: Site, request: Moments) -> Tensors:
 
 @answers(ClassCounts)
 def class_counts(site: Site, request: ClassCounts) -> Tensors:
-    """Return the histogram of the site's image counts."""
+    """Return the histogram of the site's counts of persons."""
     return request.histogram(_task_counts(site))
 
 
 @answers(ActiveFeatures)
 def active_features(site: Site, request: ActiveFeatures) -> Tensors:
-    """Count, for each feature, the images of the sum that is to come in which it is not zero."""
-    images = subset_of(admitted_images(site, request), request.part, request.set_aside, request.minimum_count)
+    """Count, for each feature, the persons of the sum that is to come in whose images it is not zero."""
+    images = persons.together(_part_of(site, request, admitted_images(site, request)))
     extractors = _extractors(site, request, keep=True)
-    active = torch.zeros(len(extractors), request.width, dtype=torch.long, device=site.compute.device)
+    active = persons.Tally(images, len(extractors) * request.width)
     for part in parts_of(images):
-        active += torch.stack([extract(part).count_nonzero(0) for extract in extractors])
-    return {"active": active.clamp(max=request.minimum_count).cpu()}
+        active.add(torch.cat([extract(part) != 0 for extract in extractors], dim=1))
+    return {"active": active.counts.view(len(extractors), -1).clamp(max=request.minimum_count).cpu()}
 
 
 def guarded_extractors(site: Site, request: Moments, *, keep: bool) -> list[Extractor]:
@@ -87,19 +90,40 @@ def task_moments(
 
 
 def subset_of(images: ImageSet, subset: Subset, fraction: float, minimum_count: int) -> ImageSet:
-    """Return the images that are set aside, which lie at even steps through each class, or the rest, or all."""
+    """Return the images of the persons who are set aside, or the rest, or all."""
     if subset == "all":
         return images
-    aside = torch.zeros(len(images), dtype=torch.bool)
-    labels = images.labels.cpu()
-    for rows in labels.argsort(stable=True).split(labels.bincount().tolist()):
-        if count := set_aside_count(len(rows), fraction, minimum_count):
-            aside[rows[torch.arange(count) * len(rows) // count]] = True
+    aside = set_aside(persons.numbered(images), images.labels.cpu(), fraction, minimum_count)
     return images.subset((aside == (subset == "aside")).nonzero()[:, 0])
 
 
+def _part_of(site: Site, request: TaskFeatures, admitted: ImageSet) -> ImageSet:
+    """Return the admitted images of the request's part. All images decide the parts, as they do for calibration."""
+    part = subset_of(site.training_images, request.part, request.set_aside, request.minimum_count)
+    return part.subset(torch.isin(part.labels.cpu(), admitted.labels.cpu()).nonzero()[:, 0])
+
+
+def _weighted_moments(site: Site, layout: Layout, extract: Extractor) -> Tensors:
+    """Return sums in which each of a person's m images at the site has the weight r² ≤ 1/m.
+
+    An image adds r² to its count, r·g to its class's sum and ggᵀ to the second moment, where g is r·f rounded towards
+    zero. So all of them stay whole multiples of the noise's step.
+    """
+    images, all_groups = site.summed_images, site.images.dataset.groups
+    assert all_groups is not None
+    sizes = torch.from_numpy(persons.image_counts(images, all_groups))
+    total = task_moments(images.subset([]), site.task, layout, extract)
+    for size in sizes.unique().tolist():
+        root = persons.root_weight(size)
+        alike = images.subset((sizes == size).nonzero()[:, 0])
+        sums = task_moments(alike, site.task, layout, _scaled(root, extract))
+        for name, factor in {"counts": root**2, "sums": root, "second": 1}.items():
+            total[name].add_(sums[name], alpha=factor)
+    return total
+
+
 def _task_counts(site: Site) -> Tensor:
-    return site.training_images.class_counts(len(site.task.names)).cpu()[site.task.classes]
+    return persons.class_counts(site.training_images, len(site.task.names))[site.task.classes]
 
 
 def _extractors(site: Site, request: TaskFeatures, *, keep: bool) -> list[Extractor]:
@@ -114,3 +138,8 @@ def _extractors(site: Site, request: TaskFeatures, *, keep: bool) -> list[Extrac
 def _only(kept: Tensor, extract: Extractor) -> Extractor:
     """Return an extractor that gives zero for every feature that is not kept."""
     return lambda images: extract(images) * kept.to(images.compute.device)
+
+
+def _scaled(factor: float, extract: Extractor) -> Extractor:
+    """Return an extractor whose features are shorter by this factor, and again in whole steps."""
+    return lambda images: noise.in_steps(factor * extract(images))

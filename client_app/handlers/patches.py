@@ -12,6 +12,7 @@ from can_flower.head.exchanges import LayerSums, PatchClusters, PatchMoments, Us
 from can_flower.messages import Tensors
 from can_flower.messages.exchange import answers
 from can_flower.models.patches import Patches
+from can_flower.privacy import persons
 from client_app.site.context import Site
 
 
@@ -35,19 +36,19 @@ def patch_moments(site: Site, request: PatchMoments) -> Tensors:
 
 @answers(PatchClusters)
 def patch_clusters(site: Site, request: PatchClusters) -> Tensors:
-    """Return a step of k-means. A filter with patches of too few images gets zeros: its sum might be one patch."""
-    images = site.summed_images = fold_of(_usable(site, request.minimum_count), request)
+    """Return a step of k-means. A filter with patches of too few persons gets zeros: its sum might be one patch."""
+    images = site.summed_images = persons.together(fold_of(_usable(site, request.minimum_count), request))
     network = _network(request, images)
     layer = network.layers[request.layer]
     sums = torch.zeros(request.filters, request.length, dtype=torch.float64, device=images.compute.device)
-    responses, images_by_filter = sums.new_zeros(2, request.filters)
+    responses, by_filter = sums.new_zeros(request.filters), persons.Tally(images, request.filters)
     for maps in _inputs(images, network, request):
         patches = layer.patches(maps)
         chosen, strengths = patch_fitting.nearest(layer.responses(patches), signless=layer.recipe.signless)
         sums.index_add_(0, chosen.flatten(), (patches * strengths.double()[..., None]).flatten(0, 1))
         responses.index_add_(0, chosen.flatten(), strengths.double().flatten())
-        images_by_filter += sums.new_zeros(len(chosen), request.filters).scatter_(1, chosen, 1).sum(0)
-    enough = images_by_filter >= request.minimum_count
+        by_filter.add(sums.new_zeros(len(chosen), request.filters).scatter_(1, chosen, 1).bool())
+    enough = by_filter.counts >= request.minimum_count
     return {"sums": sums * enough[:, None], "responses": responses * enough}
 
 
@@ -59,7 +60,8 @@ def fold_of(images: ImageSet, request: LayerSums) -> ImageSet:
     pixels = images.pixels.cpu().numpy()
     checksums = (zlib.crc32(pixels[row].tobytes()) for row in images.rows.tolist())
     chosen = [index for index, checksum in enumerate(checksums) if checksum % request.folds == request.fold]
-    return images.subset(chosen if len(chosen) >= request.minimum_count else [])
+    fold = images.subset(chosen)
+    return fold if persons.count(fold) >= request.minimum_count else images.subset([])
 
 
 def _usable(site: Site, minimum_count: int) -> ImageSet:
@@ -67,7 +69,8 @@ def _usable(site: Site, minimum_count: int) -> ImageSet:
     images = site.training_images
     if site.envelope.masks:
         return images
-    return images.subset((images.labels.bincount()[images.labels] >= minimum_count).nonzero()[:, 0])
+    counts = persons.class_counts(images, len(site.task.names))
+    return images.subset((counts[images.labels.cpu()] >= minimum_count).nonzero()[:, 0])
 
 
 def _network(request: LayerSums, images: ImageSet) -> Patches:

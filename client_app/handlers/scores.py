@@ -1,8 +1,10 @@
 """A site's answers about a finished model, from images that it was not fitted on."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from can_flower.data.images import ImageSet
@@ -12,6 +14,7 @@ from can_flower.messages import Tensors
 from can_flower.messages.exchange import answers
 from can_flower.messages.reports import Confidence, HeldOutCounts, Hits, ModelScores
 from can_flower.models.classifier import freeze
+from can_flower.privacy import persons
 from can_flower.training.loop import outputs
 from client_app.guard.masks import census_total
 from client_app.handlers.moments import subset_of
@@ -20,6 +23,18 @@ from client_app.site.context import Site
 MOST_IMAGES = 1000
 MOST_LOGITS = 2**20
 """A site calibrates on no more images than these allow, taken at even steps."""
+
+
+class HeldOut(NamedTuple):
+    """How many persons the whole sum holds out in each cell. From the minimum count on, it may have more."""
+
+    counts: Mapping[Cell, int]
+    counted_once: Mapping[Cell, int]
+    """The same, with each person in only one of their cells."""
+
+    def fewest(self, cells: Sequence[Cell]) -> int:
+        """Return a number of persons that these cells together certainly have."""
+        return max([sum(self.counted_once[cell] for cell in cells), *(self.counts[cell] for cell in cells)])
 
 
 @answers(Hits)
@@ -32,7 +47,7 @@ def evaluate(site: Site, request: Hits) -> Tensors:
         features = {cell: scoring.extract_features(model, each) for cell, each in held_out.items() if cell in cells}
         return scoring.score(features, model.head, model.probabilities, task, site.settings.report.top_k)
 
-    shown = scores_on({cell for cell, count in counts.items() if count >= request.minimum_count})
+    shown = scores_on({cell for cell in task.all_cells if counts.fewest([cell]) >= request.minimum_count})
     pooled = scores_on(pooled_cells(counts, task, request.minimum_count))
     by_class = classification.sums(shown.predictions, request.classes) if "confusion" in request.layout() else {}
     return {"tally": shown.tally + pooled.tally, "checksums": shown.checksums + pooled.checksums, **by_class}
@@ -48,8 +63,7 @@ def calibrate(site: Site, request: Confidence) -> Tensors:
     answer = {name: torch.zeros(request.tasks, each, dtype=torch.float64) for name, each in calibration.LENGTHS.items()}
     for index, images in by_task.items():
         if len(images):
-            own_step = min(step, max(1, len(images) // request.minimum_count))
-            images = images.subset(torch.arange(0, len(images), own_step))
+            images = _thinned(images, step, request.minimum_count)
             features = outputs(model.backbone, images)
             sums = calibration.sums(model.head(features), images.labels, model.head.novelty(features))
             for name, row in sums.items():
@@ -59,26 +73,42 @@ def calibrate(site: Site, request: Confidence) -> Tensors:
 
 @answers(HeldOutCounts)
 def held_out_counts(site: Site, request: HeldOutCounts) -> Tensors:
-    """Count the site's held-out images of each class in each domain."""
-    held_out = site.images.held_out(site.task)
-    counts = torch.tensor([len(held_out.get(cell, ())) for cell in site.task.all_cells], dtype=torch.long)
-    return {"counts": counts.clamp(max=request.minimum_count)}
+    """Count the persons whom the site holds out in each class of each domain, and each also in their smallest only."""
+    held_out, cells = site.images.held_out(site.task), site.task.all_cells
+    members = {
+        cell: set((each.rows if each.groups is None else each.groups).tolist()) for cell, each in held_out.items()
+    }
+    largest_first = sorted(members, key=lambda cell: -len(members[cell]))
+    once = Counter({person: cell for cell in largest_first for person in members[cell]}.values())
+    counts = {"counts": [len(members.get(cell, ())) for cell in cells], "counted_once": [once[cell] for cell in cells]}
+    return {
+        name: torch.tensor(each, dtype=torch.long).clamp(max=request.minimum_count) for name, each in counts.items()
+    }
 
 
-def pooled_cells(counts: Mapping[Cell, int], task: Task, minimum_count: int) -> set[Cell]:
+def pooled_cells(held_out: HeldOut, task: Task, minimum_count: int) -> set[Cell]:
     """Return the cells below the minimum count that reach it together with others of the very same tasks."""
     tasks = [set(cells) for cells in task.cells]
     pools = defaultdict(list)
-    for cell, count in counts.items():
+    for cell, count in held_out.counts.items():
         if count < minimum_count:
             pools[tuple(cell in cells for cells in tasks)].append(cell)
-    return {cell for pool in pools.values() if sum(map(counts.__getitem__, pool)) >= minimum_count for cell in pool}
+    return {cell for pool in pools.values() if held_out.fewest(pool) >= minimum_count for cell in pool}
 
 
-def _held_out_counts(site: Site, request: ModelScores) -> dict[Cell, int]:
-    """Return how many held-out images the whole sum has of each cell. From the minimum count on, it may have more."""
+def _held_out_counts(site: Site, request: ModelScores) -> HeldOut:
     total = census_total(site, request.held_out_census(), held_out_counts)
-    return dict(zip(site.task.all_cells, total["counts"].tolist(), strict=True))
+    return HeldOut(*(dict(zip(site.task.all_cells, total[name].tolist(), strict=True)) for name in HeldOut._fields))
+
+
+def _thinned(images: ImageSet, step: int, minimum_count: int) -> ImageSet:
+    """Return the images at even steps, and as many more as keep the minimum count of persons, if they have it."""
+    kept = torch.zeros(len(images), dtype=torch.bool)
+    kept[:: min(step, max(1, len(images) // minimum_count))] = True
+    owners = persons.numbered(images)
+    if len(owners[kept].unique()) < minimum_count:
+        kept[np.unique(owners.numpy(), return_index=True)[1][:minimum_count]] = True
+    return images.subset(kept.nonzero()[:, 0])
 
 
 def _unfitted_images(site: Site, request: Confidence) -> dict[int, ImageSet]:
@@ -89,5 +119,5 @@ def _unfitted_images(site: Site, request: Confidence) -> dict[int, ImageSet]:
     counts = _held_out_counts(site, request)
     last = {cell: index for index in request.held_tasks for cell in task.cells[index]}
     cells = {index: [cell for cell in task.cells[index] if last[cell] == index] for index in request.held_tasks}
-    enough = [index for index, each in cells.items() if sum(map(counts.__getitem__, each)) >= request.minimum_count]
+    enough = [index for index, each in cells.items() if counts.fewest(each) >= request.minimum_count]
     return {index: site.images.held_together(task, cells[index]) for index in enough}

@@ -23,7 +23,7 @@ class Site:
         self.name: str = node.name or envelope.site or ""
         if envelope.site not in (None, self.name):
             raise RefusalError(f"this node is no longer the site {envelope.site!r}.")
-        kind = kind_of(node, envelope)
+        kind = kind_of(node, envelope, policy)
         self.node, self.policy = node, policy
         self.envelope, self.settings = kind.envelope, kind.settings
         self.secrets, self.account = kind.secrets, kind.account

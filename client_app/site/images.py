@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from can_flower.config import Settings
+from can_flower.config import DataSettings, Settings
 from can_flower.data import sources
 from can_flower.data.class_names import Naming
 from can_flower.data.dataset import Dataset
@@ -19,6 +19,7 @@ from can_flower.data.tasks import Cell, Task, path_of, registry
 from can_flower.errors import InputError
 from can_flower.messages.envelope import Envelope
 from can_flower.training.compute import Compute
+from client_app.guard.grouping import OwnGrouping
 from client_app.site import process_cache
 from client_app.site.learnt import LearntImages, hashes_of
 
@@ -40,8 +41,8 @@ class SiteImages:
         classes = registry([envelope.classes, *envelope.history])
         self._naming = Naming(settings.data.spellings, classes, envelope.aliases)
         self._data = self._naming.reading(settings.data)
-        self._source_key = (envelope.session, self._data)
-        self._key = (self._source_key, classes, envelope.aliases, envelope.earlier_stages, envelope.uncounted)
+        self._source_key: object = (envelope.session, self._data)
+        self._key: object = (self._source_key, classes, envelope.aliases, envelope.earlier_stages, envelope.uncounted)
 
     @property
     def dataset(self) -> Dataset:
@@ -109,7 +110,10 @@ class SiteImages:
         return process_cache.keep(("source", self.cache), self._source_key, self._load)
 
     def _load(self) -> Dataset:
-        dataset = sources.load(self._data, "train", self.cache, secret=self.secret)
+        return self._read(self._data)
+
+    def _read(self, data: DataSettings) -> Dataset:
+        dataset = sources.load(data, "train", self.cache, secret=self.secret)
         if dataset is None:
             raise InputError(f"{self.settings.data.path} has no train/ folder. Images go in train/<class>/.")
         return dataset
@@ -126,7 +130,9 @@ class SiteImages:
 
     def _is_held_out(self) -> np.ndarray:
         fraction = self.split.held_out
-        choose = partial(self.dataset.held_out, fraction)
+        # A deployed site has its own groups for counting persons, even in a run that splits without any.
+        dataset = replace(self.dataset, groups=None) if self.settings.data.group == "none" else self.dataset
+        choose = partial(dataset.held_out, fraction)
         return process_cache.keep(("held", self.cache), (self._key, fraction), choose)
 
     def _unlearnt(self) -> dict[Cell, np.ndarray]:
@@ -215,3 +221,21 @@ class DeployedImages(FolderImages):
     """The images of a site on its operator's machine."""
 
     secret = True
+
+    def __init__(
+        self,
+        settings: Settings,
+        envelope: Envelope,
+        cache: Path,
+        compute: Compute,
+        site: str,
+        home: Path,
+        grouping: OwnGrouping,
+    ) -> None:
+        super().__init__(settings, envelope, cache, compute, site, home)
+        self.grouping = grouping
+        self._source_key = (self._source_key, grouping)
+        self._key = (self._key, grouping)
+
+    def _load(self) -> Dataset:
+        return self.grouping.load(self._data, self._read)

@@ -10,6 +10,8 @@ from can_flower.config import BadSites, Settings
 from can_flower.data.partition import site_folders
 from can_flower.messages.envelope import Envelope
 from can_flower.training.compute import Compute
+from client_app.guard.grouping import OwnGrouping
+from client_app.guard.policy import Policy
 from client_app.site.images import DeployedImages, FolderImages, PartitionImages, SiteImages
 from client_app.site.node import Node
 
@@ -35,10 +37,10 @@ class SiteKind(ABC):
     def images(self, compute: Compute) -> SiteImages: ...
 
 
-def kind_of(node: Node, envelope: Envelope) -> SiteKind:
+def kind_of(node: Node, envelope: Envelope, policy: Policy | None = None) -> SiteKind:
     """Return the kind of site that this node is, or that the message has it play."""
     if node.name and node.state:
-        return DeployedSite(node, node.name, node.state, envelope)
+        return DeployedSite(node, node.name, node.state, envelope, policy)
     if envelope.settings.data.site_folders and envelope.site:
         return FolderSite(envelope.site, envelope)
     return PartitionSite(envelope.site or "", envelope)
@@ -82,9 +84,9 @@ class FolderSite(SimulatedSite):
 
 
 class DeployedSite(SiteKind):
-    """A site on its operator's machine. No message can choose its images or its device, or make it misbehave."""
+    """A site on its operator's machine. No message can choose its images, persons or device, or make it misbehave."""
 
-    def __init__(self, node: Node, name: str, state: Path, envelope: Envelope) -> None:
+    def __init__(self, node: Node, name: str, state: Path, envelope: Envelope, policy: Policy | None) -> None:
         honest = envelope.settings.model_copy(update={"bad_sites": BadSites()})
         self.name = name
         self.envelope = envelope.model_copy(update={"partition": None, "settings": honest})
@@ -95,6 +97,7 @@ class DeployedSite(SiteKind):
         self.received = self.home / "received"
         self.secrets = state
         self.account = state / "privacy"
+        self.grouping = OwnGrouping(policy, state / "grouping.json")
 
     def images(self, compute: Compute) -> SiteImages:
-        return DeployedImages(self.settings, self.envelope, self.decoded, compute, self.name, self.home)
+        return DeployedImages(self.settings, self.envelope, self.decoded, compute, self.name, self.home, self.grouping)

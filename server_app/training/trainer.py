@@ -114,7 +114,7 @@ class Trainer:
     def predictors(self, task: Task) -> Iterable[Classifier]:
         """Return the models to score after a task, of which the first is the one to publish."""
         predictors = self.head.fit(self.model, task, self.sites, self.sites.roster.delivery.envelope.split)
-        if self.head.minimum_count and self.sites.masked:  # Only the sum can tell, since no site gives its counts.
+        if self.head.minimum_count and not self.sites.knows_counts:
             tally = self.head.tally
             self._count_left_out(task, tally["offered"], max(0, tally["offered"] - tally["summed"] - tally["aside"]), 1)
         return predictors
@@ -145,7 +145,7 @@ class Trainer:
         )
 
     def _prepare(self, task: Task) -> None:
-        if self.head.minimum_count and not self.sites.masked:
+        if self.head.minimum_count and self.sites.knows_counts:
             counts = [count for site in self.sites.images().values() for count in site if count]
             too_few = [count for count in counts if count < self.head.minimum_count]
             self._count_left_out(task, sum(counts), sum(too_few), min(too_few, default=1))
@@ -160,6 +160,7 @@ class Trainer:
         """Tally the task's images, and those that the Gaussian head does not get. Warn if those are many."""
         if left_out > QUIETLY_LEFT_OUT * images:
             where = "the other sites have too few" if self.sites.masked else "their site has too few"
+            where += " persons" * self.sites.roster.grouped
             warn(
                 f"Task {task.index + 1} leaves out {left_out:,} of {images:,} images ({left_out / images:.0%}), since "
                 f"{where} of their class for method.minimum_count={self.head.minimum_count}. To use them all, "

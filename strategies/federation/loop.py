@@ -55,6 +55,11 @@ class Federation:
         return self.roster.present
 
     @property
+    def knows_counts(self) -> bool:
+        """Whether ``images`` has what the minimum count goes by. Masks hide that, and with groups it is persons."""
+        return not (self.masked or self.roster.grouped)
+
+    @property
     def minimum_scored(self) -> int:
         """The fewest images behind a score. Simulated sites whose replies are not masked have nothing to hide."""
         return self.settings.method["minimum_count"] if self.masked or not self.roster.simulated else 1

@@ -60,6 +60,11 @@ class Roster:
     def simulated(self) -> bool:
         return self.kind.simulated
 
+    @property
+    def grouped(self) -> bool:
+        """Whether any site counts persons for the minimum count, and not images."""
+        return any(each.grouped for each in self.descriptions.values())
+
     def holders_of(self, task: int, cells: list[Cell]) -> list[str]:
         """Return the sites known to have images of a task, whether or not they are present."""
         described = {name for name, each in self.descriptions.items() if not each.cells.isdisjoint(cells)}

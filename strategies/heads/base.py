@@ -16,7 +16,7 @@ class Head(ABC):
     minimum_count: int | None = None
     """The fewest images that a site must have of a class for them to enter the head, if there is such a limit."""
     tally: Counter[str]
-    """Under masks, the last task's images that were ``offered``, and of those that were ``summed`` or set ``aside``."""
+    """Under masks or with groups, the last task's images that were ``offered``, ``summed`` and set ``aside``."""
 
     @property
     def calibrates_itself(self) -> bool:

@@ -43,6 +43,7 @@ class GaussianHead(Head):
         self.state = GaussianState(state)
         self.exchange = next(kind for kind in (NoisyMoments, OwnMoments, Moments) if kind.needed_by(settings))
         self.minimum_count = None if self.exchange is NoisyMoments else self.options.minimum_count
+        self.tally = Counter()
         self._sparse: bool | None = None
 
     @property
@@ -65,9 +66,9 @@ class GaussianHead(Head):
         if self.calibrates_itself:  # A method that trains has had its labels checked.
             check_before_sums(federation, request)
         self.tally = Counter()
-        # Under masks only the sum shows whether any site has enough images to set some aside.
-        calibrating = self._calibrating_sites(federation, split)
-        if calibrating or (federation.masked and split.head_calibration):
+        # Under masks, or with groups, only the sum shows whether any site has enough persons to set some aside.
+        calibrating = [] if request.tallied else self._calibrating_sites(federation, split)
+        if calibrating or (request.tallied and split.head_calibration):
             gaussians = self._add(request.model_copy(update=aside | {"part": "fitted"}), federation)
             calibrating = calibrating or (list(federation.answered) if self.tally["aside"] else [])
         else:
@@ -115,7 +116,7 @@ class GaussianHead(Head):
             feature_extractor=new,
             old_feature_extractor=None if old == new else old,
             sparse=bool(guarded) and self._is_sparse(solved),
-            tallied=bool(self.minimum_count) and federation.masked,
+            tallied=bool(self.minimum_count) and not federation.knows_counts,
         )
 
     def _is_sparse(self, solved: Classifier) -> bool:
@@ -126,8 +127,7 @@ class GaussianHead(Head):
     def _calibrating_sites(self, federation: Federation, split: DataSplit) -> list[str]:
         """Return the sites that say that they have enough images to set some aside."""
         aside = partial(set_aside_count, fraction=split.head_calibration, minimum_count=self.options.minimum_count)
-        counts = {} if federation.masked else federation.images()
-        return [site for site, own in counts.items() if any(map(aside, own))]
+        return [site for site, own in federation.images().items() if any(map(aside, own))]
 
     def _add_late_sums(self, request: Moments, now: Task, federation: Federation) -> None:
         """Add what the sites that are here now have not given to this stage's earlier tasks."""
@@ -156,6 +156,7 @@ class GaussianHead(Head):
             gaussians = self._with_total(request, federation.total(request, to, task=earlier), task, federation)
         else:
             for site, moments in federation.each(request, to, task=earlier).items():
+                self._count(request, moments)
                 self.state.store_site(site, self._updated(self.state.of_site(site), moments, task))
             gaussians = self.state.pooled()
         self.state.gaussians = gaussians
@@ -169,9 +170,7 @@ class GaussianHead(Head):
         if not moments:
             assert stored
             return stored
-        if request.tallied and request.part != "aside":
-            self.tally.update(offered=round(moments["offered"].item()), aside=round(moments["aside"].item()))
-            self.tally.update(summed=round(moments["counts"].sum().item()))
+        self._count(request, moments)
         if isinstance(request, NoisyMoments):
             noisy_contributions = set(federation.answered.values()) - federation.defence.excluded(task)
             deviation = OFF_DIAGONAL * request.deviation(self.settings)
@@ -180,6 +179,11 @@ class GaussianHead(Head):
                 self.state.noise_variance += federation.roster.noise_in(group) * deviation**2
             moments["counts"].clamp_(min=1)
         return self._updated(stored, moments, task)
+
+    def _count(self, request: Moments, moments: Tensors) -> None:
+        if request.tallied and request.part != "aside":
+            self.tally.update(offered=round(moments["offered"].item()), aside=round(moments["aside"].item()))
+            self.tally.update(summed=round(moments["counts"].sum().item()))
 
     def _updated(self, stored: Gaussians | None, moments: Tensors, task: Task) -> Gaussians:
         """Return the stored Gaussians, moved by the features' drift, and pooled with those of a task's moments."""

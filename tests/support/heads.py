@@ -8,3 +8,7 @@ from server_app.runs.directory import RunDirectory
 def class_counts(out):
     run = RunDirectory.open(out)
     return dict(zip(registry(run.manifest.tasks), run.bundles()[GAUSSIANS].tensors()["counts"].tolist(), strict=True))
+
+
+def class_means(out):
+    return RunDirectory.open(out).bundles()[GAUSSIANS].tensors()["means"]

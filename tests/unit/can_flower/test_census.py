@@ -7,7 +7,7 @@ import torch
 
 from can_flower.data.tasks import Task
 from can_flower.messages.census import ClassCounts
-from client_app.handlers.scores import pooled_cells
+from client_app.handlers.scores import HeldOut, pooled_cells
 from strategies.federation.groups import grouped
 
 
@@ -53,7 +53,8 @@ def test_rare_classes_are_scored_together_within_their_task_or_not_at_all():
     task = Task([["a", "b", "c"], ["d", "e"]])
     counts = {("", name): count for name, count in {"a": 9, "b": 3, "c": 2, "d": 9, "e": 4}.items()}
 
-    assert pooled_cells(counts, task, 5) == {("", "b"), ("", "c")}
+    assert pooled_cells(HeldOut(counts, counts), task, 5) == {("", "b"), ("", "c")}
+    assert pooled_cells(HeldOut(counts, counts | {("", "b"): 2}), task, 5) == set()  # One person is in both.
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from can_flower.data.tasks import Task
 from can_flower.head import patch_fitting
 from can_flower.head.exchanges import PatchClusters, PatchMoments
 from can_flower.messages import Bundle
@@ -55,7 +57,7 @@ def test_the_nearest_filter(signless, expected):
 
 
 def unmasked_site(images):
-    return SimpleNamespace(training_images=images, envelope=SimpleNamespace(masks=None))
+    return SimpleNamespace(training_images=images, envelope=SimpleNamespace(masks=None), task=Task([["red"]]))
 
 
 def test_a_filter_that_few_images_choose_sends_nothing():
@@ -65,14 +67,15 @@ def test_a_filter_that_few_images_choose_sends_nothing():
     data = images_of([colours.index("red")] * 5 + [colours.index("blue")] * 4)
     data.labels.zero_()  # One class, so that the rule for small classes plays no part.
 
-    def answered(minimum_count):
+    def answered(minimum_count, groups=None):
         fitted = ABOUT | {"fitted": Bundle.of(network.state_dict())}
         request = PatchClusters(minimum_count=minimum_count, filters=128, **fitted)
-        answer = patch_clusters(unmasked_site(data), request)
+        answer = patch_clusters(unmasked_site(replace(data, groups=groups)), request)
         assert answer["sums"].any(1).equal(answer["responses"] != 0)
         return answer["sums"].any(1).nonzero().flatten().tolist()
 
     assert (answered(4), answered(5), answered(6)) == ([0, 1], [0], [])
+    assert answered(4, groups=torch.tensor([1, 2, 3, 4, 4, 5, 6, 5, 7])) == [0]
 
 
 def test_each_image_is_in_one_fold_and_a_small_fold_sends_nothing():
@@ -87,3 +90,5 @@ def test_each_image_is_in_one_fold_and_a_small_fold_sends_nothing():
     assert all(rows) and sorted(row for fold in rows for row in fold) == list(range(12))
     assert patch_moments(site, asked(12))["count"] == 12 * 16
     assert not any(each.any() for each in patch_moments(site, asked(13)).values())
+    pairs = replace(data, groups=torch.arange(12) // 2)
+    assert [len(fold_of(pairs, asked(count))) for count in (6, 7)] == [12, 0]
