@@ -60,6 +60,8 @@ class TransformersBackbone(ExternalBackbone):
                 self.width = self(torch.zeros(1, 3, self.size, self.size)).shape[1]
         except Exception as error:  # A configuration can fail in any way that the network's code can.
             raise InputError(f"model.name: {model.name} fails at input size {self.size}: {error}") from None
+        for layer in [module for module in self.network.modules() if isinstance(module, nn.MultiheadAttention)]:
+            layer.register_forward_pre_hook(_tokens_first)
         self.network.train()
         self.remedy = f"Install transformers {values.get('transformers_version')}, which the run began with."
 
@@ -135,6 +137,11 @@ class TransformersBackbone(ExternalBackbone):
 def _pooled(output: Any) -> Tensor:
     features = output.last_hidden_state[:, 0] if output.pooler_output is None else output.pooler_output
     return features.flatten(1).float()
+
+
+def _tokens_first(attention: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Lay out the input of SigLIP's pooling by tokens. Otherwise torch copies its weights once for each token."""
+    return tuple(each.transpose(0, 1).contiguous().transpose(0, 1) for each in inputs)
 
 
 def _repository(model: ModelSettings) -> Repository:

@@ -18,7 +18,7 @@ def chosen_layers(depth: int) -> list[int]:
 
 def centre_weights(side: int) -> Tensor:
     """Return a weight for each token of a square grid, by rows. They add up to 1, and favour its central half."""
-    margin = (side + 1) // 4
+    margin = round(side / 4)
     weights = torch.ones(side, side)
     weights[margin : side - margin, margin : side - margin] = CENTRE_WEIGHT
     return weights.flatten() / weights.sum()
