@@ -1,55 +1,72 @@
-"""Runs of the preset ``dinov2`` that take seconds, because each picture's features are computed once and looked up.
+"""Runs of a pretrained preset that take seconds, because each picture's features are computed once and looked up.
 
 A run gets each picture's number in place of its pixels, so that all but the backbone is the product's own path.
 """
 
 import os
 import shutil
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 import can_flower
+from can_flower.config import Settings
 from can_flower.console import track
-from can_flower.data.images import normalisation
-from can_flower.models.classifier import Classifier, with_published
-from server_app.settings.reading import load_settings
+from can_flower.data.images import SMALLEST_INFERENCE, normalisation
+from can_flower.data.pictures import read_picture
+from can_flower.models.backbones import Backbone
+from can_flower.models.classifier import Classifier, freeze, with_published
+from can_flower.training.compute import Compute
+from server_app.settings.reading import build, read_layers
 
-INPUT_SIZE = 112
-BATCH_SIZE = 32
 TABLE = "CAN_FLOWER_FEATURES"
 """The environment variable that names the file of features, with a row for each number."""
 SIDE = 8
 LOOKED_UP = {"data.image_size": SIDE, "data.mean": [0, 0, 0], "data.std": [1, 1, 1], "model.name": f"{__file__}:LookUp"}
 
+Overrides = dict[str, Any]
+
 
 class LookUp(nn.Module):
-    """A backbone that reads a picture's number from its colour. Any other picture gets some row too."""
+    """A backbone that reads a picture's number from its first pixel. Any other picture gets some row too."""
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.layer_features(images)[0]
+
+    def layer_features(self, images: Tensor) -> list[Tensor]:
         digits = (images[:, :, 0, 0] * 255).round().long()
         table = _table(os.environ[TABLE])
-        return table[(digits[:, 0] + 2**8 * digits[:, 1] + 2**16 * digits[:, 2]) % len(table)]
+        rows = (digits[:, 0] + 2**8 * digits[:, 1] + 2**16 * digits[:, 2]) % len(table["pooled"])
+        return [table["pooled"][rows], table["lower"][rows]]
 
 
 class Described(NamedTuple):
-    """The pictures of a folder ``PART/CLASS/FILE``, where a part is a split or a domain."""
+    """Pictures by number, each with its part (a split or a domain) and its class, and a preset's features of them."""
 
     parts: np.ndarray
     classes: np.ndarray
     table: Path
+    preset: str
 
-    def run(self, overrides: dict[str, Any], out: Path) -> dict[str, Any]:
+    def run(self, overrides: Overrides, out: Path) -> dict[str, Any]:
         """Run the preset on data that ``write_npz`` or ``write_folders`` has written, and return its results."""
         os.environ[TABLE] = str(self.table)
         shutil.rmtree(out, ignore_errors=True)
+        method = _settings(self.preset, {"privacy.epsilon": overrides.get("privacy.epsilon")}).method
+        head = {f"method.{key}": method[key] for key in ("descriptor", "shrinkage")}
         quiet = {"training.threads": 1, "report.html": False}
-        return can_flower.run("dinov2", LOOKED_UP | quiet | overrides, out=out, runtime="in-process")
+        return can_flower.run(self.preset, LOOKED_UP | head | quiet | overrides, out=out, runtime="in-process")
+
+    def write_split(self, path: Path) -> Path:
+        """Write all the pictures as a data set, with their own split."""
+        return self.write_npz(np.flatnonzero(self.parts == "train"), np.flatnonzero(self.parts == "test"), path)
 
     def write_npz(self, train: np.ndarray, test: np.ndarray, path: Path) -> Path:
         """Write the pictures with these numbers as a data set."""
@@ -68,43 +85,63 @@ class Described(NamedTuple):
             Image.fromarray(pixels).save(folder / self.classes[number] / f"{number}.png")
 
 
-def described(folder: Path, cache_folder: Path) -> Described:
-    """Return the folder's pictures. Their features are computed unless the cache has them."""
-    files = sorted(folder.glob("*/*/*"))
-    table = cache_folder.resolve() / f"{folder.name}-{INPUT_SIZE}.npy"
+def described(source: Path, cache_folder: Path, preset: str = "dinov2", input_size: int | None = None) -> Described:
+    """Return the pictures of a folder ``PART/CLASS/FILE``, or of an ``.npz`` with a split and square images.
+
+    Their features are computed unless the cache has them.
+    """
+    sizes: Overrides = {"model.input_size": input_size} if input_size else {}
+    if source.is_dir():
+        files = sorted(source.glob("*/*/*"))
+        parts, classes = (np.array([file.parents[level].name for file in files]) for level in (1, 0))
+        pictures: Sequence[Any] = files
+        read: Callable[[Any, int], np.ndarray] = read_picture
+        sizes |= {"data.image_size": input_size} if input_size else {}
+    else:
+        with np.load(source) as archive:
+            labels = [archive["y_train"], archive["y_test"]]
+            parts = np.repeat(["train", "test"], list(map(len, labels)))
+            classes = archive["class_names"][np.concatenate(labels)]
+            pictures = [*archive["x_train"], *archive["x_test"]]
+        read = _as_it_is
+        sizes |= {"data.image_size": len(pictures[0])}
+    settings = _settings(preset, sizes)
+    table = cache_folder.resolve() / f"{source.stem}-{preset}-{settings.model.input_size or 'own'}.safetensors"
     if not table.exists():
         table.parent.mkdir(parents=True, exist_ok=True)
-        np.save(table, _features(folder, files))
-    parts = np.array([file.parent.parent.name for file in files])
-    return Described(parts, np.array([file.parent.name for file in files]), table)
+        save_file(_features(settings, pictures, read), table)
+    return Described(parts, classes, table, preset)
 
 
 def numbered(numbers: np.ndarray) -> np.ndarray:
-    """Return a picture for each number, which has that number as its colour."""
-    colours = numbers.astype("<u4").view(np.uint8).reshape(-1, 1, 1, 4)[..., :3]
-    return np.tile(colours, (1, SIDE, SIDE, 1))
+    """Return a picture for each number: that number in the first pixel, and noise so that no two look alike."""
+    pictures = np.stack([np.random.default_rng(each).integers(256, size=(SIDE, SIDE, 3)) for each in numbers])
+    pictures[:, 0, 0] = numbers.astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3]
+    return pictures.astype(np.uint8)
+
+
+def _settings(preset: str, overrides: Overrides) -> Settings:
+    return build([*read_layers(preset, None), overrides])
+
+
+def _as_it_is(pixels: np.ndarray, size: int) -> np.ndarray:
+    return pixels
 
 
 @cache
-def _table(path: str) -> Tensor:
-    return torch.from_numpy(np.load(path))
+def _table(path: str) -> dict[str, Tensor]:
+    return load_file(path)
 
 
 @torch.no_grad()
-def _features(folder: Path, files: list[Path]) -> np.ndarray:
-    overrides = [f"data.path={folder}", f"data.image_size={INPUT_SIZE}", f"model.input_size={INPUT_SIZE}"]
-    settings = with_published(load_settings("dinov2", overrides, Path.cwd()))
-    network = Classifier.initial(settings).eval().backbone
+def _features(settings: Settings, pictures: Sequence[Any], read: Callable[[Any, int], np.ndarray]) -> dict[str, Tensor]:
+    compute = Compute.choose(settings.training.model_copy(update={"device": "cpu", "threads": 1})).activate()
+    network = cast(Backbone, freeze(Classifier.initial(with_published(settings)), compute).backbone)
     scale, offset = normalisation(settings.data)
-    features = []
-    for start in track(range(0, len(files), BATCH_SIZE), f"Features of {folder.name}"):
-        pixels = torch.from_numpy(np.stack([_square(file, INPUT_SIZE) for file in files[start : start + BATCH_SIZE]]))
-        with torch.autocast("cpu", torch.bfloat16):
-            features.append(network((pixels * scale + offset).permute(0, 3, 1, 2)).float().clone())
-    return torch.cat(features).numpy()
-
-
-def _square(file: Path, size: int) -> np.ndarray:
-    """Return the pixels of a picture's central square."""
-    with Image.open(file) as picture:
-        return np.asarray(ImageOps.fit(picture.convert("RGB"), (size, size)))
+    rows = []
+    for start in track(range(0, len(pictures), SMALLEST_INFERENCE), "Features"):
+        batch = [read(each, settings.data.image_size) for each in pictures[start : start + SMALLEST_INFERENCE]]
+        images = (torch.from_numpy(np.stack(batch)) * scale + offset).permute(0, 3, 1, 2)
+        rows.append(torch.cat(network.layer_features(images), dim=1))
+    features = torch.cat(rows)
+    return {"pooled": features[:, : network.width].contiguous(), "lower": features[:, network.width :].contiguous()}
