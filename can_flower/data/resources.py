@@ -14,7 +14,9 @@ def check_memory(source: object, count: int, size: int, stored: int) -> None:
     needed = stored + 3 * count * size**2
     free = min(psutil.virtual_memory().available, memory_limit())
     if needed > free:
-        advice = "Lower data.image_size, or save them as files in folders, which need not fit in memory."
+        advice = (
+            "Save them as files in folders, which need not fit in memory, or start anew at a lower data.image_size."
+        )
         raise InputError(
             f"{source}: {_need(count, size, needed)} of memory, and {format_bytes(free)} is free. {advice}"
         )
@@ -25,7 +27,7 @@ def check_disk(folder: Path, count: int, size: int) -> None:
     needed = 3 * count * size**2
     free = shutil.disk_usage(folder).free
     if needed > free:
-        advice = "Lower data.image_size, or use a larger disk."
+        advice = f"Make room for {format_bytes(needed - free)} more, or start a new run with a lower data.image_size."
         raise InputError(f"{_need(count, size, needed)} in {folder}, and {format_bytes(free)} is free. {advice}")
 
 
@@ -55,5 +57,9 @@ def _need(count: int, size: int, needed: int) -> str:
 
 
 def format_bytes(count: int) -> str:
-    """Spell a number of bytes in MB or GB."""
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+    """Spell a number of bytes in the largest unit, up to GB, of which it has at least one."""
+    if count >= 1e9:
+        return f"{count / 1e9:,.1f} GB"
+    if count >= 1e6:
+        return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e3:.0f} kB" if count >= 1e3 else f"{count} bytes"

@@ -1,14 +1,17 @@
 """Atomic writes, checksums, and a store of bundles by content hash."""
 
+import errno
 import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from can_flower.data.resources import format_bytes
 from can_flower.errors import InputError
 from can_flower.messages import Bundle
 
@@ -30,9 +33,14 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
     except OSError as error:
         with suppress(OSError):
             partial.unlink()
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        figures = _space_for(path, len(data)) if error.errno == errno.ENOSPC else ""
+        raise OSError(error.errno, f"{error.strerror}{figures}", str(path)) from None
     if durable:
         sync_folder(path.parent)
+
+
+def _space_for(path: Path, size: int) -> str:
+    return f" (the file needs {format_bytes(size)}, and {format_bytes(shutil.disk_usage(path.parent).free)} is free)"
 
 
 def partial_of(path: Path) -> Path:

@@ -65,7 +65,7 @@ def require_pinned(folder: Path, others: Mapping[str, str]) -> None:
     for name in (name for name in seen if pinned.get(name, seen[name]) != seen[name]):
         raise RefusalError(
             f"the masking key of {name} has changed, to {seen[name]}. If {name} confirms that, list it under `peers` "
-            "in the policy, or delete the pinned keys of the state folder."
+            "in the policy, or delete the pinned keys, masks/peers.json in the state folder."
         )
     if new := sorted(seen.keys() - pinned.keys()):
         write_json(path, pinned | seen)

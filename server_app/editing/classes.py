@@ -10,6 +10,7 @@ from can_flower.data.class_names import Naming
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.head import gaussian
+from can_flower.messages import GAUSSIANS
 from can_flower.methods.table import is_own_method, method_of
 from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_model
 from server_app.editing import names
@@ -81,7 +82,8 @@ def _require_usable_name(run: RunDirectory, old: str, new: str) -> None:
     if not new or new != new.strip() or new != printable(new) or "\n" in new:
         raise InputError(f"{new!r} is empty, or has control characters or a space at one end. Choose another name.")
     if taken := Naming(classes=[name for name in registry(run.manifest.tasks) if name != old]).find(new):
-        advice = "Choose another name." if taken in run.retired else "To make them one class, use merge."
+        can_merge = GAUSSIANS in run.checkpoint.bundles and taken not in run.retired
+        advice = "To make them one class, use merge." if can_merge else "Choose another name."
         raise InputError(f"The run has a class {taken!r} already. {advice}")
 
 

@@ -42,6 +42,8 @@ class Stage(BaseModel):
     """The fraction that entered neither training nor the head, for either reason."""
     masked: bool = False
     """Whether its sums were masked. Where ``federation.secure_sums`` is not ``auto``, that says so too."""
+    too_small: bool = False
+    """Whether it divides so small a source among simulated sites that it goes without the minimum count."""
 
     @property
     def place(self) -> tuple[str, Path | None]:

@@ -25,6 +25,7 @@ from server_app.settings.paths import require_text
 from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes, is_fixed
 from server_app.training.memory import lowered_batch_sizes, shortage_advice
 from server_app.training.runner import Runner
+from strategies.federation.attempt import DeadEndError
 
 Runtime = Callable[[Runner], AbstractContextManager[Grid]]
 """Opens the Grid on which a runner reaches its sites."""
@@ -158,10 +159,10 @@ def _with_way_out(error: BaseException, directory: RunDirectory) -> Exception | 
     command = directory.command("resume") + _naming_of_code(directory.manifest.settings)
     if advice := shortage_advice(directory.manifest.settings, error):
         return ResumableError(f"{error}\n{advice}", command, way_back)
+    if isinstance(error, InputError | DeadEndError):
+        return type(error)(f"{error}{way_back}") if way_back else None
     if isinstance(error, FederationError | OSError):
         return ResumableError(str(error), command, way_back)
-    if isinstance(error, InputError) and way_back:
-        return type(error)(f"{error}{way_back}")
     return None
 
 

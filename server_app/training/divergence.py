@@ -1,9 +1,9 @@
 """Noticing that training has diverged, and naming the setting to lower."""
 
 from can_flower.config import Settings
-from can_flower.errors import FederationError, InputError
+from can_flower.errors import InputError
 from can_flower.messages import Tensors
-from strategies.federation.attempt import DivergedError
+from strategies.federation.attempt import DeadEndError, DivergedError
 
 LARGEST_LOSS = 50
 LARGEST_WEIGHT = 20
@@ -16,9 +16,9 @@ def require_converging(weights: Tensors, loss: float, settings: Settings, place:
         raise InputError(f"Training diverged in {place}, with a loss of {loss:.3g}. {_advice(settings)}")
 
 
-def explained(error: DivergedError, settings: Settings) -> FederationError:
+def explained(error: DivergedError, settings: Settings) -> DeadEndError:
     """Return the error of a missed quorum, with its likely cause."""
-    return FederationError(f"{error}\nTraining seems to have diverged. {_advice(settings)}")
+    return DeadEndError(f"{error}\nTraining seems to have diverged. {_advice(settings)}")
 
 
 def _advice(settings: Settings) -> str:

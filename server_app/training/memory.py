@@ -111,8 +111,10 @@ def shortage_advice(settings: Settings, error: BaseException) -> str | None:
     """Say which settings to lower, if the error is a lack of memory."""
     if isinstance(error, InputError) or not OUT_OF_MEMORY.search(repr(error)):
         return None
-    values = as_layer(settings)
-    keys = (*BATCH_SIZES, "data.resident_megabytes") if re.search("CUDA|CUBLAS|CUDNN", str(error)) else BATCH_SIZES
+    values, on_a_gpu = as_layer(settings), re.search("CUDA|CUBLAS|CUDNN", str(error))
+    if not (on_a_gpu or method_of(settings).round):  # No batch size then has any effect.
+        return "There is too little memory. Free some, and then resume. With --runtime in-process, sites take turns."
+    keys = (*BATCH_SIZES, "data.resident_megabytes") if on_a_gpu else BATCH_SIZES
     listed = " or ".join(f"{key} (now {values[key]})" for key in keys if values.get(key))
     return f"There is too little memory. Give resume a lower {listed}. With --runtime in-process, sites take turns."
 

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable
 from itertools import chain
+from statistics import median_high
 
 from can_flower.config import Settings
 from can_flower.console import say, some_of, warn
@@ -19,6 +20,7 @@ from can_flower.data.tasks import (
     require_distinct_domains,
 )
 from can_flower.errors import InputError
+from can_flower.head.exchanges import HeadOptions
 from can_flower.messages.reports import ImageTotal
 from server_app.editing.names import check_new_classes
 from server_app.runs import migrations
@@ -52,6 +54,7 @@ def plan_stage(settings: Settings, trainer: Trainer, evaluator: Evaluator) -> St
     require_memory(trainer.settings, trainer.model, images=images, tasks=len(all_tasks))
     check_new_classes(run, tasks)
     _introduce_classes(settings, run, roster, tasks, evaluator.classes)
+    _require_two_classes(settings, registry([run.classes, *tasks]))
     if scoring := evaluator.scoring_fraction(simulated=roster.simulated):
         split = DataSplit(scoring=scoring)
     else:
@@ -65,6 +68,7 @@ def plan_stage(settings: Settings, trainer: Trainer, evaluator: Evaluator) -> St
         calibration=split.calibration or split.head_calibration,
         held_back=split.held_out,
         masked=trainer.sites.masked,
+        too_small=_is_too_small(trainer, registry(tasks)),
     )
 
 
@@ -120,6 +124,33 @@ def _introduce_classes(settings: Settings, run: RunDirectory, roster: Roster, ta
     sources = [run.classes, naming.names_of(tested).values(), *(site.counts for site in roster.descriptions.values())]
     for warning in twins.warnings(sources, settings.data.spellings, among=set(names) - set(run.classes)):
         warn(warning)
+
+
+def _require_two_classes(settings: Settings, classes: list[str]) -> None:
+    """Refuse a model of one class, or warn of it if the settings ask for just that."""
+    if len(classes) > 1:
+        return
+    cause = f"There is only one class, {classes[0]!r}, so the model would give that answer for every image."
+    if settings.tasks.classes or settings.data.classes:
+        warn(f"{cause} Its accuracy and its probabilities mean nothing until `extend` has added another.")
+    else:
+        raise InputError(f"{cause} Add images of another class, or set data.classes=1 and `extend` the run later.")
+
+
+def _is_too_small(trainer: Trainer, classes: list[str]) -> bool:
+    """Return whether the default minimum count may leave most classes of a divided source out of the Gaussian head.
+
+    Under masks a class of 2m − 1 persons enters however it is divided: one site has m, or the others without it have.
+    A run that has kept the minimum so far goes on keeping it.
+    """
+    roster, minimum = trainer.sites.roster, trainer.head.minimum_count
+    if roster.kind.own_images or minimum != HeadOptions().minimum_count:
+        return False
+    if not all(stage.too_small for stage in trainer.run.finished_stages):
+        return False
+    source = next(iter(roster.descriptions.values()))
+    sizes = [min(source.counts[name], source.persons.get(name, source.counts[name])) for name in classes]
+    return median_high(sizes) < (2 * minimum - 1 if len(roster.nodes) > 1 else minimum)
 
 
 def _plan_tasks(

@@ -29,6 +29,11 @@ from strategies.federation.roster import Roster
 from strategies.federation.site_kinds import Folders
 from strategies.heads.calibrating import calibrate, calibrated
 
+TOO_SMALL = (
+    "Divided among the simulated sites, most classes are too small for method.minimum_count={}. All the images are "
+    "on this machine anyway, so this stage goes without it. Its model reveals more of each image."
+)
+
 
 class Runner:
     """Finishes the run's stage in progress, or else plans and trains a new one with these settings.
@@ -55,6 +60,9 @@ class Runner:
                 planning.require_same_images(self.run, roster)
             else:
                 self.run.begin(planning.plan_stage(self.requested, trainer, evaluator))
+            if self.run.manifest.stages[-1].too_small:
+                say(TOO_SMALL.format(self.settings.method["minimum_count"]))
+                trainer.drop_minimum_count()
             roster.delivery.envelope.classes = self.run.manifest.classes_with(self.settings)
             evaluator.name_classes(self.run.manifest.naming(self.settings))
             split = self.run.manifest.stages[-1].split(evaluator.scoring_fraction(simulated=roster.simulated))

@@ -55,7 +55,7 @@ class Trainer:
 
     def __init__(self, run: RunDirectory, settings: Settings, stage_name: str, started: float) -> None:
         self.run, self.stage_name, self.started = run, stage_name, started
-        requested = with_site_count(settings)
+        self._requested = requested = with_site_count(settings)
         self.why_unmasked = why_unmasked(requested)
         self.settings = settings = resolved(requested)
         self.progress = run.checkpoint.model_copy(deep=True)
@@ -91,6 +91,16 @@ class Trainer:
         finally:
             self.journal.close()
             self.run.flush()
+
+    def drop_minimum_count(self) -> None:
+        """Go on with ``method.minimum_count=1``. Call it before any task, once the sites are connected."""
+        roster, state = self.sites.roster, self.strategy.state
+        self.settings = roster.delivery.envelope.settings = _without_minimum(self.settings)
+        self.strategy = self.method.strategy_class(self.settings, self.model, self.compute)
+        self.strategy.state = state
+        self.strategy.connect(roster)
+        self.sites = self.strategy.sites
+        self.head = head_for(_without_minimum(self._requested), state)
 
     def remaining_tasks(self, label: str) -> Iterator[tuple[Task, str]]:
         """Yield each unfinished task with its title, such as "Task 2/5" for the label "Task"."""
@@ -161,10 +171,11 @@ class Trainer:
         if left_out > QUIETLY_LEFT_OUT * images:
             where = "the other sites have too few" if self.sites.masked else "their site has too few"
             where += " persons" * self.sites.roster.grouped
+            allowed = "" if self.sites.roster.simulated else " Each site's policy must allow it."
             warn(
                 f"Task {task.index + 1} leaves out {left_out:,} of {images:,} images ({left_out / images:.0%}), since "
                 f"{where} of their class for method.minimum_count={self.head.minimum_count}. To use them all, "
-                f"run with method.minimum_count={fewest}, which reveals more of each image."
+                f"run with method.minimum_count={fewest}, which reveals more of each image.{allowed}"
             )
         for key, count in (("images", images), ("left_out", left_out)):
             self.progress.left_out[key] = self.progress.left_out.get(key, 0) + count
@@ -203,3 +214,7 @@ class Trainer:
         if roster.simulated:
             return {}
         return {index: roster.holders_of(index, cells[index]) for index in range(self.progress.task, len(cells))}
+
+
+def _without_minimum(settings: Settings) -> Settings:
+    return settings.model_copy(update={"method": settings.method | {"minimum_count": 1}})

@@ -25,7 +25,7 @@ from strategies.defence import sizes, sums, suspects
 from strategies.defence.directions import DOMINANT_CLASS_FRACTION, direction_findings
 from strategies.defence.labels import finding_of
 from strategies.defence.suspects import Finding, Rule
-from strategies.federation.attempt import Attempt
+from strategies.federation.attempt import Attempt, DeadEndError
 from strategies.federation.roster import Roster
 from strategies.federation.totals import Contribution
 
@@ -79,7 +79,7 @@ class Defence:
             return list(sites)
         excluded = self.excluded(attempt.task)
         if attempt.required and not attempt.round and sites and excluded.issuperset(sites):
-            raise FederationError(f"Every site looks wrong in task {attempt.task.index + 1}, so none is left to ask.")
+            raise self._stop(f"Every site looks wrong in task {attempt.task.index + 1}, so none is left to ask.")
         return [site for site in sites if site not in excluded]
 
     def excluded(self, task: Task) -> set[str]:
@@ -103,8 +103,12 @@ class Defence:
         """Stop at a sum over all sites that no honest sites could give, or without the defence warn of it."""
         found = f"In task {task.index + 1}, the sites' total has {fault}."
         if self.robust:
-            raise FederationError(f"{found} {REMEDIES}")
+            raise self._stop(f"{found} {REMEDIES}")
         warn(f"{found} It still counts, since federation.defence is not robust.")
+
+    def _stop(self, cause: str) -> FederationError:
+        """Return the error that ends the run. Only deployed sites can be mended before a resume."""
+        return DeadEndError(cause) if self.roster.simulated else FederationError(cause)
 
 
 class Screen:

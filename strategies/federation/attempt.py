@@ -18,6 +18,10 @@ from strategies.federation.roster import Roster
 Requests = Mapping[str, Payload]
 
 
+class DeadEndError(FederationError):
+    """A failure that a resumed run would meet again."""
+
+
 class QuorumError(FederationError):
     """Too few sites gave a usable reply."""
 

@@ -65,6 +65,13 @@ class Roster:
         """Whether any site counts persons for the minimum count, and not images."""
         return any(each.grouped for each in self.descriptions.values())
 
+    def too_few(self, minimum_count: int, what: str, outcome: str = "") -> str:
+        """Say that no sum has the minimum count of something, and how to do without it."""
+        cause = f"The sites have too few {'persons' if self.grouped else 'images'} of {what}"
+        allowed = "" if self.simulated else " Each site's policy must allow it, by `minimum_count: 1`."
+        remedy = "start again with method.minimum_count=1, which reveals more of each image"
+        return f"{cause} for method.minimum_count={minimum_count}{outcome}. To learn from so few, {remedy}.{allowed}"
+
     def holders_of(self, task: int, cells: list[Cell]) -> list[str]:
         """Return the sites known to have images of a task, whether or not they are present."""
         described = {name for name, each in self.descriptions.items() if not each.cells.isdisjoint(cells)}

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from can_flower.config import Settings
-from can_flower.console import say, warn
+from can_flower.console import say, some_of, warn
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
-from can_flower.errors import FederationError
+from can_flower.errors import InputError
 from can_flower.evaluation.calibration import set_aside_count
 from can_flower.head import gaussian, shrinkage
 from can_flower.head.exchanges import HeadOptions, Moments, NoisyMoments, OwnMoments
@@ -27,6 +27,7 @@ from can_flower.models.descriptor import Descriptor, DescriptorOptions, is_spars
 from can_flower.privacy.noise import OFF_DIAGONAL
 from strategies.defence.label_check import check_before_sums
 from strategies.federation.loop import Federation
+from strategies.federation.roster import Roster
 from strategies.heads.base import Head
 from strategies.heads.calibrating import calibrate, calibrated
 from strategies.heads.patch_filters import FilterFitting
@@ -80,7 +81,7 @@ class GaussianHead(Head):
                 self._try_shrinkages(fitted, gaussian.difference(gaussians, fitted))
             predictor = self._discriminant(solved, fitted)
             calibrate(predictor, federation, self.run_state, calibrating, minimum_count=request.minimum_count, **aside)
-        self._require_classes(gaussians, task)
+        self._require_classes(gaussians, task, federation.roster)
         self.state.feature_extractor = request.feature_extractor
         return [self._discriminant(solved, gaussians)]
 
@@ -196,15 +197,15 @@ class GaussianHead(Head):
             stored = gaussian.move(stored, gaussian.fit_drift(moments, ridge=self.options.drift_ridge))
         return merged(stored, gaussian.gaussians_of(moments))
 
-    def _require_classes(self, gaussians: Gaussians, task: Task) -> None:
+    def _require_classes(self, gaussians: Gaussians, task: Task, roster: Roster) -> None:
         """Warn of the classes that have no images, and stop if none has any."""
         retired = self.run_state.values.get(RETIRED, ())
         counts = zip(task.names, gaussians.counts, strict=True)
         if lacking := [name for name, count in counts if not count and name not in retired]:
-            cause = f"No site sent {self.options.minimum_count} images' worth (method.minimum_count) of {lacking}"
+            named = some_of(list(map(repr, lacking)))
             if len(lacking) == len(task.names):
-                raise FederationError(f"{cause}.")
-            warn(f"{cause}, so the model never predicts them.")
+                raise InputError(roster.too_few(self.options.minimum_count, named))
+            warn(roster.too_few(self.options.minimum_count, named, ", so the model never predicts them"))
 
     def _discriminant(self, solved: Classifier, gaussians: Gaussians) -> Classifier:
         """Put the Gaussians' discriminant on the feature extractor."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from can_flower.console import track
-from can_flower.errors import FederationError
+from can_flower.errors import InputError
 from can_flower.head import patch_fitting
 from can_flower.head.exchanges import PatchClusters, PatchMoments, UsableImages
 from can_flower.head.patch_fitting import PrincipalAxes
@@ -69,7 +69,7 @@ class FilterFitting:
         request = PatchMoments(vectors=vectors, fold=0, folds=folds, **self._request_fields(index, length))
         total = self.sites.total(request, repeat=next(self.repeats))
         if not total["count"]:
-            raise FederationError(f"No site has {self.minimum_count} images of a class (method.minimum_count).")
+            raise InputError(self.sites.roster.too_few(self.minimum_count, "any class to fit filters on"))
         return patch_fitting.principal_axes(total)
 
     def _folds(self, layer: PatchLayer) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from can_flower.config import Count, Positive, Weight, Whole
 from can_flower.data.images import Batch, ImageSet, crop_and_flip, normalisation
-from can_flower.errors import FederationError
+from can_flower.errors import InputError
 from can_flower.models.classifier import Classifier, freeze
 from can_flower.models.generator import GeneratorSettings
 from can_flower.replay.prior import BatchNormPrior
@@ -113,7 +113,7 @@ class Inversion:
         """Return the kept batches in 8 bits. The newest are the best, and buffers are filled from the front."""
         images, labels = map(torch.cat, zip(*(self.kept[::-1] if newest_first else self.kept), strict=True))
         if not images.isfinite().all():
-            raise FederationError("Synthesis diverged. Lower training.lr or method.synthesis.lr.")
+            raise InputError("Synthesis diverged. Start again with a lower training.lr or method.synthesis.lr.")
         return quantise(images, labels, self.compute)
 
     def teach(self, student: nn.Module, loss: Callable[[Batch], Tensor], steps: int, size: int, lr: float) -> None:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save_file
 
 from can_flower import load_model
-from can_flower.errors import FederationError, InputError
+from can_flower.errors import InputError
 from can_flower.messages import ANSWER, decode
 from can_flower.models.export import export_onnx
 from server_app.runs.directory import RunDirectory
@@ -80,9 +80,9 @@ def test_a_class_below_the_minimum_count_leaves_no_trace(config, tmp_path, capsy
     plain, more = (decode(grid.traffic[-1].content)[0].bundles[ANSWER].tensors() for grid in grids.values())
     assert more["counts"].tolist() == [0, 5, 5] and not more["sums"][0].any()
     torch.testing.assert_close(more["second"], plain["second"])
-    assert "['blue'], so the model never predicts them" in capsys.readouterr().err
+    assert "'blue' for method.minimum_count=5, so the model never predicts them" in capsys.readouterr().err
     assert load_model(tmp_path / "run-more").predict(support.pictures("blue", 1))[0][0] != "blue"
-    with pytest.raises(FederationError, match="minimum_count"):
+    with pytest.raises(InputError, match="minimum_count"):
         support.train(config, tmp_path / "none", *CLOSED, "method.minimum_count=99")
 
 

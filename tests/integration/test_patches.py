@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load
 
 from can_flower import load_model
-from can_flower.errors import FederationError, InputError
+from can_flower.errors import InputError
 from can_flower.messages import decode, under
 from can_flower.models.export import export_onnx
 from strategies.heads import patch_filters
@@ -99,7 +99,7 @@ def test_deployed_sites_with_large_images_extend_predict_and_export(config, tmp_
     [
         ("method.name=lwf", InputError, "Set method.name=closed-form"),
         ("model.hidden_layers=1", InputError, "model.hidden_layers"),
-        ("method.minimum_count=99", FederationError, "method.minimum_count"),
+        ("method.minimum_count=99", InputError, "method.minimum_count"),
     ],
 )
 def test_what_patches_cannot_do_is_named(config, tmp_path, override, error, message):
