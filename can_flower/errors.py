@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 OUT_OF_MEMORY = re.compile("out of memory|MemoryError|ALLOC_FAILED|allocate memory|lack of memory")
 """Matches how CUDA, torch, Python, Ray, cuBLAS, cuDNN and this package word a lack of memory."""
@@ -13,6 +14,18 @@ class InputError(Exception):
     """A file, setting or argument is wrong."""
 
     EXIT_CODE = 2
+
+
+class ChoiceError(InputError):
+    """The data can be read in more than one way, and a setting must choose."""
+
+
+class SitesError(InputError):
+    """A folder holds a folder for each site, where classes were expected."""
+
+    def __init__(self, message: str, home: Path) -> None:
+        super().__init__(message)
+        self.home = home
 
 
 class UnsupportedError(InputError):

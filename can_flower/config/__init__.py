@@ -52,6 +52,7 @@ LegacySeed = Annotated[int, Field(ge=0, lt=2**32)]
 Epsilon = Annotated[float, Field(ge=0.01, le=100)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 Interpolation = Literal["bilinear", "bicubic"]
+Heading = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 ClassNames = Annotated[list[Annotated[str, AfterValidator(normal_name)]], Field(min_length=1)]
 
 
@@ -162,9 +163,18 @@ class DataSettings(Preprocessing):
     """The folder holds ``<domain>/<class>/``, and each domain is a task."""
     site_folders: bool = False
     """In simulation, each folder in ``data.path`` is a site of that name."""
-    group: str = "auto"
-    """What ties pictures together, such as a patient: a table's column, or ``folder`` for ``<class>/<group>/``.
-    ``auto`` takes a plain column, DICOM's ``PatientID`` or a level of folders, and ``none`` nothing."""
+    label: Operational[Heading | None] = None
+    """A table's column of classes, where that is not clear, or ``folder`` to take them from the folders."""
+    file: Operational[Heading | None] = None
+    """A table's column of file names, where that is not clear."""
+    group: Heading = "auto"
+    """What ties pictures together, such as a patient: a table's column, ``folder`` for ``<class>/<group>/``, or ``top``
+    for ``<group>/<class>/``. ``auto`` takes a plain column, DICOM's ``PatientID`` or a level of folders, and ``none``
+    nothing."""
+    separate_copies: bool = True
+    """Score no copy or near copy of a training picture. The papers' presets switch it off, to keep their protocols."""
+    split_lists: bool = True
+    """Follow a split that lists without labels give, such as ``meta/train.txt``, or ``<class>/train/`` folders."""
     spellings: list[ClassNames] = []
     """Classes that you spell out, each as its name and then any other labels for it. ``[[elephant, elefant], [NA]]``
     joins two labels, and makes ``NA`` a class."""
@@ -204,6 +214,10 @@ class DataSettings(Preprocessing):
             raise ValueError(f"the source {self.source!r} needs data.path.")
         if self.domains and self.source != "folders":
             raise ValueError(f"domains come from folders, not from the source {self.source!r}.")
+        if self.source != "folders" and (self.label or self.file):
+            raise ValueError(f"label and file name a table's columns, and the source {self.source!r} has none.")
+        if self.source not in ("folders", "npz") and self.group not in ("auto", "none"):
+            raise ValueError(f"the source {self.source!r} has no groups.")
         if self.site_folders and not (self.source == "folders" and self.path):
             raise ValueError("site_folders needs data.path=FOLDER, with a folder in it for each site.")
         return self

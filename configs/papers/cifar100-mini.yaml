@@ -17,6 +17,7 @@ data:
   path: data
   image_size: 16
   classes: 20
+  separate_copies: false
   augmentation: {padding: 2}
 tasks: {count: 4}
 federation: {sites: 5, dirichlet: 0.5, secure_sums: false, defence: none}

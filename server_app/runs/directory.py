@@ -54,6 +54,7 @@ class RunDirectory:
         if not (root / MANIFEST).is_file():
             raise InputError(f"{path} is not a run directory: it has no manifest.json.")
         manifest = migrations.with_logits_as_trained(read_document(root / MANIFEST, Manifest))
+        manifest = migrations.with_splits_as_made(manifest)
         run = cls(path, manifest, _last_checkpoint(root, manifest))
         run.objects = BundleStore(root / "objects")
         return run

@@ -9,6 +9,7 @@ from server_app.runs.state import Checkpoint, Manifest, Stage
 
 TRAINED_ON_ALL_LOGITS = ("cache", "re-fed", "sr-fdil", "glfc", "fedcil")
 """Older runs of these methods say ``cross_entropy: new``, which had no effect and is now refused."""
+BEFORE_GROUPS = {"group": "none", "separate_copies": False, "split_lists": False}
 
 
 def with_logits_as_trained(manifest: Manifest) -> Manifest:
@@ -18,6 +19,16 @@ def with_logits_as_trained(manifest: Manifest) -> Manifest:
         method = stage.settings.method
         if method.get("name") in TRAINED_ON_ALL_LOGITS:
             stage.settings = stage.settings.model_copy(update={"method": method | {"cross_entropy": "all"}})
+    return manifest
+
+
+def with_splits_as_made(manifest: Manifest) -> Manifest:
+    """Return the manifest with the settings under which each stage's pictures stay on the sides that they were on."""
+    manifest = manifest.model_copy(deep=True)
+    for stage in manifest.stages:
+        if "separate_copies" not in stage.settings.data.model_fields_set:
+            data = stage.settings.data.model_copy(update=BEFORE_GROUPS)
+            stage.settings = stage.settings.model_copy(update={"data": data})
     return manifest
 
 
