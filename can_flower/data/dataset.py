@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from can_flower.config import DataSettings
+from can_flower.data import near_copies
+from can_flower.data.groups import sparing_classes
 from can_flower.data.images import ImageSet, normalisation
 from can_flower.data.pictures import resize, to_bytes
 from can_flower.data.tasks import Cell
@@ -35,6 +37,8 @@ class Dataset:
     """What else the user should know, as a few whole sentences."""
     groups: np.ndarray | None = None
     """Each image's group as ``groups.digests`` gives it, or ``None`` if no image has one. It never leaves the site."""
+    understood: tuple[str, ...] = ()
+    """How the source was read, in a few lines."""
 
     @classmethod
     def of(
@@ -81,15 +85,27 @@ class Dataset:
         """Return each image's label in a run's registry, or -1 if its class is not in ``labels``."""
         return np.array([labels.get(name, -1) for name in self.names], dtype=np.int64)[self.labels]
 
-    def held_out(self, fraction: float) -> np.ndarray:
+    @cached_property
+    def leaders(self) -> np.ndarray:
+        """For each image without a group, the first of its set of near copies. For any other, itself."""
+        cells = [rows if self.groups is None else rows[self.groups[rows] < 0] for rows in self.cells.values()]
+        small = Dataset.of(self.pixels, np.arange(len(self.labels)), self.labels, self.names, near_copies.SIDE)
+        return near_copies.leaders(small.pixels, cells)
+
+    def held_out(self, fraction: float, *, with_copies: bool = False) -> np.ndarray:
         """Mark about this fraction of the images as held out of training. No class is held out whole.
 
-        An image's own pixels decide, so it stays on its side when files come and go.
+        An image's group decides, or else its own pixels, so it stays on its side when files come and go.
+        ``with_copies`` has each near copy follow the first of its set.
         """
         if not fraction:
             return np.zeros(len(self.labels), dtype=bool)
-        held = np.array([zlib.crc32(image.tobytes()) for image in self.pixels]) < fraction * 2**32
-        return held & np.isin(self.labels, self.labels[~held])
+        ties = np.array([zlib.crc32(image.tobytes()) for image in self.pixels], dtype=np.int64)
+        if with_copies:
+            ties = ties[self.leaders]
+        if self.groups is not None:
+            ties = np.where(self.groups > 0, self.groups, ties)
+        return sparing_classes(ties % 2**32 < fraction * 2**32, self.labels, ties)
 
     def select(self, rows: np.ndarray, labels: np.ndarray, data: DataSettings, compute: Compute) -> ImageSet:
         """Return some rows as an image set, copied to a GPU if they fit in ``data.resident_megabytes``."""

@@ -1,9 +1,47 @@
 """Groups: pictures that belong together, such as those of one patient."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 
 import numpy as np
+
+KEYWORDS = ("auto", "none", "folder", "top")
+"""The values of ``data.group`` that name no column."""
+KINDS = (
+    *("patient|pat|pt", "subject|subj|person|participant|individual|donor|animal", "group", "case|study|exam"),
+    *("lesion|specimen|slide|wsi", "sequence|seq|burst|event|series|video"),
+)
+"""What ties pictures together, the widest first."""
+NUMBER = "(id|uid|instanceuid|no|nr|num|number|code|key)"
+FEWEST = 8
+"""Fewer folders in the classes, or fewer values under a heading such as "lesion", are more likely kinds than groups."""
+NO_ID = re.compile(r"|na|n/a|<na>|#n/a|nan|null|none|unknown|anon|anonymous|anonymi[sz]ed|-1|\?|-")
+
+
+def width_rank(heading: str) -> int:
+    """Return the place in ``KINDS`` of what a column's heading names, or the length of that list."""
+    letters = _letters(heading)
+    forms = (f"(anon|de)?({kind})({NUMBER}|name)?s?|id({kind})" for kind in KINDS)
+    return next((rank for rank, form in enumerate(forms) if re.fullmatch(form, letters)), len(KINDS))
+
+
+def is_plain(heading: str, cells: Sequence[str]) -> bool:
+    """Return whether a column plainly holds groups: patients, ids of another kind, or many values of such a kind."""
+    rank = width_rank(heading)
+    has_ids = rank == 0 or bool(re.search(f"^id|{NUMBER}s?$", _letters(heading)))
+    return rank < len(KINDS) and (has_ids or len(set(cells)) >= FEWEST)
+
+
+def normal_id(text: str) -> str:
+    """Return a group's id however a spreadsheet has spelt it, or an empty string for a stand-in such as ``NA``."""
+    text = re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", text.strip().casefold())
+    return "" if NO_ID.fullmatch(text) else text
+
+
+def sparing_classes(chosen: np.ndarray, labels: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    """Return a choice of images to keep out of training, less the ties of any class that it would take whole."""
+    return chosen & ~np.isin(ties, ties[~np.isin(labels, labels[~chosen])])
 
 
 def digests(names: Sequence[str]) -> np.ndarray | None:
@@ -15,6 +53,10 @@ def digests(names: Sequence[str]) -> np.ndarray | None:
         return None
     known = {name: _digest(name) for name in set(names) if name}
     return np.array([known.get(name, -1 - row) for row, name in enumerate(names)], dtype=np.int64)
+
+
+def _letters(heading: str) -> str:
+    return re.sub(r"[\W_\d]", "", heading.lower())
 
 
 def _digest(name: str) -> int:

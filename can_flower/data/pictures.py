@@ -89,14 +89,18 @@ def read_picture(path: Path, size: int, bits: int | None = None) -> np.ndarray:
     return decode(path, size, bits)[0]
 
 
-def decode(path: Path, size: int, bits: int | None = None, *, clip: bool = False) -> tuple[np.ndarray, int | None]:
+def decode(
+    path: Path, size: int, bits: int | None = None, *, clip: bool = False, rough: bool = False
+) -> tuple[np.ndarray, int | None]:
     """Return a file's pixels as ``read_picture`` does, and for a 16-bit picture its brightest value.
 
-    With ``clip``, values beyond ``bits`` become white.
+    With ``clip``, values beyond ``bits`` become white. ``rough`` lets a decoder skip detail, which is faster.
     """
     ceiling = 2**bits - 1 if bits and clip else None
     try:
         with _opened(path) as image:
+            if rough:
+                image.draft(None, (8 * size, 8 * size))
             if not _has_deep_colour(image):
                 pixels = to_pixels(image, size, bits, ceiling)
                 return pixels, int(np.asarray(image).max()) if image.mode.startswith("I") else None
