@@ -18,22 +18,16 @@ def under_two_classes(files: Files, *, every: bool = False) -> list[str]:
     """Warn of files that are in two classes: in one sentence, or with ``every`` in a line for each."""
     groups = _copies([(name, path) for (_, name), paths in files.items() for path in paths])
     pairs = [" = ".join(f"{path} ({name})" for name, path in _one_of_each(group).items()) for group in groups]
-    return _warnings(f"Files that are under two classes, {len(pairs):,} in all", pairs, every)
-
-
-def in_both_splits(files: Files, training: Sequence[Path], *, every: bool = False) -> list[str]:
-    """Warn of test files that are training files too: in one sentence, or with ``every`` in a line for each."""
-    tests = [("test", path) for paths in files.values() for path in paths]
-    groups = _copies([*tests, *(("train", path) for path in training)])
-    pairs = [f"{path} = {group[-1][1]}" for group in groups for side, path in group if side == "test"]
-    return _warnings(f"Test images that are training images too, {len(pairs):,} of {len(tests):,}", pairs, every)
-
-
-def _warnings(title: str, pairs: list[str], every: bool) -> list[str]:
-    """One sentence, or with ``every`` a line for each pair."""
+    title = f"Files that are under two classes, {len(pairs):,} in all"
     if not pairs:
         return []
     return [f"{title}:", *(f"  {pair}" for pair in pairs)] if every else [f"{title}: {some_of(pairs)}."]
+
+
+def in_both_splits(tests: Sequence[Path], training: Sequence[Path]) -> dict[Path, Path]:
+    """Map each test file that is a training file too to that one."""
+    groups = _copies([*(("test", path) for path in tests), *(("train", path) for path in training)])
+    return {path: group[-1][1] for group in groups for side, path in group if side == "test"}
 
 
 def _one_of_each(group: Group) -> dict[str, Path]:

@@ -1,11 +1,12 @@
 """The files below a folder, listed once."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from can_flower.config import normal_name
 from can_flower.console import some_of, warn
 from can_flower.data import dicom
 from can_flower.data.pictures import SUFFIXES
@@ -29,6 +30,8 @@ class Folder:
     others: list[Path] = field(default_factory=list)
     fault: str = ""
     """Why it was not listed."""
+    target: Path | None = None
+    """Where it leads, if it is a link that is followed."""
 
     @property
     def name(self) -> str:
@@ -40,7 +43,7 @@ class Folder:
         below = [path for folder in self.folders for path in folder.all_pictures]
         return sorted([*self.pictures, *below]) if self.pictures and below else self.pictures or below
 
-    @property
+    @cached_property
     def filled(self) -> list["Folder"]:
         """The subfolders that hold pictures."""
         return [folder for folder in self.folders if folder.all_pictures]
@@ -50,6 +53,12 @@ class Folder:
         yield self
         for folder in self.folders:
             yield from folder.walk()
+
+    def without(self, removed: Collection["Folder"]) -> "Folder":
+        """Return this folder as it would be without some of those below it."""
+        if not removed:
+            return self
+        return replace(self, folders=[folder.without(removed) for folder in self.folders if folder not in removed])
 
     def faults(self) -> list[str]:
         """Name each folder that was not listed, with the cause."""
@@ -68,15 +77,17 @@ def scan(root: Path) -> Folder:
         for entry in entries(path):
             inner = path / entry.name
             if not inner.is_dir():
-                (folder.pictures if is_picture(inner) else folder.others).append(inner)
+                (folder.pictures if _is_picture(inner) else folder.others).append(inner)
                 continue
             real = inner.resolve() if entry.is_symlink() else above[-1] / entry.name
             if entry.is_symlink() and (real in followed or any(each.is_relative_to(real) for each in above)):
                 folder.folders.append(Folder(inner, fault=f"a link to {real}, which is not followed"))
             elif not os.access(inner, os.R_OK | os.X_OK):
                 folder.folders.append(Folder(inner, fault="no permission to read it"))
+            elif entry.is_symlink():
+                followed.add(real)
+                folder.folders.append(replace(visit(inner, [*above, real]), target=real))
             else:
-                followed.update([real] if entry.is_symlink() else [])
                 folder.folders.append(visit(inner, [*above, real]))
         return folder
 
@@ -94,6 +105,22 @@ def find_pictures(root: Path) -> list[Path]:
     return top.all_pictures
 
 
+def folder_name(folder: Path) -> str:
+    """Return the name of a class's or a domain's folder."""
+    if any("\ud800" <= character <= "\udfff" for character in folder.name):
+        raise InputError(f"The name of the class folder {folder} is not UTF-8. Rename it.")
+    return normal_name(folder.name)
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """Return a file's size and time of change, or ``None`` for a broken link."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
 def subfolders(folder: Path) -> list[Path]:
     """List the folders in a folder, in order of name and without clutter."""
     return [path for entry in entries(folder) if (path := Path(entry.path)).is_dir()]
@@ -105,7 +132,7 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def is_picture(path: Path) -> bool:
+def _is_picture(path: Path) -> bool:
     """Return whether a file is meant as a picture. A broken link is, and a pipe, which may never end, is not."""
     if path.suffix.lower() in SUFFIXES:
         return path.is_file() or not path.exists()

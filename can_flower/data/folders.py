@@ -13,6 +13,7 @@ from can_flower.console import printable, some_of, track
 from can_flower.data import duplicates, groups, resources
 from can_flower.data.dataset import Dataset
 from can_flower.data.discovery import Listing
+from can_flower.data.files import stamp
 from can_flower.data.pictures import TooBrightError, UnreadableError, decode, unused_bits
 from can_flower.errors import InputError
 from can_flower.storage.files import write_atomically
@@ -25,7 +26,7 @@ def load(listing: Listing, size: int, cache: Path, bits: int | None = None, *, s
 
     No file that is ``secret`` may stop a run: a too bright one is clipped, and a too large one is skipped.
     """
-    stamps = [(cell, str(path), _stamp(path)) for cell, paths in listing.files.items() for path in paths]
+    stamps = [(cell, str(path), stamp(path)) for cell, paths in listing.files.items() for path in paths]
     key = hashlib.sha256(json.dumps([CACHE_FORMAT, size, bits, stamps]).encode()).hexdigest()
     pixels_path, index_path = cache / f"{key}.pixels", cache / f"{key}.json"
     cache.mkdir(parents=True, exist_ok=True)
@@ -44,18 +45,11 @@ def load(listing: Listing, size: int, cache: Path, bits: int | None = None, *, s
     domains = {each: range(bisect_left(owners, each), bisect_right(owners, each)) for each, _ in cells if each}
     shape = (len(labels), size, size, 3)
     pixels = np.memmap(pixels_path, np.uint8, "c", shape=shape) if len(labels) else np.empty(shape, np.uint8)
-    warnings = [*listing.warnings, *index["warnings"], *duplicates.in_both_splits(listing.files, listing.training)]
+    warnings = tuple(map(printable, [*listing.warnings, *index["warnings"]]))
     notes = tuple(map(printable, [*index["skipped"], *listing.notes]))
+    understood = tuple(map(printable, listing.understood))
     digests = groups.digests([listing.groups.get(Path(path), "") for _, path, _ in read])
-    return Dataset(pixels, labels, list(names), notes, domains, tuple(map(printable, warnings)), digests)
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:  # A broken link, which decoding reports.
-        return None
-    return status.st_size, status.st_mtime_ns
+    return Dataset(pixels, labels, list(names), notes, domains, warnings, digests, understood)
 
 
 def _decode(

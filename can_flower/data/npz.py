@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +14,19 @@ from numpy.lib import format as npy
 
 from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
 from can_flower.console import some_of
-from can_flower.data import resources, split_rules
+from can_flower.data import groups, near_copies, resources, split_rules
 from can_flower.data.dataset import Dataset
 from can_flower.data.pictures import white_of
 from can_flower.data.split_rules import SplitRequest
-from can_flower.errors import InputError
+from can_flower.errors import ChoiceError, InputError
 
 MAXIMUM_INFLATION = 500
 """MNIST in 64-bit floats inflates about thirtyfold, and nothing but zeros a thousandfold."""
 SMALL_BYTES = 50_000_000
 ROLES = {"images": "x|images?|imgs?|data|inputs?|pixels|features", "labels": "y|labels?|targets?|lbls?"}
+BENCHMARK_SIZE, FEW_COPIES = 5000, 0.02
+"""Published benchmarks come as arrays, with a few copies that their figures include. Among at least so many test
+images, copies below this share stay."""
 FAULTS = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
@@ -86,18 +90,68 @@ def _load(archive: Archive, path: Path, split: SplitRequest, data: DataSettings)
     chosen = test if test and split != "train" else train
     if not chosen or (split == "test" and not (test or seeded)):
         return None
-    warnings = []
-    unused = [key for key in keys if key not in (*(train or ()), *(test or ()), "class_names")]
+    group_key = _group_key(archive, train[0], data) if train else None
+    if data.group not in ("auto", "none") and train and not group_key:
+        raise ChoiceError(f"data.group is {data.group!r}, and {path} has no such array for {train[0]}.")
+    read = partial(_read, archive, path, *chosen, group_key if chosen == train else None)
+    small = data.model_copy(update={"image_size": near_copies.SIDE})
+    rows, warnings, understood = None, list[str](), []
+    if seeded:
+        rows, warnings = _seeded_side(read(small), split, data)
+    elif train and chosen == test and data.separate_copies:
+        rows, warnings = _without_copies(read(small), _read(archive, path, *train, None, small))
+    if split != "test" or not train:
+        tests = f"about {data.test_share:.0%}, chosen by seed" if seeded and data.test_share else (test or ["none"])[0]
+        understood = [f"Layout: {' and '.join(chosen)} in {path}. Test pictures: {tests}."]
+        understood += [f"Groups: by the array {group_key}."] if group_key else []
+    unused = [key for key in keys if key not in (*(train or ()), *(test or ()), "class_names", group_key)]
     if unused and (split != "test" or not train):
         advice = " Names of classes go in class_names." if re.search("class|name", " ".join(unused).lower()) else ""
         warnings.append(f"Not used in {path}: {some_of(unused)}.{advice}")
     if split == "evaluation" and chosen == pairs.get("train"):
         warnings.append(f"{path} has no test images, so its training images are scored.")
-    return replace(_read(archive, path, *chosen, split if seeded else None, data), warnings=tuple(warnings))
+    return replace(read(data, rows), warnings=tuple(warnings), understood=tuple(understood))
 
 
-def _read(archive: Archive, path: Path, x: str, y: str, side: SplitRequest | None, data: DataSettings) -> Dataset:
-    """Read the images ``x`` and the labels ``y``: one side of their seeded split, or all if ``side`` is ``None``."""
+def _group_key(archive: Archive, images: str, data: DataSettings) -> str | None:
+    """Find the array with each training image's group: the one that ``data.group`` names, or a plain one."""
+    keys = [key for key in archive.members if split_rules.kind_of(key) in ("", "train")]
+    headings = {key: re.sub("train(ing)?", "", key.lower()) for key in keys}
+    plain = [key for key in keys if groups.width_rank(headings[key]) < len(groups.KINDS) and data.group == "auto"]
+    named = [key for key in keys if key == data.group] or sorted(
+        plain, key=lambda key: groups.width_rank(headings[key])
+    )
+    return next((key for key in named if archive.measure(key)[0] == archive.measure(images)[0]), None)
+
+
+def _seeded_side(whole: Dataset, side: SplitRequest, data: DataSettings) -> tuple[np.ndarray, list[str]]:
+    """Return the rows of one side of the seeded split, and with the test side the warnings."""
+    rows = np.arange(len(whole.labels))
+    leaders = whole.leaders if data.test_share and data.separate_copies else rows
+    ties = leaders if whole.groups is None else np.where(whole.groups > 0, whole.groups, leaders)
+    is_test = split_rules.seeded_tests(list(map(str, ties)), whole.labels.tolist(), data)
+    copies = int((leaders != rows).sum())
+    warnings = [near_copies.kept_together(copies, len(rows))] if copies and side == "test" else []
+    return rows[is_test == (side == "test")], warnings
+
+
+def _without_copies(test: Dataset, train: Dataset) -> tuple[np.ndarray | None, list[str]]:
+    """Return the rows of the test thumbnails that are no near copies of training ones, and the warnings."""
+    count = len(test.labels)
+    classes = [np.concatenate([rows, count + train.rows_of([cell])]) for cell, rows in test.cells.items()]
+    copies = sorted(near_copies.originals(np.concatenate([test.pixels, train.pixels]), classes, count))
+    if not copies:
+        return None, []
+    found = f"{len(copies):,} of {count:,} test pictures are copies or near copies of training pictures"
+    if count >= BENCHMARK_SIZE and len(copies) < FEW_COPIES * count:
+        return None, [f"{found}. So few are still scored."]
+    return np.delete(np.arange(count), copies), [f"{found}, and are not scored: rows {some_of(copies)}."]
+
+
+def _read(
+    archive: Archive, path: Path, x: str, y: str, group: str | None, data: DataSettings, rows: np.ndarray | None = None
+) -> Dataset:
+    """Read the images ``x`` with the labels ``y`` and any groups: these rows, or else all."""
     sizes = {key: archive.measure(key) for key in (x, y, "class_names") if key in archive.members}
     count = sizes[x][0]
     resources.check_memory(path, count, data.image_size, sum(size for _, size in sizes.values()))
@@ -108,13 +162,10 @@ def _read(archive: Archive, path: Path, x: str, y: str, side: SplitRequest | Non
         white = 255 if images.dtype == np.uint8 else white_of(images, data.bits, 255)
     except ValueError as error:
         raise ValueError(f"{x}: {error}.") from None
-    rows = np.arange(count)
-    if side:
-        is_test = np.zeros(count, dtype=bool)
-        for own in np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1]):
-            is_test[own] = split_rules.seeded_tests(list(map(str, own)), data)
-        rows = rows[is_test == (side == "test")]
-    return Dataset.of(images, rows, labels, names, data.image_size, white)
+    rows = np.arange(count) if rows is None else rows
+    ids = _as_text(archive.read(group)).reshape(count)[rows].tolist() if group else []
+    digests = groups.digests(list(map(groups.normal_id, ids)))
+    return replace(Dataset.of(images, rows, labels, names, data.image_size, white), groups=digests)
 
 
 def _channels_last(images: np.ndarray, key: str) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from can_flower.config import DataSettings, normal_name
+from can_flower.config import DataSettings, FederationSettings, normal_name
 from can_flower.data.files import subfolders
 from can_flower.errors import InputError
 
@@ -25,6 +25,16 @@ def partition(labels: np.ndarray, sites: int, dirichlet: float | None, seed: int
         if all(partitions):
             break
     return [np.array(own, dtype=np.int64) for own in partitions]
+
+
+def sites_of_groups(groups: np.ndarray, labels: np.ndarray, federation: FederationSettings) -> np.ndarray:
+    """Return each image's site, in a partition of whole groups. Each counts under the class of its first image."""
+    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+    sites = np.empty(len(firsts), dtype=np.int64)
+    parts = partition(labels[firsts], federation.sites, federation.dirichlet, federation.partition_seed)
+    for site, part in enumerate(parts):
+        sites[part] = site
+    return sites[members]
 
 
 def site_folders(data: DataSettings) -> dict[str, DataSettings]:

@@ -16,29 +16,34 @@ from can_flower.errors import InputError
 Arrays = tuple[np.ndarray, np.ndarray, list[str]]
 
 
-def load(data: DataSettings, split: Split, cache: Path, *, secret: bool = False) -> Dataset | None:
+def load(
+    data: DataSettings, split: Split, cache: Path, *, secret: bool = False, thumbnails: Path | None = None
+) -> Dataset | None:
     """Load one split at ``data.image_size``, or return ``None`` if the source has no such split.
 
-    No file of a ``secret`` folder stops the run, since that would tell of it.
+    No file of a ``secret`` folder stops the run, since that would tell of it. ``thumbnails`` is the cache of
+    the other split, if the two can share the search for near copies.
     """
     try:
-        return _load(data, split, cache, secret)
+        return _load(data, split, cache, thumbnails or cache, secret)
     except InputError as error:  # A site sends this on, and a file's name need not be valid text.
         raise InputError(printable(str(error))) from None
 
 
 def labelled(data: DataSettings, cache: Path) -> Dataset:
     """Load the images to evaluate a model on: the test split if the source has one, and else all of them."""
-    dataset = _load(data, "evaluation", cache)
+    dataset = _load(data, "evaluation", cache, cache)
     if not (dataset and len(dataset.labels)):
-        cause = f"Skipped {dataset.notes[0]}" if dataset and dataset.notes else discovery.ADVICE
-        raise InputError(f"{data.path} has no labelled images. {cause}")
+        causes = [*(f"Skipped {note}" for note in dataset.notes[:1]), *dataset.warnings] if dataset else []
+        raise InputError(f"{data.path} has no labelled images to score. {' '.join(causes) or discovery.ADVICE}")
     return dataset
 
 
-def _load(data: DataSettings, split: SplitRequest, cache: Path, secret: bool = False) -> Dataset | None:
+def _load(
+    data: DataSettings, split: SplitRequest, cache: Path, thumbnails: Path, secret: bool = False
+) -> Dataset | None:
     if data.source == "folders":
-        listing = discovery.find_split(data.path, split, data) if data.path else None
+        listing = discovery.find_split(data.path, split, data, thumbnails, secret=secret) if data.path else None
         return folders.load(listing, data.image_size, cache, data.bits, secret=secret) if listing else None
     if data.source == "npz":
         assert data.path

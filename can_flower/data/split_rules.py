@@ -2,33 +2,28 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Literal
 
+import numpy as np
+
 from can_flower.config import DataSettings, normal_name
+from can_flower.data import groups
 
 Split = Literal["train", "test"]
 SplitRequest = Split | Literal["evaluation"]
 """``evaluation`` asks for the test split if there is one, and else for all images."""
 
 KINDS = {
-    "train": "train|training",
+    "train": "train|training|trainval",
     "test": "test|testing",
     "val": "val|valid|validation|validate|eval|evaluation|dev|holdout",
 }
-FILLER = "(?:set|data|dataset|split|images|imgs|labels|x)"
+FILLER = "(?:set|data|dataset|split|images|imgs|labels|list|files|x)"
 PREFERRED = ("train", r"train\.x\d*", "test", r"test\.x\d*", "val", r"val\.x\d*")
 """Folders that share one of these names are one split: ImageNet-100 comes as ``train.X1`` to ``train.X4``."""
-
-
-@dataclass
-class SplitFiles:
-    """One split's files by class, and notes on what was passed over."""
-
-    files: dict[str, list[Path]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+MOST_TRIED = 100
 
 
 def words_of(name: str) -> list[str]:
@@ -36,6 +31,7 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+@lru_cache(maxsize=2**15)
 def kind_of(name: str) -> str:
     """Return ``train``, ``test`` or ``val`` for a name such as ``seg_train`` or ``TestSet``, and else ``""``."""
     words = words_of(name)
@@ -56,11 +52,28 @@ def rank(name: str) -> int:
     return len(PREFERRED) + 2 * (kind_of(name) not in ("train", "test")) + (not is_plain(name))
 
 
-def seeded_tests(names: Sequence[str], data: DataSettings) -> list[bool]:
-    """Mark which images of one class are test images. It is never all of them.
+def seeded_tests(ties: Sequence[str], cells: Sequence[Hashable], data: DataSettings) -> np.ndarray:
+    """Mark the test images. It is never all of a cell.
 
-    An image's own name decides, so it stays on its side when others come and go.
+    An image's tie is its own name, or one that it shares with those that must be on its side. That alone decides, so
+    it stays there when others come and go. Only if shared ties leave no test image does the next one serve.
     """
-    texts = (f"{data.split_seed}/{normal_name(name)}".encode(errors="surrogateescape") for name in names)
-    chosen = [int.from_bytes(hashlib.sha256(text).digest()[:4]) < data.test_share * 2**32 for text in texts]
-    return [False] * len(chosen) if all(chosen) else chosen
+    draws = {tie: _draw(tie, data.split_seed) for tie in ties}
+    numbers, cell_numbers = _numbered(ties), _numbered(cells)
+    chosen = np.array([draws[tie] < data.test_share * 2**32 for tie in ties], dtype=bool)
+    chosen = groups.sparing_classes(chosen, cell_numbers, numbers)
+    if data.test_share and len(draws) < len(ties) and not chosen.any():
+        for number in np.argsort(list(draws.values()), kind="stable")[:MOST_TRIED]:
+            if (chosen := groups.sparing_classes(numbers == number, cell_numbers, numbers)).any():
+                break
+    return chosen
+
+
+def _draw(tie: str, seed: int) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed}/{normal_name(tie)}".encode(errors="surrogateescape")).digest()[:4])
+
+
+def _numbered(values: Sequence[Hashable]) -> np.ndarray:
+    """Number the distinct values in order of first appearance."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values], dtype=np.int64)

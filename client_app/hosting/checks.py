@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from can_flower.config import DataSettings
 from can_flower.console import warn
-from can_flower.errors import InputError
+from can_flower.errors import ChoiceError, InputError
 from can_flower.hosting import greeting, keys
 from can_flower.hosting.flower import signatures
 from can_flower.hosting.greeting import Greeting, Welcome
@@ -58,6 +58,8 @@ def check_images(root: Path) -> None:
 
     try:
         _require_image(root, DataSettings(source="folders"))
+    except ChoiceError as error:
+        warn(f"{root} can serve only runs whose settings say how to read it. {error}")
     except InputError as error:
         if any(split_rules.is_plain(folder.name) for folder in subfolders(root)):
             raise

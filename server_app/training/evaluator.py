@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from can_flower.config import DataSettings, Settings
-from can_flower.console import warn
+from can_flower.console import say, warn
 from can_flower.data import sources
 from can_flower.data.class_names import Naming
 from can_flower.data.dataset import Dataset
@@ -119,8 +119,11 @@ class Evaluator:
 
     def _open(self, data: DataSettings, run: RunDirectory, stage: int) -> None:
         for site, own in (site_folders(data) if data.site_folders else {SHARED: data}).items():
-            if not (dataset := sources.load(own, "test", run.cache / f"test-{stage}" / site)):
+            cache, shared = run.cache / f"test-{stage}" / site, run.cache / "train" / site
+            if not (dataset := sources.load(own, "test", cache, thumbnails=shared)):
                 continue
+            for line in dataset.understood:
+                say(line)
             for note in (*(f"skipped {note}" for note in dataset.notes), *dataset.warnings):
                 warn(note)
             if len(dataset.labels):

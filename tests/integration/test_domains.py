@@ -61,7 +61,7 @@ def test_each_task_trains_and_is_scored_on_its_own_domain(config, tmp_path):
     support.write_folders(tmp_path / "data/day", ["red", "green"], train=20)
     for name, looks in [("red", "green"), ("green", "red")]:  # At night the two have swapped colours.
         for split, count in [("train", 40), ("test", 15)]:
-            support.write_class(tmp_path / "data/night" / split / name, support.pictures(looks, count))
+            support.write_class(tmp_path / "data/night" / split / name, support.pictures(looks, count, count))
     overrides = ["method.name=finetune", "training.rounds=8", "federation.dirichlet=null", "data.domains=true"]
 
     results = support.train(config, tmp_path / "run", f"data.path={tmp_path}/data", *overrides)
@@ -130,7 +130,7 @@ def write_tiny_imagenet(root):
     for index, colour in enumerate(list(support.COLOURS)[:4]):
         support.write_class(root / f"train/n0{index}/images", support.pictures(colour, 2, size=64))
         (root / f"train/n0{index}/n0{index}_boxes.txt").write_text("000.png\t0\t0\t63\t63\n")
-        support.write_class(root / "val/images", support.pictures(colour, 1, size=64))
+        support.write_class(root / "val/images", support.pictures(colour, 1, seed=1, size=64))
         (root / "val/images/000.png").rename(root / f"val/images/val_{index}.JPEG")
         lines.append(f"val_{index}.JPEG\tn0{index}\t0\t0\t63\t63")
     support.write_class(root / "test/images", support.pictures("red", 1, size=64))
@@ -140,7 +140,7 @@ def write_tiny_imagenet(root):
 def write_imagenet100(root):
     for index, colour in enumerate(list(support.COLOURS)[:4]):
         support.write_class(root / f"train.X{index // 2 + 1}/n0{index}", support.pictures(colour, 1, size=40))
-        support.write_class(root / f"val.X/n0{index}", support.pictures(colour, 1, size=40))
+        support.write_class(root / f"val.X/n0{index}", support.pictures(colour, 1, seed=1, size=40))
 
 
 @pytest.mark.parametrize(

@@ -27,3 +27,9 @@ def told(root, **changes):
     """All that a run says of the folder."""
     both = [listing(root, split, **changes) for split in ("train", "test")]
     return [line.replace(f"{root}/", "") for each in both for line in each.notes + each.warnings]
+
+
+def understood(root, **changes):
+    return [
+        line.replace(f"{root}/", "").replace(str(root), ".") for line in listing(root, "train", **changes).understood
+    ]

@@ -3,11 +3,16 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
+from can_flower.config import MAXIMUM_CLASSES, DataSettings
+from can_flower.console import some_of
 from can_flower.data import split_rules
-from can_flower.data.discovery.survey import Candidate, Survey, named_folders, survey_folder
-from can_flower.data.files import scan, subfolders
-from can_flower.data.split_rules import SplitFiles, SplitRequest
+from can_flower.data.class_names import Naming, describe_joined
+from can_flower.data.discovery import grouping
+from can_flower.data.discovery.reading import Reading
+from can_flower.data.discovery.sides import Sides
+from can_flower.data.discovery.survey import survey
+from can_flower.data.files import entries, folder_name, scan
+from can_flower.data.split_rules import SplitRequest
 from can_flower.data.tasks import Cell
 from can_flower.errors import InputError
 
@@ -19,76 +24,103 @@ class Listing:
     """One split's files by domain and class, with what the user should be told of them."""
 
     files: dict[Cell, list[Path]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    """What was passed over."""
-    warnings: list[str] = field(default_factory=list)
-    training: list[Path] = field(default_factory=list)
-    """Beside test images, the files that they should differ from."""
     groups: dict[Path, str] = field(default_factory=dict)
     """The group of each file that has one."""
+    understood: list[str] = field(default_factory=list)
+    """A few lines on the layout, the tables and their columns, the split and the groups."""
+    notes: list[str] = field(default_factory=list)
+    """What was passed over, and why."""
+    warnings: list[str] = field(default_factory=list)
+    unused: list[Path] = field(default_factory=list)
+    """The files and folders that have no part in the layout."""
+    copies: dict[Path, Path] = field(default_factory=dict)
+    """The test pictures that are copies, each with its training picture."""
 
 
-def find_split(root: Path, split: SplitRequest, data: DataSettings) -> Listing | None:
-    """List a split's files in order of domain and class, or return ``None`` if there is nothing to list or tell."""
-    if not root.is_dir():
-        raise InputError(f"{root} is not a folder.")
-    listing = Listing()
-    if data.domains:
-        if any(split_rules.rank(path.name) < 2 for path in subfolders(root)):
-            raise InputError(f"{root} has train/ at its top, but data.domains wants <domain>/<class>/ folders.")
-        for folder in named_folders(root, listing.notes):
-            _add(listing, survey_folder(folder, domain=True), normal_name(folder.name), split, data)
-    else:
-        found = survey_folder(root)
-        if split != "test" and not (found.best("train", "") or found.best("test", "val")) and scan(root).all_pictures:
-            raise InputError(" ".join(found.faults) or f"{root} has no labelled images. {ADVICE}")
-        if not (_add(listing, found, "", split, data) or (split == "test" and listing.warnings)):
-            return None
-    listing.files = {cell: paths for cell, paths in sorted(listing.files.items()) if paths}
-    if data.group == "folder":
-        for (_, name), paths in listing.files.items():
-            listing.groups |= {path: path.parent.name for path in paths if normal_name(path.parent.name) != name}
-    count = len({name for _, name in listing.files})
-    if count > MAXIMUM_CLASSES:
-        raise InputError(f"{root} has {count:,} classes; the limit is {MAXIMUM_CLASSES:,}.")
+def find_split(
+    root: Path, split: SplitRequest, data: DataSettings, cache: Path | None = None, *, secret: bool = False
+) -> Listing | None:
+    """List a split's files in order of domain and class, or return ``None`` if there is nothing to list or tell.
+
+    ``cache`` keeps the thumbnails by which near copies are found. A ``secret`` folder is a deployed site's, whose
+    settings come from the server.
+    """
+    listing, sides = Listing(), Sides(root, data, cache)
+    readings = _readings(root, split, data, listing, secret)
+    names = _class_names(root, readings, data)
+    found = [_add(listing, sides, reading, domain, names, split) for domain, reading in readings.items()]
+    if not (data.domains or any(found) or (split == "test" and (listing.warnings or listing.unused))):
+        return None
+    pictures = [*sides.train, *sides.unsplit, *(sides.test if split != "train" else ())]
+    by_source = grouping.find_groups(readings.values(), pictures, data)
+    if listing.understood:
+        listing.understood += [grouping.describe(by_source, readings.values(), pictures, data)]
+        listing.understood += [f"Labels: {some_of(joined)}."] if (joined := describe_joined(names)) else []
+    listing.groups = {path: name for own in by_source.values() for path, name in own.items()}
+    if sides.unsplit or (split == "train" and sides.train):
+        grouping.require_asked(by_source, root, data, listing.warnings)
+    told = sides.divide(listing.groups)
+    if split != "train":
+        listing.copies, more = sides.separate(listing.groups)
+        listing.warnings += [*told, *more]
+    for path, cell in (sides.train if split == "train" else sides.test).items():
+        listing.files.setdefault(cell, []).append(path)
+    listing.files = dict(sorted(listing.files.items()))
+    listing.warnings += [f"Not used: {some_of(listing.unused)}."] if listing.unused else []
     return listing
 
 
-def _add(listing: Listing, found: Survey, domain: str, split: SplitRequest, data: DataSettings) -> bool:
-    """Add one surveyed folder's files of the split to the listing, and return whether it has that split."""
-    train = found.best("train", "")
-    test = found.best("test", "val")
-    if found.faults and not (train or domain) and (split == "train" or not test):
-        raise InputError(" ".join(found.faults))
+def _readings(
+    root: Path, split: SplitRequest, data: DataSettings, listing: Listing, secret: bool
+) -> dict[str, Reading]:
+    """Read the folder, or each domain in it, and stop if one is in doubt."""
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder.")
+    folders = {"": root}
+    if data.domains:
+        paths = [Path(entry.path) for entry in entries(root)]
+        if any(path.is_dir() and split_rules.rank(path.name) < 2 for path in paths):
+            raise InputError(f"{root} has train/ at its top, but data.domains wants <domain>/<class>/ folders.")
+        folders = {folder_name(path): path for path in paths if path.is_dir()}
+        listing.unused += [path for path in paths if not path.is_dir() and split != "test"]
+    readings = {}
+    for domain, path in folders.items():
+        readings[domain] = reading = survey(top := scan(path), data, secret=secret)
+        if reading.fault and (reading.train or split == "train" or not reading.test):
+            raise reading.fault
+        if top.all_pictures and not (reading.parts or domain or split == "test"):
+            raise InputError(f"{root} has no labelled images. {ADVICE}")
+    return readings
+
+
+def _class_names(root: Path, readings: dict[str, Reading], data: DataSettings) -> dict[str, str]:
+    """Map each label to its class."""
+    parts = [part for reading in readings.values() for part in (reading.train, reading.test) if part]
+    names = Naming(data.spellings).names_of(label for part in parts for label in part.labels.values())
+    if (count := len(set(names.values()))) > MAXIMUM_CLASSES:
+        raise InputError(f"{root} has {count:,} classes; the limit is {MAXIMUM_CLASSES:,}.")
+    return names
+
+
+def _add(
+    listing: Listing, sides: Sides, reading: Reading, domain: str, names: dict[str, str], split: SplitRequest
+) -> bool:
+    """Add one reading's pictures to the sides and its words to the listing, and return whether it has the split."""
+    train, test = reading.train, reading.test
+    is_ours = bool(train and not test and (train.table or not train.kind) and split != "evaluation")
+    if split == "evaluation" and train and not test:
+        if train.kind:
+            listing.warnings.append(f"{reading.base} has no test images, so its training images are scored.")
+        train, test = None, train
+    for part, side in ((train, sides.unsplit if is_ours else sides.train), (test, sides.test)):
+        side.update((path, (domain, names[label])) for path, label in (part.labels.items() if part else ()))
+    if train and is_ours:
+        sides.bases[domain] = reading.base.parent if domain else reading.base
     if split != "test" or not train:  # Once in a run: sites tell of the folder, unless only the server has it.
-        listing.warnings += found.warnings
-        for candidate in found.candidates:
-            serving = test if candidate.kind in ("test", "val") else train
-            if serving and candidate not in (train, test):
-                listing.warnings.append(f"Not used: {candidate.title}, because {serving.title} takes its place.")
-    if test and split != "train":
-        chosen, others = test.read(), train.read() if train else SplitFiles()
-    elif train and split != "evaluation" and not test and (train.table or not train.kind):
-        chosen, others = _seeded(train, found.root.parent if domain else found.root, split, data)
-    elif train and split != "test":
-        chosen, others = train.read(), SplitFiles()
-        if split == "evaluation" and train.kind:
-            listing.warnings.append(f"{found.root} has no test images, so its training images are scored.")
-    else:
-        return False
-    for name, paths in chosen.files.items():
-        listing.files.setdefault((domain, name), []).extend(paths)
-    listing.notes += chosen.notes
-    listing.training += [path for paths in others.files.values() for path in paths]
-    return True
-
-
-def _seeded(candidate: Candidate, top: Path, split: SplitRequest, data: DataSettings) -> tuple[SplitFiles, SplitFiles]:
-    """Return one side of the seeded split, and with the test side also the training side."""
-    whole = candidate.read()
-    train, test = SplitFiles(notes=whole.notes), SplitFiles()
-    for name, paths in whole.files.items():
-        chosen = split_rules.seeded_tests([path.relative_to(top).as_posix() for path in paths], data)
-        for path, is_test in zip(paths, chosen, strict=True):
-            (test if is_test else train).files.setdefault(name, []).append(path)
-    return (test, train) if split == "test" else (train, SplitFiles())
+        lines = reading.describe(sides.data.test_share if is_ours else 0)
+        listing.understood += [f"{domain}: {line}" if domain else line for line in lines]
+        listing.warnings += reading.warnings
+        listing.unused += reading.unused
+    chosen = train if split == "train" else test
+    listing.notes += chosen.notes if chosen else []
+    return bool(chosen or is_ours)

@@ -1,22 +1,22 @@
-"""A table of file names and labels, as people and spreadsheets save it."""
+"""A table's columns: which one names the files, and which ones hold classes, splits and groups."""
 
-import csv
-import io
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from can_flower.config import normal_name
-from can_flower.data import split_rules
-from can_flower.errors import InputError
+from can_flower.config import DataSettings, normal_name
+from can_flower.console import some_of
+from can_flower.data import groups, split_rules
+from can_flower.data.discovery.index import PictureIndex
+from can_flower.data.discovery.sheets import Line, Sheet
+from can_flower.data.pictures import SUFFIXES
+from can_flower.errors import ChoiceError, InputError
 
-MAXIMUM_BYTES = 200_000_000
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 FILE_HEADER = re.compile("(image|img|picture|photo|file)(s|name|id|path|file|filename)?|filepaths|filenames|path")
+FOLDER_HEADER = re.compile("(relative|sub|image|file)?(folder|dir|directory|path)(name|path)?")
 LABEL_HEADER = re.compile(
-    "(label|class|category|species|breed|diagnosis|target)(s|es|name|id|index|idx)?|classlabel|groundtruth|dx"
+    "(label|class|category|species|breed|diagnosis|target)(s|es|name|id|index|idx)?|classlabel|groundtruth|dx|choice"
 )
 SPLIT_HEADER = re.compile("(data)?(split|set|subset|partition|usage|phase)")
 SPLIT_FLAGS = {"isvalid": ("train", "val"), "istest": ("train", "test"), "istrain": ("test", "train")}
@@ -24,136 +24,225 @@ SPLIT_FLAGS = {"isvalid": ("train", "val"), "istest": ("train", "test"), "istrai
 TRUTH = re.compile(r"(?P<true>1([.,]0+)?|true)|0([.,]0+)?|false|", re.IGNORECASE)
 
 
-class Row(NamedTuple):
-    """What a table says of one picture."""
-
-    line: int
-    file: str
-    label: str
-    split: str | None
-    """``None`` if the table has no column for it."""
-
-
-class Line(NamedTuple):
-    """One line of a table, before its columns are understood."""
-
-    number: int
+@dataclass(eq=False)
+class Column:
+    heading: str
+    position: int
     cells: list[str]
 
+    @property
+    def key(self) -> str:
+        return key_of(self.heading)
 
-def is_table(path: Path) -> bool:
-    """Return whether a file may be a table of labels. A ``.txt`` must have a name that speaks of labels or a split."""
-    if (suffix := path.suffix.lower()) == ".txt":
-        return bool(split_rules.kind_of(path.stem) or re.search("label|annotation|metadata", path.stem.lower()))
-    return suffix in (".csv", ".tsv", ".jsonl", *WORKBOOKS) and not path.name.startswith("~$")
+    @property
+    def repeats(self) -> bool:
+        return len(set(self.cells)) < len(self.cells)
 
-
-def read_table(path: Path, is_known: Callable[[str], bool], *, guess: bool = True) -> list[Row]:
-    """Read a table's rows, finding which columns hold the files, the labels and the splits.
-
-    ``is_known`` says whether a cell names a picture. Without ``guess``, the labels need a usual heading.
-    """
-    lines = _lines(path)
-    if not lines:
-        raise InputError(f"{path} is empty.")
-    file = _file_column(path, lines, is_known)
-    header, lines = _cut_header(lines, file, is_known)
-    keys = [_key(cell) for cell in header]
-    if keys[:3] == ["path", "class", "probability"]:
-        raise InputError(f"{path} holds predictions. If they are right, delete the column 'probability'.")
-    width = max((index for index, cell in enumerate(header) if cell), default=len(header))
-    for number, cells in lines:
-        if all(header[file:width]) and any(cells[width + 1 :]):
-            raise InputError(f"{path}, line {number} has more cells than the heading. Put quotes around the cell.")
-    columns = {index: [cells[index] for _, cells in lines] for index in range(len(header))}
-    files = columns.pop(file)
-    sides = _take_splits(path, keys, columns) or [None] * len(lines)
-    columns = {index: cells for index, cells in columns.items() if any(cells)}
-    numbers = [line.number for line in lines]
-    labels = _labels(path, header, columns, numbers, guess)
-    return list(map(Row, numbers, files, labels, sides))
+    def __str__(self) -> str:
+        return repr(self.heading) if self.heading else f"column {self.position}"
 
 
-def _key(heading: str) -> str:
+class Table:
+    """A table that names some pictures. Its columns of files, folders and splits are taken out of ``columns``."""
+
+    def __init__(self, sheet: Sheet, index: PictureIndex, data: DataSettings, split: str) -> None:
+        """``split`` is the one that the table's name or folder gives, if any."""
+        self.sheet, self.path, self.index = sheet, sheet.path, index
+        self.numbers, self.columns = _columns(sheet, index.is_known)
+        self.headings = ", ".join(repr(column.heading) for column in self.columns[:20] if column.heading)
+        self.roles: dict[str, str] = {}
+        """What each column in use holds."""
+        self.labels: list[str] | None = None
+        self.files = self._take("files", self._file_column(index, data.file)).cells
+        self._add_folders(index)
+        self.split_column = self._take_splits()
+        self.splits = self.split_column or [split] * len(self.files)
+        self.pictures = self._find(index)
+        self.groups = self._group_columns(data)
+
+    def __str__(self) -> str:
+        return str(self.sheet)
+
+    def named(self, heading: str) -> Column | None:
+        """Return the column with this heading, in any case, or in a table without headings at this position."""
+        exact = (each for each in self.columns if normal_name(heading) == (each.heading or str(each.position)))
+        loose = (each for each in self.columns if each.heading and _folded(each.heading) == _folded(heading))
+        return next(exact, None) or next(loose, None)
+
+    def label_by(self, column: Column) -> None:
+        self.roles["classes"], self.labels = str(column), column.cells
+        self.groups = [each for each in self.groups if each is not column]
+
+    def label_plainly(self) -> None:
+        """Take the labels from one-hot columns or from under a usual heading, if there are such."""
+        usual = self.usual_columns
+        flags = [each for each in self.columns if each.heading and all(map(TRUTH.fullmatch, set(each.cells)))]
+        if len(flags) > 1 and (not usual or (len(usual) > 1 and {*usual} <= {*flags})) and self._label_one_hot(flags):
+            return
+        pairings = set(zip(*(each.cells for each in usual), strict=True))
+        if any(len(set(each.cells)) != len(pairings) for each in usual):  # More than a class's number and its name.
+            plainest = [each for each in usual if each.key == "label"]
+            if len(plainest) != 1:
+                raise self.unclear()
+            usual = plainest
+        if usual:
+            self.label_by(max(usual, key=lambda column: any(map(_is_text, column.cells))))
+
+    @property
+    def usual_columns(self) -> list[Column]:
+        """The columns whose headings say that they hold classes."""
+        return [each for each in self.columns if LABEL_HEADER.fullmatch(each.key)]
+
+    def unclear(self) -> ChoiceError:
+        """Return the error that asks for the column of classes."""
+        advice = "Set data.label=COLUMN, or give it the heading 'label'."
+        if not self.headings:
+            advice = "Set data.label to its position, such as 2, or add the headings 'file' and 'label'."
+        found = f" It has {self.headings}." if self.headings else ""
+        return ChoiceError(f"{self} has no column that is clearly the class. {advice}{found}")
+
+    def _take(self, role: str, column: Column) -> Column:
+        self.roles[role] = f"{column} and {self.roles[role]}" if role in self.roles else str(column)
+        self.columns.remove(column)
+        return column
+
+    def _file_column(self, index: PictureIndex, asked: str | None) -> Column:
+        """Find the column that names the pictures. Row numbers can seem to, so they count only if nothing else may."""
+        if asked and (column := self.named(asked)):
+            return column
+        if asked and self.headings and len(self.columns) > 1:
+            raise ChoiceError(f"{self} has no column {asked!r}, which data.file names. It has {self.headings}.")
+        found = {each: set(filter(index.is_known, set(each.cells))) for each in self.columns}
+        meant = [each for each in self.columns if FILE_HEADER.fullmatch(each.key) or has_suffixes(each.cells)]
+        choices = [each for each in meant if any(map(_is_text, found[each]))]
+        if not choices:
+            most = max(map(len, found.values()))
+            choices = [
+                each for each in self.columns if len(found[each]) >= 0.9 * most or (each in meant and found[each])
+            ]
+            choices = _prefer(choices, lambda each: any(map(_is_text, found[each])))
+            lost = [each for each in meant if not found[each] and (has_suffixes(each.cells) or not each.repeats)]
+            if lost and not any(map(_is_text, found[choices[0]])):
+                cause = f"{self}: the column {lost[0]} names none of the pictures, and the numbers in {choices[0]}"
+                raise ChoiceError(f"{cause} may fit by chance. Mend the names, or set data.file=COLUMN.")
+        choices = _prefer(choices, lambda each: bool(FILE_HEADER.fullmatch(each.key)))
+        choices = _prefer(choices, lambda each: each.key not in ("", "unnamed") and each not in self.usual_columns)
+        for cells in zip(*(each.cells for each in choices), strict=True) if len(choices) > 1 else ():
+            meanings = [pictures for pictures in map(index.with_name, cells) if pictures]
+            if any(each[0] != meanings[0][0] and set(each).isdisjoint(meanings[0]) for each in meanings):
+                raise ChoiceError(f"{self}: {some_of(choices)} name different pictures. Set data.file=COLUMN.")
+        return max(choices, key=lambda each: len(found[each]))
+
+    def _add_folders(self, index: PictureIndex) -> None:
+        """Where file names repeat, put before them the columns that hold their folders."""
+        while self.columns and self._names_repeat(index):
+            joined = {each: list(map("{}/{}".format, each.cells, self.files)) for each in self.columns}
+            placed = {
+                each: sum(index.is_in_place(path) for cell, path in zip(each.cells, paths, strict=True) if cell)
+                for each, paths in joined.items()
+            }
+            best = max(self.columns, key=lambda each: (placed[each], bool(FOLDER_HEADER.fullmatch(each.key))))
+            if placed[best] <= (0 if FOLDER_HEADER.fullmatch(best.key) else len(self.files) / 2):
+                return
+            self.files = joined[self._take("files", best)]
+            if not FOLDER_HEADER.fullmatch(best.key):  # A class, a split or a patient may have its own folder.
+                self.columns.append(best)
+
+    def _names_repeat(self, index: PictureIndex) -> bool:
+        if len(set(self.files)) < len(self.files):
+            return True
+        return any(len(found) > 1 for found in index.find(self.path, self.files, [""] * len(self.files)))
+
+    def _take_splits(self) -> list[str] | None:
+        for column in self.columns:
+            if column.key in SPLIT_FLAGS and all(map(TRUTH.fullmatch, column.cells)):
+                return [SPLIT_FLAGS[column.key][_is_true(cell)] for cell in self._take("splits", column).cells]
+            values = set(column.cells) - {""}
+            kinds = set(map(split_rules.kind_of, values))
+            if any(kinds) if SPLIT_HEADER.fullmatch(column.key) else all(kinds) and kinds > {"train"}:
+                return self._take("splits", column).cells
+            if column.key == "split":
+                raise InputError(f"{self}: the column 'split' must say train, val or test, not {min(values)!r}.")
+        return None
+
+    def _find(self, index: PictureIndex) -> list[Path | None]:
+        pictures = []
+        found = index.find(self.path, self.files, list(map(split_rules.kind_of, self.splits)))
+        for number, file, paths in zip(self.numbers, self.files, found, strict=True):
+            if len(paths) > 1:
+                advice = "Give its folder and suffix, or name the table for its split."
+                raise InputError(f"{self}, line {number}: {file!r} may be {paths[0]} or {paths[1]}. {advice}")
+            pictures.append(paths[0] if paths else None)
+        return pictures
+
+    def _group_columns(self, data: DataSettings) -> list[Column]:
+        """Return the column that ``data.group`` names, or with ``auto`` the plain ones, the widest group first."""
+        if data.group not in groups.KEYWORDS:
+            return list(filter(None, [self.named(data.group)]))
+        plain = [each for each in self.columns if data.group == "auto" and groups.is_plain(each.heading, each.cells)]
+        return sorted(plain, key=lambda each: groups.width_rank(each.heading))
+
+    def _label_one_hot(self, flags: list[Column]) -> bool:
+        marked = [[each.heading for each in flags if _is_true(each.cells[row])] for row in range(len(self.numbers))]
+        for number, names in zip(self.numbers, marked, strict=True):
+            if len(names) > 1:
+                cause = f"{self}, line {number} marks {names[0]!r} and {names[1]!r}. A picture has one class"
+                raise ChoiceError(f"{cause}. To learn one column, set data.label=COLUMN.")
+        if all(marked) or len(flags) == len({*self.columns} - {*self.groups}):
+            self.roles["classes"] = f"the one-hot columns {some_of(flags)}"
+            self.labels = [names[0] if names else "" for names in marked]
+        return self.labels is not None
+
+
+def key_of(heading: str) -> str:
+    """Return a heading's letters, in lower case."""
     return "".join(split_rules.words_of(heading))
 
 
-def _lines(path: Path) -> list[Line]:
-    """Read the lines that hold anything, padded to one width."""
-    if path.suffix.lower() in WORKBOOKS:
-        raise InputError(f"{path} is a workbook. Save its sheet of labels beside it as CSV UTF-8.")
-    if path.stat().st_size > MAXIMUM_BYTES:
-        raise InputError(f"{path} has more than {MAXIMUM_BYTES:,} bytes, the limit for a table of labels.")
-    content = path.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        number = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {number} is not UTF-8. Save the table as CSV UTF-8.") from None
-    rows = _json_lines(path, text) if path.suffix.lower() == ".jsonl" else _separated_lines(path, text)
-    stripped = (Line(number, [normal_name(cell.strip()) for cell in cells]) for number, cells in rows)
-    lines = [line for line in stripped if any(line.cells)]
-    width = max((len(line.cells) for line in lines), default=0)
-    if width * len(lines) > MAXIMUM_BYTES:
-        raise InputError(f"{path} has more than {MAXIMUM_BYTES:,} cells, the limit for a table of labels.")
-    return [Line(number, cells + [""] * (width - len(cells))) for number, cells in lines]
+def has_suffixes(cells: Iterable[str]) -> bool:
+    """Return whether some of these cells end as the names of pictures do."""
+    return any(cell[cell.rfind(".") :].lower() in SUFFIXES for cell in cells)
 
 
-def _separated_lines(path: Path, text: str) -> list[Line]:
-    """Parse delimited text, with the delimiter that most lines have."""
-    sample = [re.sub('"[^"]*"', "", line) for line in text[:100_000].splitlines() if line.strip()]
-    counts = {mark: sum(mark in line for line in sample) for mark in "\t;,|"}
-    mark = max(counts, key=counts.__getitem__)
-    delimiter = mark if 2 * counts[mark] >= len(sample) or path.suffix.lower() != ".txt" else " "
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
-    lines = [Line(0, [])]
-    try:
-        lines.extend(Line(reader.line_num, cells) for cells in reader)
-    except csv.Error as error:
-        raise InputError(f"{path}, line {lines[-1].number + 1}: {error}. Check its quotes.") from None
-    return lines
+def _folded(heading: str) -> str:
+    return re.sub(r"[\W_]", "", normal_name(heading).casefold())
 
 
-def _json_lines(path: Path, text: str) -> list[Line]:
-    """Parse JSON lines such as Hugging Face's ``metadata.jsonl``. The first object's keys are the heading."""
-    records = {}
-    for number, line in enumerate(text.split("\n"), start=1):
-        try:
-            records[number] = {**json.loads(line.strip() or "{}")}
-        except (ValueError, TypeError, RecursionError):
-            raise InputError(f"{path}, line {number} is not a JSON object.") from None
-    keys = list(next(filter(None, records.values()), {}))
-    cells = {number: [each.get(key) for key in keys] for number, each in records.items()}
-    return [Line(0, keys), *(Line(at, ["" if each is None else str(each) for each in cells[at]]) for at in cells)]
-
-
-def _file_column(path: Path, lines: list[Line], is_known: Callable[[str], bool]) -> int:
-    """Find the column that names most pictures. Row numbers can do that too, so a heading counts for more."""
-
-    def merit(index: int) -> tuple[bool, bool, int]:
-        cells = [line.cells[index] for line in lines]
-        found = set(filter(is_known, set(cells)))
-        top = cells[: next((row for row, cell in enumerate(cells) if cell in found), 0)]
-        return any(FILE_HEADER.fullmatch(_key(cell)) for cell in top), any(map(_is_text, found)), len(found)
-
-    merits = [merit(index) for index in range(len(lines[0].cells))]
-    if not any(max(merits)):
-        raise InputError(f"{path} names none of the pictures beside it.")
-    tied = [index for index, each in enumerate(merits) if each == max(merits)]
-    return next((index for index in tied if _key(lines[0].cells[index]) not in ("", "unnamed")), tied[0])
+def _prefer(columns: list[Column], is_better: Callable[[Column], bool]) -> list[Column]:
+    return list(filter(is_better, columns)) or columns
 
 
 def _is_text(cell: str) -> bool:
     return any(character.isalpha() for character in cell)
 
 
-def _cut_header(lines: list[Line], file: int, is_known: Callable[[str], bool]) -> tuple[list[str], list[Line]]:
+def _is_true(cell: str) -> bool:
+    return bool((match := TRUTH.fullmatch(cell)) and match["true"])
+
+
+def _columns(sheet: Sheet, is_known: Callable[[str], bool]) -> tuple[list[int], list[Column]]:
+    """Return the numbers of the lines below the heading, and the columns that hold anything."""
+    found = [set(filter(is_known, set(cells))) for cells in zip(*(line.cells for line in sheet.lines), strict=True)]
+    file = max(range(len(found)), key=lambda at: (has_suffixes(found[at]), len(found[at])))
+    header, lines = _cut_header(sheet.lines, file, found[file])
+    width = max((at for at, cell in enumerate(header) if cell), default=len(header))
+    for number, cells in lines:
+        if all(header[file:width]) and any(cells[width + 1 :]):
+            raise InputError(f"{sheet}, line {number} has more cells than the heading. Put quotes around the cell.")
+    lines = [line for line in lines if line.cells != header]  # Tables that were pasted together repeat it.
+    columns = [Column(heading, at + 1, [line.cells[at] for line in lines]) for at, heading in enumerate(header)]
+    return [line.number for line in lines], [column for column in columns if any(column.cells)]
+
+
+def _cut_header(lines: list[Line], file: int, known: set[str]) -> tuple[list[str], list[Line]]:
     """Return the headings, empty if there are none, and the lines below them. A title above them is dropped."""
-    first = next(index for index, line in enumerate(lines) if is_known(line.cells[file]))
+    first = next(index for index, line in enumerate(lines) if line.cells[file] in known)
     above = [index for index in range(first) if sum(map(bool, lines[index].cells)) > 1 or len(lines[0].cells) == 1]
     for index in above:
-        keys = list(map(_key, lines[index].cells))
-        if FILE_HEADER.fullmatch(keys[file]) or any(map(LABEL_HEADER.fullmatch, keys)):
+        keys = list(map(key_of, lines[index].cells))
+        if not has_suffixes(lines[index].cells) and (
+            FILE_HEADER.fullmatch(keys[file]) or any(map(LABEL_HEADER.fullmatch, keys))
+        ):
             return lines[index].cells, lines[index + 1 :]
     top = above[0] if above else first
     cells, below = lines[top].cells, lines[top + 1 :]
@@ -161,45 +250,3 @@ def _cut_header(lines: list[Line], file: int, is_known: Callable[[str], bool]) -
     if top == first or recurring or Path(cells[file]).suffix == Path(lines[first].cells[file]).suffix != "":
         return [""] * len(cells), lines[top:]  # The first row is about a picture, though perhaps a missing one.
     return cells, below
-
-
-def _take_splits(path: Path, keys: list[str], columns: dict[int, list[str]]) -> Sequence[str | None]:
-    """Remove the column of splits from ``columns`` and return it, or return nothing if there is none."""
-    for index, cells in columns.items():
-        if keys[index] in SPLIT_FLAGS and all(map(TRUTH.fullmatch, cells)):
-            return [SPLIT_FLAGS[keys[index]][_is_true(cell)] for cell in columns.pop(index)]
-        values = set(cells) - {""}
-        kinds = set(map(split_rules.kind_of, values))
-        if any(kinds) if SPLIT_HEADER.fullmatch(keys[index]) else all(kinds) and kinds > {"train"}:
-            return columns.pop(index)
-        if keys[index] == "split" and values:
-            raise InputError(f"{path}: the column 'split' must say train, val or test, not {min(values)!r}.")
-    return []
-
-
-def _is_true(cell: str) -> bool:
-    return bool((match := TRUTH.fullmatch(cell)) and match["true"])
-
-
-def _labels(path: Path, header: list[str], columns: dict[int, list[str]], numbers: list[int], guess: bool) -> list[str]:
-    """Return each row's class: from one-hot columns, a usual heading, or with ``guess`` a column that repeats."""
-    usual = [index for index in columns if LABEL_HEADER.fullmatch(_key(header[index]))]
-    flags = [index for index, cells in columns.items() if header[index] and all(map(TRUTH.fullmatch, set(cells)))]
-    if len(flags) > 1 and (not usual or (len(usual) > 1 and {*usual} <= {*flags})):
-        marked = [[header[index] for index in flags if _is_true(columns[index][row])] for row in range(len(numbers))]
-        for number, names in zip(numbers, marked, strict=True):
-            if len(names) > 1:
-                raise InputError(f"{path}, line {number} marks {names[0]!r} and {names[1]!r}. A picture has one class.")
-        if all(marked) or (guess and len(flags) == len(columns)):
-            return [names[0] if names else "" for names in marked]
-    if usual:
-        pairings = set(zip(*(columns[index] for index in usual), strict=True))
-        if all(len(set(columns[index])) == len(pairings) for index in usual):  # A class's number and its name.
-            return max((columns[index] for index in usual), key=lambda cells: any(map(_is_text, cells)))
-        usual = [index for index in usual if _key(header[index]) == "label"]
-    elif guess:
-        usual = [index for index, cells in columns.items() if len(set(cells)) < len(cells)]
-    if len(usual) != 1:
-        found = f" It has {', '.join(repr(cell) for cell in header[:12] if cell)}." if any(header) else ""
-        raise InputError(f"{path} has no column that is clearly the class. Give that one the heading 'label'.{found}")
-    return columns[usual[0]]

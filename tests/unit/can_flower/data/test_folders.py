@@ -68,8 +68,9 @@ def test_clutter_is_ignored_and_broken_files_are_named(tmp_path):
 
     assert collection.counts() == {"red": 2}
     assert [note.split(": ")[0] for note in collection.notes] == [
-        str(train / "red" / name) for name in ("cut.png", "empty.jpg", "gone.png")
+        str(train / "red" / name) for name in ("cut.png", "empty.jpg", "gone.png", "loop")
     ]
+    assert collection.warnings == (f"Not used: {train}/red/notes.txt, {train}/notes.txt.",)
 
 
 def test_images_are_decoded_once_and_again_when_they_change(tmp_path, monkeypatch):

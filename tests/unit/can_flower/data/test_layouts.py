@@ -6,10 +6,10 @@ import pytest
 
 from can_flower.config import DataSettings
 from can_flower.data import sources
-from can_flower.errors import InputError
+from can_flower.errors import ChoiceError, InputError
 from client_app.site.check import check_folder
 from tests import support
-from tests.support.trees import listed, listing, plant, told
+from tests.support.trees import listed, listing, plant, told, understood
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_splits_go_by_any_usual_name_and_may_be_wrapped(tmp_path, train, test):
 
     assert listed(tmp_path, "train") == f"a:{train}/a/1.jpg b:{train}/b/2.jpg"
     assert listed(tmp_path, "test") == f"a:{test}/a/3.jpg"
-    assert told(tmp_path) == []
+    assert told(tmp_path) == ["Not used: README.md."]
 
 
 @pytest.mark.parametrize(
@@ -151,11 +151,12 @@ def test_copies_are_counted_and_named(tmp_path):
         train, test = (sources.load(data, split, tmp_path / split).warnings for split in ("train", "test"))
         assert [line.replace(f"{root}/", "") for line in train + test] == [
             "Files that are under two classes, 1 in all: train/green/y.png (green) = train/red/001.png (red).",
-            "Test images that are training images too, 1 of 5: test/red/x.png = train/red/000.png.",
+            "1 of 5 test pictures are copies or near copies of training pictures, and are not scored: "
+            "test/red/x.png = train/red/000.png.",
         ]
-    assert {"  test/red/x.png = train/red/000.png", "  train/green/y.png (green) = train/red/001.png (red)"} <= {
-        line.replace(f"{root}/", "") for line in check_folder(root)
-    }
+    assert sources.load(data, "test", tmp_path / "test").counts() == {"green": 2, "red": 2}
+    lines = [line.replace(f"{root}/", "") for line in check_folder(root)]
+    assert "  train/green/y.png (green) = train/red/001.png (red)" in lines
 
 
 def test_files_of_one_size_that_differ_in_one_byte_are_not_copies(tmp_path):
@@ -180,3 +181,111 @@ def test_names_in_latin_1_give_messages_that_can_be_sent(tmp_path):
     (root / "train/red" / latin).rename(root / "train" / latin)
     with pytest.raises(InputError, match=r"train/caf\\udce9 is not UTF-8. Rename it"):
         sources.load(data, "train", tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    ("pictures", "masks", "named"),
+    [
+        ("a/images/1.jpg b/images/1.jpg", "a/masks/1.jpg b/masks/1.jpg", "a/masks, b/masks"),
+        ("a/images/1.jpg b/images/2.jpg", "a/Umrisse/1.png b/LungMasks/m2.png", "a/Umrisse, b/LungMasks"),
+        ("a/1.jpg b/2.jpg", "a/1_mask.png a/1_mask_2.png b/gt/2.png", "a/1_mask.png, a/1_mask_2.png, b/gt/2.png"),
+        ("images/a/1.jpg images/b/2.jpg", "segmentations/a/1.png segmentations/b/2.png", "segmentations"),
+    ],
+)
+def test_masks_are_left_out_and_named(tmp_path, pictures, masks, named):
+    plant(tmp_path, f"{pictures} {masks}")
+
+    assert listed(tmp_path, "train") == "a:{} b:{}".format(*pictures.split())
+    assert told(tmp_path) == [f"Left out as masks of the pictures beside them: {named}."]
+
+
+def test_classes_that_are_named_for_masks_stay(tmp_path):
+    plant(tmp_path, "gloves/1.jpg masks/1.jpg masks/red_mask.jpg")
+
+    assert listed(tmp_path, "train") == "gloves:gloves/1.jpg masks:masks/1.jpg masks:masks/red_mask.jpg"
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ({"meta/train.txt": "a/1\nb c/3\n"}, {"meta/test.txt": "a/2\n"}),
+        ({"trainlist.txt": "images/a/1.jpg 0\r\nimages/b c/3.jpg 1"}, {"val_files.txt": "images/a/2.jpg 0"}),
+        ({"splits.csv": "image,split\n1.jpg,train\n2.jpg,test\n3.jpg,train"}, {}),
+    ],
+)
+def test_lists_give_the_split_of_class_folders(tmp_path, train, test):
+    plant(tmp_path, ["images/a/1.jpg", "images/a/2.jpg", "images/a/4.jpg", "images/b c/3.jpg", "meta/.keep"])
+    for name, text in (train | test).items():
+        (tmp_path / name).write_text(text)
+
+    assert listed(tmp_path, "train", test_share=0.5) == "a:images/a/1.jpg b c:images/b c/3.jpg"
+    assert listed(tmp_path, "test", test_share=0.5) == "a:images/a/2.jpg"
+    assert f"images/a/4.jpg: not in {min(train).removeprefix('meta/')}" in told(tmp_path)
+    assert len(listed(tmp_path, "train", split_lists=False).split(".jpg")) == 4 + 1
+
+
+def test_each_class_may_have_its_own_splits(tmp_path):
+    plant(tmp_path, "a/train/1.jpg a/test/2.jpg b/train/3.jpg")
+
+    assert (listed(tmp_path, "train"), listed(tmp_path, "test")) == (
+        "a:a/train/1.jpg b:b/train/3.jpg",
+        "a:a/test/2.jpg",
+    )
+
+
+@pytest.mark.parametrize("with_table", [False, True])
+def test_sites_are_not_taken_for_classes(tmp_path, with_table):
+    for site in ("north", "south"):
+        for name in ("red", "green"):
+            support.write_class(
+                tmp_path / site / ("images" if with_table else "train") / name, support.pictures(name, 1)
+            )
+        if with_table:
+            (tmp_path / site / "labels.csv").write_text("file,label\nred/000.png,red\ngreen/000.png,green")
+
+    lines = [" ".join(line.split()) for line in check_folder(tmp_path)]
+
+    assert lines[0].startswith("Layout: 2 sites") and lines.count("2 0 in 2 classes") == 2
+    with pytest.raises(InputError, match=r"holds sites or domains, not classes: north, south.*data\.site_folders=true"):
+        listing(tmp_path, "train")
+
+
+@pytest.mark.parametrize("target", ["..", "../..", "../b"])
+def test_a_link_to_other_classes_is_named_and_not_followed(tmp_path, target):
+    root = plant(tmp_path / "data", "a/1.jpg b/2.jpg")
+    (root / "a/loop").symlink_to(target)
+
+    assert listed(root, "train") == "a:a/1.jpg b:b/2.jpg"
+    assert [line.partition(" to ")[0] for line in told(root)] == ["a/loop: a link"]
+
+
+def test_a_link_to_pictures_elsewhere_is_followed(tmp_path):
+    plant(tmp_path, "all/a/1.jpg train/b/2.jpg")
+    (tmp_path / "train/a").symlink_to("../all/a")
+
+    assert listed(tmp_path, "train") == "a:train/a/1.jpg b:train/b/2.jpg"
+
+
+def test_groups_above_the_classes_are_read_so_if_their_names_say_it_and_else_asked_about(tmp_path):
+    plant(tmp_path / "named", [f"Patient {number}/{name}/1.jpg" for number in range(4) for name in "ab"])
+    plant(tmp_path / "numbered", [f"{number}/{name}/1.jpg" for number in range(4) for name in "ab"])
+
+    def classes(folder, **changes):
+        return "".join(name for _, name in listing(tmp_path / folder, "train", **changes).files)
+
+    assert (
+        classes("named") == classes("numbered", group="top") == "ab" and classes("numbered", label="folder") == "0123"
+    )
+    assert understood(tmp_path / "named")[-1] == "Groups: 4, by the folders above the classes."
+    with pytest.raises(ChoiceError, match=r"data\.label=folder .* data\.group=top"):
+        classes("numbered")
+
+
+def test_every_file_that_is_not_read_is_named(tmp_path):
+    support.write_folders(tmp_path, ["red"], train=1, test=0)
+    names = ["train/red/clip.mp4", "train/red/IMG_1", *(f"train/red/{number}.xml" for number in range(5))]
+    plant(tmp_path, names)
+
+    said = "\n".join(check_folder(tmp_path))
+
+    assert [name for name in names if name not in said] == []

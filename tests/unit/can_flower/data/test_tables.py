@@ -1,14 +1,17 @@
 """Pictures that a table labels."""
 
+import io
+import json
 import re
 
+import openpyxl
 import pytest
 
 from can_flower.config import DataSettings
-from can_flower.data import sources
-from can_flower.errors import InputError
+from can_flower.data import discovery, sources
+from can_flower.errors import ChoiceError, InputError
 from tests import support
-from tests.support.trees import listed, listing, plant, told
+from tests.support.trees import listed, listing, plant, told, understood
 
 PICTURES = "images/01.jpg images/02.jpg images/03.JPG"
 LABELLED = "mésange:images/02.jpg robin:images/01.jpg robin:images/03.JPG"
@@ -23,6 +26,27 @@ def write(root, pictures=PICTURES, **tables):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return root
+
+
+def workbook(merged="", **sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for name, text in sheets.items():
+        sheet = book.create_sheet(name)
+        for line in text.splitlines():
+            sheet.append([int(cell) if cell.isdecimal() else cell or None for cell in line.split(",")])
+    for cells in merged.split():
+        sheet.merge_cells(cells)
+    book.save(file)
+    return file.getvalue()
+
+
+def coco(labels):
+    names = sorted({name for own in labels.values() for name in own})
+    images = [{"id": len(labels) - at, "file_name": file, "width": 8} for at, file in enumerate(labels)]
+    pairs = [(image["id"], 7 + names.index(name)) for image in images for name in labels[image["file_name"]]]
+    annotations = [{"image_id": image, "category_id": category} for image, category in pairs]
+    categories = [{"id": 7 + at, "name": name} for at, name in enumerate(names)]
+    return json.dumps({"images": images, "annotations": annotations, "categories": categories})
 
 
 SAVED = {
@@ -42,6 +66,12 @@ SAVED = {
     "zeros lost": ",id,label\n1,3,robin\n2,1,robin\n3,2,mésange\n",
     "backslashes": PLAIN.replace("\n0", "\nimages\\0"),
     "another machine": PLAIN.replace("\n0", "\nC:\\Users\\me\\photos\\0"),
+    "label studio": "annotation_id,choice,id,image\n1,mésange,1,/upload/1/3fa9c1d2-02.jpg\n"
+    "2,robin,2,/upload/1/0b1c2d3e-03.JPG\n3,robin,3,/upload/1/99aa00ff-01.jpg",
+    "numbered rows and addresses": "id,url,label\n1,https://x.example/%302.jpg,mésange\n"
+    "2,https://x.example/03.JPG,robin\n3,https://x.example/01.jpg,robin",
+    "pasted together": PLAIN.replace("03.JPG", "file,label\n03.JPG"),
+    "spellings": PLAIN.replace("03.JPG,robin", "03.JPG,Robin."),
     "number and name": "file,class_id,class_name\n01.jpg,0,robin\n02.jpg,1,mésange\n03.JPG,0,robin\n",
     "label and more": "file,category,label\n01.jpg,bird,robin\n02.jpg,bird,mésange\n03.JPG,bird,robin\n",
     "one-hot": "filename, robin, mésange, wren\n01.jpg, 1, 0, 0\n02.jpg, 0, 1, 0\n03.JPG, 1, 0, 0\n",
@@ -64,7 +94,13 @@ def test_a_table_means_the_same_however_it_is_saved(tmp_path, form):
         {"birds_tsv": PLAIN.replace(",", "\t")},
         {"images/metadata_csv": PLAIN},
         {"annotations/all_csv": PLAIN},
-        {"labels_csv": PLAIN, "labels_xlsx": "PK"},
+        {"labels_xlsx": workbook(Sheet1=PLAIN)},
+        {"labels_csv": PLAIN, "labels_xlsx": workbook(Sheet1=PLAIN)},
+        {
+            "annotations/instances_json": coco(
+                {"01.jpg": ["robin", "robin"], "02.jpg": ["mésange"], "03.JPG": ["robin"]}
+            )
+        },
         {"images/metadata_jsonl": re.sub("(.+),(.+)", r'{"file_name": "\1", "label": "\2"}', PLAIN[11:])},
     ],
 )
@@ -129,7 +165,7 @@ def test_a_missing_first_file_is_not_taken_for_a_heading_nor_for_its_namesake(tm
     ("table", "train", "said"),
     [
         ("id,dx\n1,x\n2,x", "x:a/1.jpg x:b/2.jpg", "The classes come from t.csv"),
-        ("file,author\n1.jpg,x\n2.jpg,x", "a:a/1.jpg b:b/2.jpg", "A table is not used: t.csv has no column"),
+        ("file,author\n1.jpg,x\n2.jpg,x", "a:a/1.jpg b:b/2.jpg", "Not used: t.csv."),
         (
             "path,class,probability\n1.jpg,x,1\n2.jpg,x,1",
             "a:a/1.jpg b:b/2.jpg",
@@ -153,7 +189,16 @@ def test_no_table_changes_a_split_that_is_sorted_into_classes(tmp_path):
 @pytest.mark.parametrize(
     ("tables", "message"),
     [
-        ({"labels_xlsx": "PK"}, "labels.xlsx is a workbook. Save its sheet of labels beside it as CSV UTF-8"),
+        ({"labels_xlsx": "PK"}, "labels.xlsx cannot be read as a workbook"),
+        ({"labels_xls": ""}, "labels.xls is in a format that is not read. Save it as .xlsx"),
+        ({"labels_json": '{"01.jpg": "robin"}'}, "labels.json names pictures, and is not COCO's JSON"),
+        ({"all_json": coco({"01.jpg": ["a", "b"]})}, "gives most pictures several classes"),
+        (
+            {"labels_csv": "left,right,label\n01.jpg,02.jpg,a"},
+            "'left', 'right' name different pictures. Set data.file=",
+        ),
+        ({"labels_csv": "row,number,label\n1,2,a\n2,1,b"}, "'row', 'number' name different pictures. Set data.file="),
+        ({"labels_csv": "id,image,label\n1,x_2.jpg,a\n2,x_1.jpg,b"}, "the numbers in 'id' may fit by chance"),
         ({"labels_csv": PLAIN.encode("cp1252")}, "labels.csv, line 3 is not UTF-8. Save"),
         ({"labels_csv": "\n"}, "labels.csv is empty"),
         ({"labels_csv": "file,label\nx.jpg,a"}, "labels.csv names none of the pictures"),
@@ -166,7 +211,7 @@ def test_no_table_changes_a_split_that_is_sorted_into_classes(tmp_path):
         ({"labels_csv": "file,label,split\n01.jpg,a,0"}, "'split' must say train, val or test, not '0'"),
         ({"labels_csv": "file,label\n04,a"}, "line 2: '04' may be"),
         ({"labels_jsonl": '{"file": "01.jpg"}\n[1]'}, "line 2 is not a JSON object"),
-        ({"labels_csv": PLAIN, "labels (1)_csv": PLAIN}, "label the pictures. Move one away"),
+        ({"labels_csv": PLAIN, "labels (1)_csv": PLAIN.replace("robin", "wren")}, "label the pictures. Move one away"),
     ],
 )
 def test_a_table_that_is_faulty_or_ambiguous_is_named_with_the_cause(tmp_path, tables, message):
@@ -189,3 +234,109 @@ def test_a_table_without_test_rows_is_split_by_seed_and_its_pictures_keep_their_
     assert len(train.labels) + len(test.labels) == 40 and 0 < len(test.labels) < 20
     for each in (train, test):
         assert [each.names[label] for label in each.labels] == [["red", "green"][x[0, 0].argmax()] for x in each.pixels]
+
+
+def test_a_workbook_may_have_numbers_merged_cells_and_a_sheet_for_each_split(tmp_path):
+    book = workbook("B2:B3", Notes="Ringed in May", Test="photo,species\n2,wren", Train="photo,species\n1,robin\n3,")
+    write(tmp_path, birds_xlsx=book)
+
+    assert listed(tmp_path, "train") == "robin:images/01.jpg robin:images/03.JPG"
+    assert listed(tmp_path, "test") == "wren:images/02.jpg"
+    assert told(tmp_path) == ["Not used: birds.xlsx, sheet 'Notes', which names no picture."]
+
+
+def test_coco_beside_each_split_names_the_pictures_without_one_label(tmp_path):
+    train = coco({"1.jpg": ["a"], "2.jpg": ["a", "b"], "3.jpg": [], "4.jpg": ["b"]})
+    tables = {"train/_annotations.coco_json": train, "valid/_annotations.coco_json": coco({"1.jpg": ["b"]})}
+    write(tmp_path, "train/1.jpg train/2.jpg train/3.jpg train/4.jpg valid/1.jpg", **tables)
+
+    assert (listed(tmp_path, "train"), listed(tmp_path, "test")) == ("a:train/1.jpg b:train/4.jpg", "b:valid/1.jpg")
+    assert told(tmp_path) == [
+        "train/_annotations.coco.json, line 3: 3.jpg has no label",
+        "train/_annotations.coco.json: train/2.jpg has more than one class: a, b",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("table", "columns"),
+    [
+        ("File,RelativePath,Species\n1.jpg,n\\c1,fox\n1.jpg,n\\c2,elk\n1.jpg,s\\c1,elk", "'RelativePath' and 'File'"),
+        ("area,cam,name,class\nn,c1,1,fox\nn,c2,1,elk\ns,c1,1,elk", "'area' and 'cam' and 'name'"),
+    ],
+)
+def test_the_folder_may_have_columns_of_its_own(tmp_path, table, columns):
+    write(tmp_path, "n/c1/1.jpg n/c2/1.jpg s/c1/1.jpg", tags_csv=table)
+
+    assert listed(tmp_path, "train") == "elk:n/c2/1.jpg elk:s/c1/1.jpg fox:n/c1/1.jpg"
+    assert understood(tmp_path)[1].startswith(f"Table: tags.csv, with files in {columns}, classes in ")
+
+
+@pytest.mark.parametrize(
+    ("above", "table", "column"),
+    [
+        ("", "file,Tier\n1.jpg,fox\n2.jpg,elk\n3.jpg,elk", "tier"),
+        ("", "1.jpg,fox\n2.jpg,elk\n3.jpg,elk", "2"),
+        ("", "file,class,species\n1.jpg,x,fox\n2.jpg,x,elk\n3.jpg,x,elk", "species"),
+        ("train/", "file,label\n1.jpg,fox\n2.jpg,elk\n3.jpg,elk", "label"),
+    ],
+)
+def test_a_table_that_may_have_other_classes_than_the_folders_stops_until_the_user_chooses(
+    tmp_path, above, table, column
+):
+    write(tmp_path, f"{above}a/1.jpg {above}a/2.jpg {above}b/3.jpg", tags_csv=table)
+
+    with pytest.raises(ChoiceError, match=r"tags\.csv.* Set data\.label.*data\.label=folder"):
+        listing(tmp_path, "train")
+    assert listed(tmp_path, "train", label=column).replace(above, "") == "elk:a/2.jpg elk:b/3.jpg fox:a/1.jpg"
+    assert listed(tmp_path, "train", label="folder").replace(above, "") == "a:a/1.jpg a:a/2.jpg b:b/3.jpg"
+
+
+@pytest.mark.parametrize("table", [{"labels_xls": ""}, {"labels_csv": "file,label\nIMG_1.jpg,fox"}])
+def test_a_file_of_labels_that_cannot_be_used_stops_until_the_user_chooses_the_folders(tmp_path, table):
+    write(tmp_path, "a/1.jpg b/2.jpg", **table)
+
+    with pytest.raises(ChoiceError, match=r"labels\..*data\.label=folder"):
+        listing(tmp_path, "train")
+    assert listed(tmp_path, "train", label="folder") == "a:a/1.jpg b:b/2.jpg"
+
+
+def test_a_list_of_classes_is_not_taken_for_labels(tmp_path):
+    write(tmp_path, [f"{'ab'[number % 2]}/{number}.jpg" for number in range(6)], classes_csv="id,class\n0,fox\n1,elk")
+
+    assert [name for _, name in listing(tmp_path, "train").files] == ["a", "b"]
+    assert told(tmp_path) == ["Not used: classes.csv."]
+
+
+def test_the_settings_choose_the_columns_and_a_mistaken_one_is_named(tmp_path):
+    write(tmp_path, "i/1.jpg i/2.jpg", eyes_csv="left,right,label,grade\n1.jpg,2.jpg,a,b")
+
+    assert listed(tmp_path, "train", file="right", label="Grade") == "b:i/2.jpg"
+    assert understood(tmp_path, file="right") == [
+        "Layout: a table of labels in .. Test pictures: none.",
+        "Table: eyes.csv, with files in 'right', classes in 'label'.",
+        "Groups: none found.",
+    ]
+    for changes in ({"file": "rigth"}, {"file": "left", "label": "grad"}, {"file": "left", "group": "patient"}):
+        with pytest.raises(ChoiceError, match=f"data.{[*changes][-1]} "):
+            listing(tmp_path, "train", **changes)
+
+
+@pytest.mark.parametrize("label", ["patient_id", "folder"])
+def test_no_server_can_make_classes_of_a_sites_ids(tmp_path, label):
+    write(tmp_path, "ann/1.jpg bob/2.jpg", all_csv="file,patient_id,dx,class\n1.jpg,ann,a,x\n2.jpg,bob,b,x")
+
+    def classes(label):
+        data = DataSettings(source="folders", test_share=0, label=label)
+        return [name for _, name in discovery.find_split(tmp_path, "train", data, secret=True).files]
+
+    assert classes("dx") == ["a", "b"]
+    with pytest.raises(InputError, match="may choose only among headings of classes"):
+        classes(label)
+
+
+def test_na_is_no_label_unless_the_user_says_so(tmp_path):
+    write(tmp_path, labels_csv=PLAIN.replace("mésange", "NA"))
+
+    assert listed(tmp_path, "train") == "robin:images/01.jpg robin:images/03.JPG"
+    (remedy,) = re.findall(r"^1 rows of labels.csv have NA, .* 'data.spellings=(.*)'", "\n".join(told(tmp_path)), re.M)
+    assert listed(tmp_path, "train", spellings=json.loads(remedy)).startswith("NA:images/02.jpg")
