@@ -6,7 +6,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import click
 from typer import Argument, Option, Typer
@@ -151,6 +151,7 @@ def export(
 def evaluate(
     directory: Directory,
     folder: str,
+    overrides: Overrides = None,
     as_json: AsJson = False,
     domains: Domains = False,
     device: Device = "cpu",
@@ -159,7 +160,7 @@ def evaluate(
     """Score a model on labelled images: accuracy, each class, confusions and calibration.
 
     DIR is a run, a run's tasks/N, or any folder with a model.safetensors.
-    FOLDER holds <class>/ folders or a test split, or is an .npz file.
+    FOLDER holds <class>/ folders or a test split, or is an .npz file. Settings such as data.label say how to read it.
     """
     from server_app.reports.evaluation import text_lines
     from server_app.runs.directory import RunDirectory
@@ -169,7 +170,7 @@ def evaluate(
     predictor = load_model(path, device, backbone)
     root = path.parent.parent if path.parent.name == "tasks" and path.name.isdecimal() else path
     manifest = RunDirectory.open(root).manifest if (root / "manifest.json").is_file() else None
-    summary = judge_folder(predictor, images, manifest, domains=domains)
+    summary = judge_folder(predictor, images, manifest, _data_settings(overrides, domains))
     # Class folders right at the top, or in the domains, show that no split was there to keep training images out.
     unsplit = any(each.name in summary["confusion"] for each in images.glob("*/*" if domains else "*"))
     if unsplit and manifest and images in (stage.settings.data.path for stage in manifest.stages):
@@ -180,11 +181,14 @@ def evaluate(
 
 
 @app.command()
-def check(folder: str, domains: Domains = False) -> None:
-    """Describe a site's folder and what is wrong with it."""
+def check(folder: str, overrides: Overrides = None, domains: Domains = False) -> None:
+    """Describe a site's folder and what is wrong with it.
+
+    It takes the data.* settings that say how to read the folder, such as data.label.
+    """
     from client_app.site.check import check_folder
 
-    for line in check_folder(full_path(folder), domains=domains):
+    for line in check_folder(full_path(folder), **_data_settings(overrides, domains)):
         print(printable(line))
 
 
@@ -341,3 +345,13 @@ def _runtime(name: RuntimeName | None, kit: "Kit | None") -> "AbstractContextMan
     from server_app.runtimes import simulation
 
     return nullcontext(simulation.open_grid)
+
+
+def _data_settings(overrides: list[str] | None, domains: bool) -> dict[str, Any]:
+    """Return the settings that say how to read a folder, without their prefix."""
+    from server_app.settings.reading import parse_overrides
+
+    layer = parse_overrides(overrides or [], Path.cwd())
+    for key in sorted(key for key in layer if not key.startswith("data.") or key in ("data.path", "data.source"))[:1]:
+        raise InputError(f"{key} has no effect here. Give only settings that say how to read the folder.")
+    return {key.removeprefix("data."): value for key, value in layer.items()} | ({"domains": True} if domains else {})

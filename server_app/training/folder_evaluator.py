@@ -3,6 +3,7 @@
 import difflib
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from can_flower.config import DataSettings
-from can_flower.console import track, warn
+from can_flower.console import say, track, warn
 from can_flower.data import sources
 from can_flower.data.class_names import Naming
 from can_flower.data.dataset import Dataset
@@ -25,24 +26,29 @@ PIXELS_AT_ONCE = 2**22
 MOST_NAMED = 20
 
 
-def judge_folder(predictor: Predictor, path: Path, run: Manifest | None, *, domains: bool) -> dict[str, Any]:
-    """Return the model's figures on these images, with the classes that it lacks and the files that were skipped."""
+def judge_folder(predictor: Predictor, path: Path, run: Manifest | None, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the model's figures on these images, with the classes that it lacks and the files that were skipped.
+
+    ``own`` has the ``data`` settings that say how to read them.
+    """
     if not path.exists():
         raise InputError(f"There is no {path}.")
     preprocessing = {"image_size": predictor.image_size, "bits": predictor.bits}
-    spellings = run.settings.data.spellings if run else []
-    source = {"source": source_of(path), "path": path, "domains": domains, "spellings": spellings}
-    data = DataSettings.parse(source | preprocessing, "data.")
-    naming = Naming(spellings, predictor.classes, _aliases_in_model(predictor.classes, run.aliases if run else {}))
+    inherited = run.settings.data.model_dump(include={"spellings", "separate_copies", "split_lists"}) if run else {}
+    data = DataSettings.parse({**inherited, **own, "source": source_of(path), "path": path, **preprocessing}, "data.")
+    aliases = _aliases_in_model(predictor.classes, run.aliases if run else {})
+    naming = Naming(data.spellings, predictor.classes, aliases)
     labels = {name: label for label, name in enumerate(predictor.classes)}
     with tempfile.TemporaryDirectory(prefix="can-flower-") as cache:
-        images = sources.labelled(naming.reading(data), Path(cache))
+        images = _labelled(naming.reading(data), run, Path(cache))
         images = images.renamed(naming.names_of(images.names))
+        for line in images.understood:
+            say(line)
         for warning in (*images.warnings, *(f"skipped {note}" for note in images.notes)):
             warn(warning)
         unknown = {name: count for name, count in images.counts().items() if name not in labels}
         if sum(unknown.values()) == len(images.labels):
-            advice = "" if domains or not path.is_dir() else " For folders of <domain>/<class>/, add --domains."
+            advice = "" if data.domains or not path.is_dir() else " For folders of <domain>/<class>/, add --domains."
             known = ", ".join(map(repr, predictor.classes[:MOST_NAMED])) + ", …" * (len(labels) > MOST_NAMED)
             found = describe_unknown(unknown, predictor.classes)
             raise InputError(f"The model has none of the classes in {path}: {found}. It has {known}.{advice}")
@@ -58,6 +64,15 @@ def describe_unknown(unknown: Mapping[str, int], classes: Sequence[str]) -> str:
         hint = f"; is it {folded[near[0]]!r}?" if near else ""
         parts.append(f"{name!r} ({count:,} image{'s' * (count > 1)}{hint})")
     return ", ".join(parts) + (f" and {len(unknown) - MOST_NAMED:,} more" if len(unknown) > MOST_NAMED else "")
+
+
+def _labelled(data: DataSettings, run: Manifest | None, cache: Path) -> Dataset:
+    """Load the images by the columns that the run has named, unless the user names others or the table lacks them."""
+    columns = run.settings.data.model_dump(include={"label", "file"}, exclude_none=True) if run else {}
+    if columns and not (data.label or data.file):
+        with suppress(InputError):
+            return sources.labelled(data.model_copy(update=columns), cache)
+    return sources.labelled(data, cache)
 
 
 def _aliases_in_model(classes: Sequence[str], aliases: Mapping[str, str]) -> dict[str, str]:

@@ -162,7 +162,7 @@ def test_onnxruntime_gives_the_classes_of_predict_on_200_images(capsys, config, 
 
 def test_check_counts_classes_and_names_what_it_skips(capsys, tmp_path):
     support.write_folders(tmp_path, ["<b>", "cat"], train=3, test=0)
-    support.write_class(tmp_path / "val/cat", support.pictures("cat", 2))
+    support.write_class(tmp_path / "val/cat", support.pictures("cat", 2, seed=1))
     for name in ("cat/empty.jpg", "cat/phone.HEIC", "stray.png"):
         (tmp_path / "train" / name).touch()
 
@@ -173,7 +173,23 @@ def test_check_counts_classes_and_names_what_it_skips(capsys, tmp_path):
     for part in ("empty.jpg", "phone.HEIC", "stray.png: not inside", "3 skipped", "No test images of <b>"):
         assert part in output
     (tmp_path / "val/cat").rename(tmp_path / "val/Cat")
-    assert call(capsys, "check", tmp_path)[0] == 2
+    assert call(capsys, "check", tmp_path)[1].splitlines()[:4] == output.splitlines()[:4]
+
+
+def test_check_and_evaluate_take_the_settings_that_say_how_to_read_a_folder(config, capsys, tmp_path):
+    support.write_class(tmp_path / "data/images", [*support.pictures("red", 20), *support.pictures("green", 20)])
+    rows = [f"{number:03}.png,{('red', 'green')[number // 20]},{'xy'[number % 2]}" for number in range(40)]
+    (tmp_path / "data/tags.csv").write_text("\n".join(["file,colour,mood", *rows]))
+    data, run = tmp_path / "data", tmp_path / "run"
+
+    code, _, error = call(capsys, "check", data)
+    assert code == 2 and "Set data.label=COLUMN" in error
+    assert "files in 'file', classes in 'colour'" in call(capsys, "check", data, "data.label=colour")[1]
+    assert call(capsys, "check", data, "training.rounds=1")[0] == 2
+    support.train(config, run, f"data.path={data}", "data.label=colour", "method.name=closed-form", "tasks.count=1")
+    assert "files in 'file', classes in 'colour'" in capsys.readouterr().err
+    assert json.loads(call(capsys, "evaluate", run, data, "--json")[1])["accuracy"] == 100
+    assert "'x' (20 images)" in call(capsys, "evaluate", run, data, "data.label=mood")[2]
 
 
 def test_folders_without_test_images_train_and_give_null_figures(config, tmp_path):
