@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, model_validator
 
@@ -122,6 +122,8 @@ class SiteInfo(BaseModel):
     gpu: bool
     counts: dict[str, ImageCount]
     notes: list[str]
+    understood: list[str] = []
+    """How a simulated site has read its images. A deployed site says that only to its operator."""
     fingerprints: dict[str, int] = {}
     domains: dict[str, dict[str, ImageCount]] = {}
     """The counts by domain, if its images are sorted by domain."""
@@ -150,7 +152,7 @@ class SiteInfo(BaseModel):
             return dict(sums)
 
         paths = {path_of((domain, name)): path_of((domain, names.get(name, name))) for domain, name in self.cells}
-        changed = {
+        changed: dict[str, Any] = {
             "counts": summed(self.counts, names),
             "persons": summed(self.persons, names),
             "domains": {domain: summed(counts, names) for domain, counts in self.domains.items()},

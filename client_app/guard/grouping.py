@@ -49,8 +49,11 @@ class OwnGrouping:
         return dataset
 
     def _load_first(self, asked: DataSettings, read: Reader) -> Dataset:
-        """Take the groups that are plain, and only for want of those the server's."""
-        if asked.group in ("auto", "none"):
+        """Take the groups that are plain, and only for want of those the server's.
+
+        The server's ``top`` is never taken, since it makes classes of folders that may be named for persons.
+        """
+        if asked.group in ("auto", "none", "top"):
             return self._kept(_read_grouped(asked, "auto", read), "auto", asked)
         with suppress(InputError):  # The server's choice may settle what is not plain.
             if (dataset := _read_grouped(asked, "auto", read)).groups is not None:

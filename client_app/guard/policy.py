@@ -29,8 +29,9 @@ individual_models: true
 # The lowest method.minimum_count that the server may ask for: the fewest persons behind a sum of features or scores.
 minimum_count: 5
 
-# Which images are one person's, as data.group: a table's column, folder, auto or none. With null, the site keeps the
-# first groups that it finds, and takes the server's data.group only until then. An image without a group is a person.
+# Which images are one person's, as data.group: a table's column, folder, top, auto or none. With null, the site keeps
+# the first groups that it finds, and only until then takes the server's data.group, if that is not top.
+# An image without a group is a person.
 group: null
 # With `group`, whether this site's folders are <domain>/<class>/. Runs must then have the same data.domains.
 domains: false

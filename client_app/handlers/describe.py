@@ -4,7 +4,7 @@ import shutil
 
 import torch
 
-from can_flower.console import warn
+from can_flower.console import say, warn
 from can_flower.messages import Tensors
 from can_flower.messages.envelope import SiteInfo
 from can_flower.messages.exchange import answers
@@ -36,8 +36,12 @@ def describe(site: Site, request: Describe) -> SiteInfo:
         if domain:
             description.domains.setdefault(domain, {})[name] = count
     if site.node.name:
+        for line in images.dataset.understood:
+            say(line)
         for note in images.summarised_notes():
             warn(note)
+    else:
+        description.understood = list(images.dataset.understood)
     if not public:
         description.grouped = images.dataset.groups is not None
         description.notes = images.counted_notes() if site.node.name else images.summarised_notes()

@@ -14,7 +14,7 @@ from can_flower.data import sources
 from can_flower.data.class_names import Naming
 from can_flower.data.dataset import Dataset
 from can_flower.data.images import ImageSet
-from can_flower.data.partition import partition
+from can_flower.data.partition import partition, sites_of_groups
 from can_flower.data.tasks import Cell, Task, path_of, registry
 from can_flower.errors import InputError
 from can_flower.messages.envelope import Envelope
@@ -129,10 +129,11 @@ class SiteImages:
         return self.dataset.relabel({name: task.labels[name] for name in task.history[-1]})
 
     def _is_held_out(self) -> np.ndarray:
-        fraction = self.split.held_out
+        fraction, data = self.split.held_out, self.settings.data
         # A deployed site has its own groups for counting persons, even in a run that splits without any.
-        dataset = replace(self.dataset, groups=None) if self.settings.data.group == "none" else self.dataset
-        choose = partial(dataset.held_out, fraction)
+        dataset = replace(self.dataset, groups=None) if data.group == "none" else self.dataset
+        with_copies = data.separate_copies and data.source in ("folders", "npz")
+        choose = partial(dataset.held_out, fraction, with_copies=with_copies)
         return process_cache.keep(("held", self.cache), (self._key, fraction), choose)
 
     def _unlearnt(self) -> dict[Cell, np.ndarray]:
@@ -154,7 +155,10 @@ class SiteImages:
 
 
 class PartitionImages(SiteImages):
-    """The part numbered ``index`` of a source that is divided among the sites, anew for each task."""
+    """The part numbered ``index`` of a source that is divided among the sites.
+
+    Images are divided anew for each task. Groups are divided once, so that a person is at one site.
+    """
 
     def __init__(self, settings: Settings, envelope: Envelope, cache: Path, compute: Compute, index: int) -> None:
         super().__init__(settings, envelope, cache, compute)
@@ -169,6 +173,8 @@ class PartitionImages(SiteImages):
         return {(domain, name): count for name, count in zip(self.task.names, counts, strict=True) if count}
 
     def _training_rows(self, task: Task) -> np.ndarray:
+        if self.dataset.groups is not None:
+            return self._of_own_groups(super()._training_rows(task), self.dataset.groups)
         key = (self._key, self.split, task)
         return process_cache.keep(("partitions", self.cache), key, partial(self._partitions, task))[self.index]
 
@@ -183,7 +189,16 @@ class PartitionImages(SiteImages):
         return [rows[part][~held_out[rows[part]]] for part in parts]
 
     def _held_out_rows(self, cells: list[Cell]) -> np.ndarray:
-        return super()._held_out_rows(cells)[self.index :: self.settings.federation.sites]
+        rows = super()._held_out_rows(cells)
+        if self.dataset.groups is not None:
+            return self._of_own_groups(rows, self.dataset.groups)
+        return rows[self.index :: self.settings.federation.sites]
+
+    def _of_own_groups(self, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Return those of the rows whose groups are at this site."""
+        divide = partial(sites_of_groups, groups, self._source.labels, self.settings.federation)
+        sites = process_cache.keep(("sites", self.cache), self._source_key, divide)
+        return rows[sites[rows] == self.index]
 
 
 class FolderImages(SiteImages):

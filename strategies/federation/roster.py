@@ -115,6 +115,8 @@ class Roster:
             nodes = sorted(self.delivery.grid.get_node_ids())
             for place, name in enumerate(self.kind.names):
                 self.nodes[name], self.descriptions[name] = nodes[place % len(nodes)], self._simulated_node
+            for line in self._simulated_node.understood:
+                say(line)
             for note in self._simulated_node.notes:
                 warn(note)
         elif len(self.nodes) < federation.sites:
@@ -168,6 +170,8 @@ class Roster:
         counted = Describe.needed_by(self.delivery.envelope.settings)
         holding = f" with {images:,} images of {classes} classes" if counted else ""
         say(f"{name} {news}{holding}, on {description.device}.")
+        for line in description.understood if self.simulated else ():
+            say(f"  {line}")
         for note in description.notes:
             warn(f"{name} {note}")
 

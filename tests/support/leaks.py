@@ -42,8 +42,10 @@ def has_real_image(tensor):
 def leaks_in(traffic):
     """The names of the tensors that have a real image, and of the values in a message with room for one."""
     payloads = [decode(message.content)[0] for message in traffic]
-    # An image as JSON has at least 576 characters.
-    names = {name for payload in payloads if len(json.dumps(payload.values)) >= 400 for name in payload.values}
+    # An image as JSON has at least 576 characters. A simulated site's words on its layout are measured apart.
+    layouts = [{"understood": payload.values.get("understood")} for payload in payloads]
+    others = [{name: each for name, each in payload.values.items() if name != "understood"} for payload in payloads]
+    names = {name for values in [*layouts, *others] if len(json.dumps(values)) >= 400 for name in values}
     for bundle in {bundle for payload in payloads for bundle in payload.bundles.values()}:
         names |= {name for name, tensor in bundle.tensors().items() if has_real_image(tensor)}
     return names

@@ -160,6 +160,28 @@ def test_no_request_makes_a_person_count_several_times(config, tmp_path, fixed_b
     assert "rule `domains`" in asked_with("4", domains=True).error.reason
 
 
+def test_a_site_tells_only_its_operator_how_it_has_read_its_folder(config, tmp_path, capsys):
+    write(tmp_path, "north", **crowd(8, "patient", red=1, green=1))
+    sites = Sites(tmp_path, ["north"])
+
+    support.train(config, tmp_path / "run", *CLOSED_FORM, "federation.sites=1", grid=sites)
+
+    assert "Groups: 8, by folder." in capsys.readouterr().err
+    sent = str([decode(reply.content)[0].values for _, reply in sites.exchanged])
+    assert "'red'" in sent and not any(word in sent for word in ("patient", "Groups", str(tmp_path)))
+
+
+def test_only_a_sites_policy_makes_classes_of_the_folders_inside_its_folders(config, tmp_path):
+    for name in ("red", "green"):
+        write(tmp_path, "north", **{name: {"ann": 2, "bob": 2}})
+    sites, settings = Sites(tmp_path, ["north"], north="minimum_count: 1"), (*CLOSED_FORM, "federation.sites=1")
+    settings += ("data.group=top", "data.holdout=0", "method.minimum_count=1")
+
+    assert support.train(config, tmp_path / "asked", *settings, grid=sites)["tasks"] == [["ann", "bob"]]
+    sites.set_policy("north", "{minimum_count: 1, group: top}")
+    assert support.train(config, tmp_path / "own", *settings, grid=sites)["tasks"] == [["green", "red"]]
+
+
 def test_a_site_that_has_lost_its_groups_refuses_until_its_policy_says_so(config, tmp_path):
     sites = Sites(tmp_path, ["north"], north="group: folder")
     with pytest.raises(InputError, match="the site can set `group: none`"):
