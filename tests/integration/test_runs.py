@@ -130,7 +130,7 @@ def test_a_holdout_never_opens_the_test_images(config, tmp_path):
 
 
 def test_when_every_site_fails_the_checkpoint_stands(config, tmp_path):
-    with pytest.raises(FederationError, match=r"(?s)site-1: .*NaN.*site-3: .*can-flower resume"):
+    with pytest.raises(FederationError, match=r"(?s)site-1: .*NaN.*site-3: .*a lower training.lr"):
         support.train(config, tmp_path, "training.lr=1e30", "training.clip=null")
 
     assert support.results(tmp_path)["status"] == "failed"
