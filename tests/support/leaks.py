@@ -45,7 +45,7 @@ def leaks_in(traffic):
     # An image as JSON has at least 576 characters. A simulated site's words on its layout are measured apart.
     layouts = [{"understood": payload.values.get("understood")} for payload in payloads]
     others = [{name: each for name, each in payload.values.items() if name != "understood"} for payload in payloads]
-    names = {name for values in [*layouts, *others] if len(json.dumps(values)) >= 400 for name in values}
+    names = {name for each in [*layouts, *others] if len(json.dumps([*each.values()])) >= 400 for name in each}
     for bundle in {bundle for payload in payloads for bundle in payload.bundles.values()}:
         names |= {name for name, tensor in bundle.tensors().items() if has_real_image(tensor)}
     return names
