@@ -43,6 +43,14 @@ class LinearHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return functional.linear(features, self.weight, self.bias)
 
+    def load(self, weights: Mapping[str, Tensor]) -> Self:
+        """Load these weights, with however many classes they have, and centres if they have any."""
+        if self.weight.shape != weights["weight"].shape:
+            self.assign(weights["weight"], weights["bias"])
+        self.centres = torch.empty_like(weights["centres"]) if "centres" in weights else None
+        self.load_state_dict(weights)
+        return self
+
     def novelty(self, features: Tensor) -> Tensor:
         """Return one less the cosine to the nearest class: to its centre, or without centres to its weights."""
         directions = functional.normalize(self.weight if self.centres is None else self.centres)
@@ -121,9 +129,7 @@ class Classifier(nn.Module):
             if isinstance(part, ExternalBackbone):
                 part.require_fit(under(f"{name}.", weights))
         weights = move_all(weights, self.head.weight.device)
-        if self.head.weight.shape != weights["head.weight"].shape:
-            self.head.assign(weights["head.weight"], weights["head.bias"])
-        self.head.centres = torch.empty_like(weights["head.centres"]) if "head.centres" in weights else None
+        self.head.load(under("head.", weights))
         self.load_state_dict(weights)
         return self
 

@@ -50,12 +50,15 @@ class TransformersBackbone(ExternalBackbone):
     def __init__(self, model: ModelSettings, preprocessing: Preprocessing) -> None:
         super().__init__(model, preprocessing, model.record or self.look_up(model))
         _import_transformers()
+        from transformers.initialization import no_init_weights
+
         try:
             values = json.loads(self.published.configuration)
             kind, self.configuration = _architecture(values)
             self.build_options = {"add_pooling_layer": False} if values["model_type"] in CLASS_TOKEN else {}
             self.call_options = {"interpolate_pos_encoding": True} if values["model_type"] in FIXED_POSITIONS else {}
-            self.network = kind(self.configuration, **self.build_options).eval()
+            with no_init_weights():  # They are always loaded, and drawing them takes seconds.
+                self.network = kind(self.configuration, **self.build_options).eval()
             with torch.no_grad():
                 self.width = self(torch.zeros(1, 3, self.size, self.size)).shape[1]
         except Exception as error:  # A configuration can fail in any way that the network's code can.

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +11,17 @@ import torch
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Cell, Task
 from can_flower.evaluation import calibration, classification, scoring
-from can_flower.messages import Tensors
+from can_flower.messages import Tensors, under
 from can_flower.messages.exchange import answers
 from can_flower.messages.reports import Confidence, HeldOutCounts, Hits, ModelScores
-from can_flower.models.classifier import freeze
+from can_flower.models.classifier import LinearHead, freeze
+from can_flower.models.descriptor import DescriptorOptions
 from can_flower.privacy import persons
 from can_flower.training.loop import outputs
 from client_app.guard.masks import census_total
 from client_app.handlers.moments import subset_of
 from client_app.site.context import Site
+from client_app.site.features import Extractor, Features
 
 MOST_IMAGES = 1000
 MOST_LOGITS = 2**20
@@ -56,7 +59,7 @@ def evaluate(site: Site, request: Hits) -> Tensors:
 @answers(Confidence)
 def calibrate(site: Site, request: Confidence) -> Tensors:
     """Return the sums from which the server fits a temperature and a threshold for unknown images."""
-    model = freeze(request.model(site.settings), site.compute)
+    extract, head = _extractor_and_head(site, request)
     by_task = _unfitted_images(site, request)
     most = min(MOST_IMAGES, MOST_LOGITS // request.classes)
     step = 1 + sum(map(len, by_task.values())) // most
@@ -64,8 +67,8 @@ def calibrate(site: Site, request: Confidence) -> Tensors:
     for index, images in by_task.items():
         if len(images):
             images = _thinned(images, step, request.minimum_count)
-            features = outputs(model.backbone, images)
-            sums = calibration.sums(model.head(features), images.labels, model.head.novelty(features))
+            features = extract(images)
+            sums = calibration.sums(head(features), images.labels, head.novelty(features))
             for name, row in sums.items():
                 answer[name][index] = row
     return answer
@@ -94,6 +97,16 @@ def pooled_cells(held_out: HeldOut, task: Task, minimum_count: int) -> set[Cell]
         if count < minimum_count:
             pools[tuple(cell in cells for cells in tasks)].append(cell)
     return {cell for pool in pools.values() if held_out.fewest(pool) >= minimum_count for cell in pool}
+
+
+def _extractor_and_head(site: Site, request: Confidence) -> tuple[Extractor, LinearHead]:
+    """Return the model in two parts. Images that are set aside have been summed, so their features may be at hand."""
+    if not request.set_aside:
+        model = freeze(request.model(site.settings), site.compute)
+        return partial(outputs, model.backbone), model.head
+    features = Features(site, request.feature_extractor, DescriptorOptions.pick(request.blueprint["descriptor"]))
+    head = LinearHead(features.width).load(under("head.", request.scored_head.tensors()))
+    return features.extractor(keep=False), site.compute.place(head).requires_grad_(False)
 
 
 def _held_out_counts(site: Site, request: ModelScores) -> HeldOut:

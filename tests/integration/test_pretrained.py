@@ -133,7 +133,8 @@ def test_weights_too_large_for_one_onnx_file_go_beside_it(reference, tmp_path, m
 
 def test_a_frozen_copy_follows_the_precision(config, cache):
     stand_ins.image_model(cache, "dinov2")
-    model, images = Classifier(load_settings(str(config), ["model.name=hf/tiny/dinov2"])), torch.randn(2, 3, 8, 8)
+    model = Classifier.initial(load_settings(str(config), ["model.name=hf/tiny/dinov2"]))
+    images = torch.randn(2, 3, 8, 8)
 
     exact, rounded = (freeze(model, replace(support.CPU, bfloat16=each)).backbone(images) for each in (False, True))
 
