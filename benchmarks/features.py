@@ -5,10 +5,11 @@ A run gets each picture's number in place of its pixels, so that all but the bac
 
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ class Described(NamedTuple):
         """Run the preset on data that ``write_npz`` or ``write_folders`` has written, and return its results."""
         os.environ[TABLE] = str(self.table)
         shutil.rmtree(out, ignore_errors=True)
-        method = _settings(self.preset, {"privacy.epsilon": overrides.get("privacy.epsilon")}).method
+        method = preset_settings(self.preset, {"privacy.epsilon": overrides.get("privacy.epsilon")}).method
         head = {f"method.{key}": method[key] for key in ("descriptor", "shrinkage")}
         quiet = {"training.threads": 1, "report.html": False}
         return can_flower.run(self.preset, LOOKED_UP | head | quiet | overrides, out=out, runtime="in-process")
@@ -85,32 +86,57 @@ class Described(NamedTuple):
             Image.fromarray(pixels).save(folder / self.classes[number] / f"{number}.png")
 
 
-def described(source: Path, cache_folder: Path, preset: str = "dinov2", input_size: int | None = None) -> Described:
-    """Return the pictures of a folder ``PART/CLASS/FILE``, or of an ``.npz`` with a split and square images.
+class Source(NamedTuple):
+    """Pictures, each with its part (a split or a domain) and its class."""
 
-    Their features are computed unless the cache has them.
-    """
-    sizes: Overrides = {"model.input_size": input_size} if input_size else {}
-    if source.is_dir():
-        files = sorted(source.glob("*/*/*"))
-        parts, classes = (np.array([file.parents[level].name for file in files]) for level in (1, 0))
-        pictures: Sequence[Any] = files
-        read: Callable[[Any, int], np.ndarray] = read_picture
-        sizes |= {"data.image_size": input_size} if input_size else {}
-    else:
-        with np.load(source) as archive:
+    parts: np.ndarray
+    classes: np.ndarray
+    pictures: list[Path] | list[np.ndarray]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """List a folder ``PART/CLASS/FILE``, or read an ``.npz`` with a split and square images."""
+        if path.is_dir():
+            files = sorted(path.glob("*/*/*"))
+            parts, classes = (np.array([file.parents[level].name for file in files]) for level in (1, 0))
+            return cls(parts, classes, files)
+        with np.load(path) as archive:
             labels = [archive["y_train"], archive["y_test"]]
             parts = np.repeat(["train", "test"], list(map(len, labels)))
-            classes = archive["class_names"][np.concatenate(labels)]
-            pictures = [*archive["x_train"], *archive["x_test"]]
-        read = _as_it_is
-        sizes |= {"data.image_size": len(pictures[0])}
-    settings = _settings(preset, sizes)
-    table = cache_folder.resolve() / f"{source.stem}-{preset}-{settings.model.input_size or 'own'}.safetensors"
+            return cls(parts, archive["class_names"][np.concatenate(labels)], [*archive["x_train"], *archive["x_test"]])
+
+    @property
+    def sizes(self) -> Overrides:
+        """The setting that keeps an ``.npz``'s images from being scaled twice."""
+        return {} if isinstance(self.pictures[0], Path) else {"data.image_size": len(self.pictures[0])}
+
+    def first(self, train: int, test: int) -> "Source":
+        """Return the first so many training and test pictures of each class."""
+        cells = product((("train", train), ("test", test)), np.unique(self.classes))
+        by_cell = [np.flatnonzero((self.parts == part) & (self.classes == name))[:most] for (part, most), name in cells]
+        rows = np.concatenate(by_cell)
+        return Source(self.parts[rows], self.classes[rows], [self.pictures[row] for row in rows])
+
+
+def described(path: Path, cache_folder: Path, preset: str = "dinov2", input_size: int | None = None) -> Described:
+    """Return the pictures of a ``Source``. Their features are computed unless the cache has them."""
+    source = Source.read(path)
+    sizes = dict.fromkeys(("model.input_size", "data.image_size"), input_size) if input_size else {}
+    settings = preset_settings(preset, sizes | source.sizes)
+    table = cache_folder.resolve() / f"{path.stem}-{preset}-{settings.model.input_size or 'own'}.safetensors"
     if not table.exists():
         table.parent.mkdir(parents=True, exist_ok=True)
-        save_file(_features(settings, pictures, read), table)
-    return Described(parts, classes, table, preset)
+        save_file(_features(source, settings), table)
+    return Described(source.parts, source.classes, table, preset)
+
+
+def model_input(source: Source, settings: Settings) -> Iterator[Tensor]:
+    """Yield the pictures in batches, as a run with these settings gives them to its network."""
+    scale, offset = normalisation(settings.data)
+    for start in track(range(0, len(source.pictures), SMALLEST_INFERENCE), "Features"):
+        batch = source.pictures[start : start + SMALLEST_INFERENCE]
+        pixels = [read_picture(each, settings.data.image_size) if isinstance(each, Path) else each for each in batch]
+        yield (torch.from_numpy(np.stack(pixels)) * scale + offset).permute(0, 3, 1, 2)
 
 
 def numbered(numbers: np.ndarray) -> np.ndarray:
@@ -120,12 +146,8 @@ def numbered(numbers: np.ndarray) -> np.ndarray:
     return pictures.astype(np.uint8)
 
 
-def _settings(preset: str, overrides: Overrides) -> Settings:
+def preset_settings(preset: str, overrides: Overrides) -> Settings:
     return build([*read_layers(preset, None), overrides])
-
-
-def _as_it_is(pixels: np.ndarray, size: int) -> np.ndarray:
-    return pixels
 
 
 @cache
@@ -134,14 +156,8 @@ def _table(path: str) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _features(settings: Settings, pictures: Sequence[Any], read: Callable[[Any, int], np.ndarray]) -> dict[str, Tensor]:
+def _features(source: Source, settings: Settings) -> dict[str, Tensor]:
     compute = Compute.choose(settings.training.model_copy(update={"device": "cpu", "threads": 1})).activate()
     network = cast(Backbone, freeze(Classifier.initial(with_published(settings)), compute).backbone)
-    scale, offset = normalisation(settings.data)
-    rows = []
-    for start in track(range(0, len(pictures), SMALLEST_INFERENCE), "Features"):
-        batch = [read(each, settings.data.image_size) for each in pictures[start : start + SMALLEST_INFERENCE]]
-        images = (torch.from_numpy(np.stack(batch)) * scale + offset).permute(0, 3, 1, 2)
-        rows.append(torch.cat(network.layer_features(images), dim=1))
-    features = torch.cat(rows)
+    features = torch.cat([torch.cat(network.layer_features(images), dim=1) for images in model_input(source, settings)])
     return {"pooled": features[:, : network.width].contiguous(), "lower": features[:, network.width :].contiguous()}
