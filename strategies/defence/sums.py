@@ -14,6 +14,7 @@ from can_flower.head.gaussian import Gaussians, MomentSums, evenly
 from can_flower.head.triangles import as_triangle, diagonal, positions
 from strategies.defence.labels import label_findings
 from strategies.defence.offsets import offset_findings
+from strategies.defence.sizes import count_scales
 from strategies.defence.suspects import Finding
 
 ROUNDING_TOLERANCE = 1.01
@@ -124,5 +125,9 @@ def sum_findings(summaries: Mapping[str, Summary], names: Sequence[str]) -> dict
                 if not 1 / LENGTH_NAMED <= ratio <= LENGTH_NAMED:
                     findings[site] = Finding("length", f"its features are {ratio:.3g} times as long as the others'")
     statistics = {site: each.classes for site, each in summaries.items() if each.classes and site not in findings}
+    # A site that claims too many images would set the measure for all others.
+    for site, scale in count_scales({site: summaries[site].images for site in statistics}).items():
+        counts, means, scatter = statistics[site]
+        statistics[site] = ClassStatistics(scale * counts, means, scale * scatter)
     findings |= label_findings(statistics, names)
     return findings | offset_findings({site: each for site, each in statistics.items() if site not in findings})

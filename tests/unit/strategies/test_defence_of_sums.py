@@ -13,7 +13,7 @@ from can_flower.models.descriptor import DescriptorOptions
 from client_app.simulation.bad_sites import altered_sums
 from strategies.defence import sums
 from strategies.defence.suspects import DEFENDED, suspects_of
-from tests.support.features import images, moments_of
+from tests.support.features import CORNERS, images, moments_of
 from tests.support.made_up import doubles, strategy_among
 
 NAMES = ["cat", "dog", "owl"]
@@ -190,6 +190,17 @@ def test_inflated_sums_are_scaled_to_the_reference_size():
     assert total["counts"].tolist() == pytest.approx([200] * 3)
     assert total["sums"][0].tolist() == pytest.approx([200 * 6 + 40, 40, 40])
     assert strategy.state.values[DEFENDED] == {"c": {"left_out": 0, "reduced": 1}}
+
+
+def test_an_inflated_site_does_not_make_honest_ones_look_shifted():
+    # Its images do not vary along (1, −1, 0), and lie √2 from the others' there. The others vary that much.
+    labels, features = images(offset=torch.tensor([1, -1, 0]))
+    features[:, 1] += (CORNERS[:, 0] - CORNERS[:, 1]).repeat(15)
+    strategy, _ = federation(four_and(altered_sums(moments_of(labels, features), "inflated", 1000)))
+
+    strategy.sites.total(REQUEST)
+
+    assert list(suspects_of(strategy.state.values)) == ["c"]
 
 
 def test_a_class_keeps_its_mean_when_capping_leaves_it_less_than_an_image():
