@@ -12,13 +12,13 @@ from can_flower.messages.envelope import Envelope, MissingError
 from can_flower.messages.exchange import Exchange, handler_name
 from client_app.guard import admission, clipping, masks, noise, outbound, peers, requests
 from client_app.guard.policy import read_policy
-from client_app.handlers import describe, labels, learning, moments, patches, scores
+from client_app.handlers import adaptation, describe, labels, learning, moments, patches, scores
 from client_app.site.context import Site
 from client_app.site.node import Node
 
 HANDLERS: dict[str, Callable[[Site, Any], Any]] = {
     name: handler
-    for module in (describe, labels, masks, moments, patches, scores)
+    for module in (adaptation, describe, labels, masks, moments, patches, scores)
     for name, handler in vars(module).items()
     if hasattr(handler, "exchange")
 }

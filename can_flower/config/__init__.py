@@ -347,6 +347,8 @@ class ModelSettings(Section):
     """How it is scaled: ``bilinear`` or ``bicubic``. Unset, the network's own."""
     frozen: bool = False
     """Train only the head. The backbone then travels once, not in every round."""
+    adapt: Fixed[Annotated[int, Field(ge=0, le=100)]] = 0
+    """With ``closed-form`` on a transformer, rounds in which the first task tunes a small part of it. Try 5."""
     hidden_layers: Fixed[Annotated[int, Field(ge=0, le=8)]] = 0
     """Linear layers between the backbone and the head."""
     published: Fixed[Published | tuple[Published, ...] | None] = None

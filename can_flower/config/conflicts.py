@@ -60,6 +60,8 @@ def _with_the_method(settings: Settings) -> Iterator[str]:
     if method.round and settings.model.name in PATCH_NETWORKS:
         untrained = " or ".join(name for name, each in METHODS.items() if not each.round)
         yield f"{settings.model.name} is fitted and never trained. Set method.name={untrained}."
+    if settings.model.adapt and (method.round or settings.model.name in OUR_NETWORKS + PATCH_NETWORKS):
+        yield "model.adapt is for a pretrained transformer under a method that trains nothing, as in the preset dinov2."
 
 
 def _with_graphs(settings: Settings) -> Iterator[str]:

@@ -24,6 +24,7 @@ from can_flower.head.exchanges import (
     UsableImages,
 )
 from can_flower.imports import import_object
+from can_flower.messages.adaptation import Adaptation
 from can_flower.messages.census import ClassCounts, Unmask
 from can_flower.messages.exchange import Exchange, Reveals
 from can_flower.messages.reports import (
@@ -93,7 +94,7 @@ class Declaration:
     @property
     def all_exchanges(self) -> list[type[Exchange]]:
         """The exchanges that a run of it can have, under any settings."""
-        return [*self.own_exchanges, *SHARED_EXCHANGES, *([LabelCheck] if self.round else [])]
+        return [*self.own_exchanges, *SHARED_EXCHANGES, LabelCheck if self.round else Adaptation]
 
     def exchanges_under(self, settings: Settings) -> dict[type[Exchange], str]:
         """Return the only exchanges that a run with these settings may have, each with the setting that needs it."""

@@ -14,6 +14,8 @@ from can_flower.messages.reports import ModelScores
 from can_flower.methods.table import method_of
 from client_app.guard.policy import Policy
 
+TRAINS_LIKE_ADAPT = "finetune"
+
 
 def admit(policy: Policy | None, kind: str, envelope: Envelope) -> type[Exchange]:
     """Return the site's own class for the exchange that a message names, or raise ``RefusalError``."""
@@ -46,6 +48,8 @@ def admit_request(policy: Policy | None, request: Exchange) -> None:
 
 def _require_protection(policy: Policy, settings: Settings, exchanges: list[type[Exchange]]) -> None:
     private, masked = settings.privacy.epsilon, settings.federation.secure_sums
+    if settings.model.adapt and TRAINS_LIKE_ADAPT not in policy.methods:
+        raise RefusalError.by_policy("methods", f"model.adapt trains weights, so it must list {TRAINS_LIKE_ADAPT} too")
     if policy.epsilon and not private:
         raise RefusalError.by_policy("epsilon", "the run needs privacy.epsilon")
     if policy.secure_sums and not masked:

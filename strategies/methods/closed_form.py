@@ -8,6 +8,7 @@ from can_flower.errors import UnsupportedError
 from can_flower.models.descriptor import DescriptorKind
 from can_flower.models.patches import Patches
 from strategies.continual import ContinualStrategy
+from strategies.heads.adapting import adapt
 from strategies.heads.patch_filters import FilterFitting
 
 
@@ -29,10 +30,12 @@ class ClosedFormStrategy(ContinualStrategy):
         return settings.model_copy(update={"method": settings.method | {"descriptor": "features"}})
 
     def before_task(self) -> None:
-        """Before the first task, fit a patch network's filters, or warn that a backbone is untrained."""
+        """Before the first task, fit a patch network's filters, adapt a pretrained one, or warn of random weights."""
         if self.task.index:
             return
         if isinstance(self.model.backbone, Patches):
             FilterFitting(self.model.backbone, self.sites, self.options.minimum_count).fit()
+        elif self.settings.model.adapt:
+            adapt(self.model, self.sites, self.options.minimum_count)
         elif self.settings.model.name in OUR_NETWORKS:
             warn(f"{self.settings.model.name} keeps its random weights. The preset `dinov2` has a trained network.")
