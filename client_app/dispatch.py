@@ -76,6 +76,7 @@ def _answer(site: Site, request: Exchange) -> Payload:
     reply = request.reply(answer)
     if request.teaches:
         site.images.note_learnt(site.task)
-    if not site.envelope.round:  # Only the next round of training would use the same memory again.
+    # The next round of training would use the same memory again, and on a CPU so would the next simulated site.
+    if not site.envelope.round and (site.node.name or site.compute.device.type == "cuda"):
         site.compute.empty_cache()
     return reply

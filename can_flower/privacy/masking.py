@@ -51,7 +51,8 @@ def to_fixed_point(tensors: Tensors, sites: int, weight: int = 1) -> Tensors:
             warn(f"{name} holds a number beyond {limit / scale:.3g}, the range of secure sums, and is clipped.")
             scaled = tensor.double().mul(scale).round_().clamp_(-limit, limit)
         else:
-            scaled = tensor.double().mul(scale).round_() if tensor.is_floating_point() else tensor.long() * weight
+            wide = torch.float64 if tensor.is_floating_point() else torch.int64
+            scaled = tensor.to(wide, copy=True).mul_(scale).round_()
         fixed[name] = scaled.long().contiguous()
     return fixed
 
