@@ -8,6 +8,7 @@ import onnxruntime
 
 from server_app.cli.main import execute
 from tests import support
+from tests.support import stand_ins
 
 COLOUR = {"robin": "red", "robbin": "red", "wren": "green", "owl": "blue", "blurry": "grey"}
 FOLDERS = {
@@ -22,6 +23,9 @@ FOLDERS = {
 
 def test_the_page_leads_to_a_judged_mended_and_exported_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    stand_ins.image_model(tmp_path / "cache", "dinov2", depth=3, name="facebook/dinov2-small", patch_size=42)
     for seed, (folder, names) in enumerate(FOLDERS.items()):
         for name in names:
             count = 30 if folder.endswith("train") else 10

@@ -23,17 +23,17 @@ def text_encoder(folder):
     BertModel(BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder)
 
 
-def image_model(cache, kind, depth=1):
-    """A download cache that holds ``tiny/KIND``, whose files are links to blobs. Returns the snapshot's folder."""
+def image_model(cache, kind, depth=1, name=None, patch_size=4):
+    """A download cache that holds ``name`` or ``tiny/KIND``, whose files are links to blobs. Returns the snapshot."""
     import transformers
 
     torch.manual_seed(0)
-    shape = {"hidden_size": 16, "num_hidden_layers": depth, "num_attention_heads": 1, "patch_size": 4}
-    shape |= {"image_size": 16, "intermediate_size": 16, "initializer_range": 0.2}
+    shape = {"hidden_size": 16, "num_hidden_layers": depth, "num_attention_heads": 1, "patch_size": patch_size}
+    shape |= {"image_size": 4 * patch_size, "intermediate_size": 16, "initializer_range": 0.2}
     stages = {"embedding_size": 4, "hidden_sizes": [4, 8, 12, 16], "depths": [1] * 4}
     own = {"resnet": stages, "siglip": {"vision_config": shape}}.get(kind, shape)
     configuration = transformers.AutoConfig.for_model(kind, **own)
-    repository = cache / f"models--tiny--{kind}"
+    repository = cache / f"models/{name or f'tiny/{kind}'}".replace("/", "--")
     snapshot = repository / "snapshots" / ("0" * 40)
     transformers.AutoModelForImageClassification.from_config(configuration).save_pretrained(snapshot)
     transformers.BitImageProcessor(
