@@ -111,6 +111,7 @@ def _plain(label: str) -> str:
     return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", text)
 
 
+@lru_cache(maxsize=2**15)
 def _visible(label: str) -> str:
     """Return a label without control or invisible characters, and with single spaces between its words."""
     return normal_name(" ".join("".join(filter(_shows, label)).split()).strip(JOINERS))

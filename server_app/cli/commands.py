@@ -44,7 +44,9 @@ class RuntimeName(StrEnum):
 
 Directory = Annotated[str, Argument(metavar="DIR")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...")]
-Simulation = Annotated[RuntimeName | None, Option(help="The simulation's runtime; by default ray.")]
+Simulation = Annotated[
+    RuntimeName | None, Option(help="The simulation's runtime; by default ray, or in-process for closed-form.")
+]
 Federation = Annotated[str | None, Option(metavar="KIT", help="The server's kit, to work with its deployed sites.")]
 Backbone = Annotated[str | None, Option(metavar="FILE.py:FUNCTION", help="For a model on your own backbone.")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
@@ -342,9 +344,9 @@ def _runtime(name: RuntimeName | None, kit: "Kit | None") -> "AbstractContextMan
         from server_app.runtimes import in_process
 
         return nullcontext(in_process.open_grid)
-    from server_app.runtimes import simulation
+    from server_app.runtimes import automatic, simulation
 
-    return nullcontext(simulation.open_grid)
+    return nullcontext((simulation if name else automatic).open_grid)
 
 
 def _data_settings(overrides: list[str] | None, domains: bool) -> dict[str, Any]:

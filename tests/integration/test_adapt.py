@@ -100,7 +100,7 @@ def test_a_policy_that_allows_no_training_refuses_it(config, tmp_path):
     for node in hosts.nodes.values():
         node["policy"] = str(policy)
 
-    with pytest.raises((InputError, FederationError), match="rule `methods`.*model.adapt trains weights"):
+    with pytest.raises((InputError, FederationError), match=r"rule `methods`.*model.adapt trains weights"):
         support.train(config, tmp_path / "run", *ADAPTED, "data.source=folders", "data.path=null", grid=hosts)
 
 
