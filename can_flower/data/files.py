@@ -55,10 +55,13 @@ class Folder:
             yield from folder.walk()
 
     def without(self, removed: Collection["Folder"]) -> "Folder":
-        """Return this folder as it would be without some of those below it."""
+        """Return this folder as it would be without the pictures of some of those below it."""
         if not removed:
             return self
-        return replace(self, folders=[folder.without(removed) for folder in self.folders if folder not in removed])
+        if self in removed:
+            return replace(self, folders=[], pictures=[])
+        kept = [folder for folder in self.folders if folder.others or folder not in removed]
+        return replace(self, folders=[folder.without(removed) for folder in kept])
 
     def faults(self) -> list[str]:
         """Name each folder that was not listed, with the cause."""

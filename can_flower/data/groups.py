@@ -9,11 +9,18 @@ import numpy as np
 KEYWORDS = ("auto", "none", "folder", "top")
 """The values of ``data.group`` that name no column."""
 KINDS = (
-    *("patient|pat|pt", "subject|subj|person|participant|individual|donor|animal", "group", "case|study|exam"),
+    *(
+        "patient|patienten|paciente|pat|pt|mrn|medicalrecord",
+        "subject|subj|person|participant|individual|donor|animal",
+        "group",
+        "case|study|exam",
+    ),
     *("lesion|specimen|slide|wsi", "sequence|seq|burst|event|series|video"),
 )
 """What ties pictures together, the widest first."""
-NUMBER = "(id|uid|instanceuid|no|nr|num|number|code|key)"
+NUMBER = "(id|uid|uuid|instanceuid|no|nr|nbr|num|number|code|key)"
+NUMBERED = "observation|encounter|visit|scan|sample|plant|tree|leaf|object|track|clip"
+"""These tie pictures together only as ids, and are the narrowest."""
 FEWEST = 8
 """Fewer folders in the classes, or fewer values under a heading such as "lesion", are more likely kinds than groups."""
 NO_ID = re.compile(r"|na|n/a|<na>|#n/a|nan|null|none|unknown|anon|anonymous|anonymi[sz]ed|-1|\?|-")
@@ -22,15 +29,20 @@ NO_ID = re.compile(r"|na|n/a|<na>|#n/a|nan|null|none|unknown|anon|anonymous|anon
 def width_rank(heading: str) -> int:
     """Return the place in ``KINDS`` of what a column's heading names, or the length of that list."""
     letters = _letters(heading)
+    if re.fullmatch(f"({NUMBERED}){NUMBER}s?", letters):
+        return len(KINDS) - 1
     forms = (f"(anon|de)?({kind})({NUMBER}|name)?s?|id({kind})" for kind in KINDS)
     return next((rank for rank, form in enumerate(forms) if re.fullmatch(form, letters)), len(KINDS))
 
 
 def is_plain(heading: str, cells: Sequence[str]) -> bool:
     """Return whether a column plainly holds groups: patients, ids of another kind, or many values of such a kind."""
-    rank = width_rank(heading)
-    has_ids = rank == 0 or bool(re.search(f"^id|{NUMBER}s?$", _letters(heading)))
-    return rank < len(KINDS) and (has_ids or len(set(cells)) >= FEWEST)
+    return width_rank(heading) < len(KINDS) and (has_ids(heading) or len(set(cells)) >= FEWEST)
+
+
+def has_ids(heading: str) -> bool:
+    """Return whether a heading says that its column holds patients or ids. One such as "animal" may hold classes."""
+    return width_rank(heading) == 0 or bool(re.search(f"^id|{NUMBER}s?$", _letters(heading)))
 
 
 def normal_id(text: str) -> str:

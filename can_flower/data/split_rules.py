@@ -36,7 +36,7 @@ def kind_of(name: str) -> str:
     """Return ``train``, ``test`` or ``val`` for a name such as ``seg_train`` or ``TestSet``, and else ``""``."""
     words = words_of(name)
     kinds = [kind for kind, each in KINDS.items() if any(re.fullmatch(f"({each}){FILLER}?", word) for word in words)]
-    return kinds[0] if len(kinds) == 1 else ""
+    return kinds[0] if len(kinds) == 1 or kinds == ["train", "val"] else ""
 
 
 def is_plain(name: str) -> bool:

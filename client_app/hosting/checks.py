@@ -74,7 +74,7 @@ def _require_image(root: Path, data: DataSettings) -> None:
     from can_flower.data import discovery
     from can_flower.data.pictures import decode
 
-    listing = discovery.find_split(root, "train", data)
+    listing = discovery.find_split(root, "train", data, secret=True)
     for path in chain(*listing.files.values()) if listing else ():
         with suppress(InputError):
             decode(path, 8)

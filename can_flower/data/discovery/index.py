@@ -73,7 +73,7 @@ class PictureIndex:
         own = steps(cell)
         if self._with_name(own[-1]):
             return own
-        *folders, name = steps(unquote(cell))
+        *folders, name = steps(unquote(without_query(cell)))
         return [*folders, name if self._with_name(name) else UPLOAD_PREFIX.sub("", name)]
 
     def _with_name(self, name: str) -> list[Path]:
@@ -95,3 +95,8 @@ def steps(text: str) -> list[str]:
 def without_zeros(name: str) -> str:
     """Strip a number's leading zeros and decimal zeros, since a spreadsheet takes the name 007 for 7."""
     return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", name)
+
+
+def without_query(cell: str) -> str:
+    """Cut off what follows a file's suffix in a web address."""
+    return re.sub(r"(?<=[^/])(\.[A-Za-z]{3,4})[?#].*", r"\1", cell) if "/" in cell else cell

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from can_flower.config import DataSettings
-from can_flower.console import some_of
+from can_flower.data import groups
 from can_flower.data.class_names import Naming, key
 from can_flower.data.discovery import layouts
+from can_flower.data.discovery.folder_rows import for_each_picture
 from can_flower.data.discovery.index import PictureIndex
 from can_flower.data.discovery.parts import describe_missing, parts_of
 from can_flower.data.discovery.reading import Reading
-from can_flower.data.discovery.sheets import Sheet, is_table, read_sheets
+from can_flower.data.discovery.sheets import Sheet, is_named_for_labels, is_table, read_sheets
 from can_flower.data.discovery.tables import Table, has_suffixes, key_of
 from can_flower.data.files import Folder
 from can_flower.data.split_rules import kind_of
@@ -28,11 +29,16 @@ TABLE_LAYOUT = "a table of labels"
 
 
 def tables_in(folder: Folder) -> list[Path]:
-    """List the tables in a folder, and in those of its subfolders that are no classes."""
+    """List the tables in a folder, and in those of its subfolders that are no classes.
+
+    Deeper down, JSON must be named for labels or a split, since a run's directory may lie there.
+    """
     others = [each for each in folder.folders if not each.all_pictures or kind_of(each.name)]
     holders = [each for each in folder.filled if each.name.lower() in layouts.HOLDERS and len(folder.filled) > 1]
     places = dict.fromkeys([folder, *others, *map(layouts.inside, others), *holders])
-    return [path for place in places for path in place.others if is_table(path)]
+    deeper = [below for each in others if not each.all_pictures for below in each.walk() if below is not each]
+    paths = [path for place in deeper for path in place.others if is_named_for_labels(path) or ".json" not in path.name]
+    return list(filter(is_table, [*(path for place in places for path in place.others), *paths]))
 
 
 class Labelling:
@@ -73,8 +79,9 @@ class Labelling:
                 for sheet in read_sheets(path, index.is_known):
                     split = next(filter(kind_of, [sheet.name, *names]), "")
                     with self._noting_faults(path, [split]):
-                        if self._is_about_pictures(sheet, index, split):
-                            self.tables.append(Table(sheet, index, self.data, split))
+                        spread = for_each_picture(sheet, home, self.data)
+                        if self._is_about_pictures(spread, index, split):
+                            self.tables.append(Table(spread, index, self.data, split))
 
     @contextmanager
     def _noting_faults(self, path: Path, splits: Sequence[str]) -> Iterator[None]:
@@ -95,6 +102,8 @@ class Labelling:
             self.reading.warnings.append(f"A table is not used: {sheet} holds predictions. {remedy}.")
             self.reading.known.add(sheet.path)
             return False
+        if sheet.path.suffix.lower() == ".txt" and not is_named_for_labels(sheet.path):
+            return bool(known)  # It may list the addresses from which the pictures came.
         is_needed = not (self.has_classes or self.is_split or sheet.name or sheet.path.suffix.lower() == ".json")
         if not known and (is_needed or has_suffixes(cells)):
             raise InputError(f"{sheet} names none of the pictures beside it." if cells else f"{sheet} is empty.")
@@ -121,7 +130,7 @@ class Labelling:
         """Follow ``data.label``. The names of classes leave a site, so no server may make them of other values."""
         for table in self.tables:
             column = None if asked == "folder" else table.named(asked)
-            overrules_table = asked == "folder" and table.usual_columns
+            overrules_table = asked == "folder" and (table.usual_columns or self._has_folders_as_groups(table))
             if self.secret and (overrules_table or (column and column not in table.usual_columns)):
                 cause = f"The server asks for data.label={asked}, and may choose only among headings of classes"
                 raise InputError(f"{cause}. In {table}, give the right column the heading 'label', or move it away.")
@@ -133,16 +142,19 @@ class Labelling:
             raise ChoiceError(f"{first} has no column {asked!r}, which data.label names. It has {first.headings}.")
         self.reading.warnings.append(f"data.label={asked} is not used, since no table in {self.reading.base} has it.")
 
+    def _has_folders_as_groups(self, table: Table) -> bool:
+        return any(groups.has_ids(each.heading) and not self.classes.isdisjoint(each.cells) for each in table.columns)
+
     def _guess(self, table: Table) -> None:
         """Take the one column whose values repeat. Beside class folders, ask if it may hold other classes."""
         choices = [each for each in table.columns if each.repeats and each not in table.groups]
-        if not choices:
-            return
         if not (self.has_classes and any(path in self.by_folder for path in table.pictures)):
+            choices = choices or [each for each in table.groups if each.repeats and not groups.has_ids(each.heading)]
             if len(choices) > 1:
                 raise table.unclear()
-            table.label_by(choices[0])
-        elif not any(self._is_as_folders(table, each.cells) for each in choices):
+            if choices:
+                table.label_by(choices[0])
+        elif choices and not any(self._is_as_folders(table, each.cells) for each in choices):
             may_be_classes = not (self.is_split or all(NO_CLASS_HEADER.fullmatch(each.key) for each in choices))
             if may_be_classes or "label" in table.path.stem.lower():
                 raise table.unclear()
@@ -188,12 +200,15 @@ class Labelling:
             if parts := parts_of(table, self.naming, reading.labels(), fixed):
                 reading.parts += parts
                 reading.known.update([table.path, *filter(None, table.pictures)])
-                reading.tables[str(table)] = table.roles
+                reading.tables[str(table)] = table.describe()
                 reading.warnings += describe_missing(table, self.naming)
         for best in filter(None, (reading.train, reading.test)):
             for other in reading.parts:
                 if best.table and (other.kind, other.rank) == (best.kind, best.rank) and other.labels != best.labels:
                     raise InputError(f"Both {best.title} and {other.title} label the pictures. Move one away.")
+        if (train := reading.train) and not train.kind and self.data.split_lists:  # Only the other splits are listed.
+            listed = {path for part in reading.parts if part.kind for path in part.labels}
+            train.labels = {path: label for path, label in train.labels.items() if path not in listed}
         if not reading.has_class_folders and (labels := reading.labels()):
             depth = len(Path(os.path.commonpath({path.parent for path in labels})).parts)
             reading.subfolders = {path: layouts.subfolder(path, depth, label) for path, label in labels.items()}
@@ -204,7 +219,7 @@ class Labelling:
                 own = {path: cell for path, cell in zip(table.pictures, column.cells, strict=True) if path and cell}
                 self.reading.groups.setdefault(f"the column {column}", {}).update(own)
             if table.groups:
-                self.reading.tables[str(table)] = table.roles | {"groups": some_of(table.groups)}
+                self.reading.tables[str(table)] = table.describe()
                 self.reading.known.add(table.path)
 
     def _settle_faults(self) -> None:

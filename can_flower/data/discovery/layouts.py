@@ -16,6 +16,8 @@ HOLDERS = {*masks.IMAGES, "unlabelled", "unlabeled"}
 """Names of folders that hold pictures without being a class."""
 ANNOTATIONS = "val/val_annotations.txt"
 GROUP_FOLDER = re.compile(r"(patient|subject|participant|case|lesion|specimen|slide|burst)[\W_]*(id)?[\W_]*\d+", re.I)
+NUMBERED_FOLDER = re.compile(r"(?!class|label|cat|grade|stage|type|level)[^\W\d_]+[\W_]*\d+", re.I)
+"""Such as ``batch_1`` or ``P07``, which are no classes."""
 
 
 def split_folders(home: Folder, data: DataSettings) -> Reading | None:
@@ -69,12 +71,17 @@ def class_folders(home: Folder, data: DataSettings) -> Reading | None:
     _add_classes(reading, reading.parts[0], inside(home), data)
     for folder in [each for each in plain if each.name != "train"][:1]:
         reading.doubts.append(f"{folder.path} is taken for a class, as the folders beside it are.")
-    inner = {tuple(each.name for each in folder.filled) for folder in folders}
-    is_open = data.group == "auto" and not (data.label or data.domains or reading.groups)
-    if is_open and len(folders) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
-        doubt = f"Every class has the folders {some_of(names)}. If these are the classes, set data.site_folders=true"
-        reading.doubts.append(f"{doubt} for <site>/<class>/, or data.group=top for <group>/<class>/.")
     return reading
+
+
+def shared_subfolders(reading: Reading) -> list[str]:
+    """Return the folders that hold the pictures in every class, if they could be the classes themselves."""
+    inner: dict[str, set[str]] = {}
+    for path, label in reading.labels().items():
+        inner.setdefault(label, set()).add(reading.subfolders[path])
+    names = sorted(set().union(*inner.values()))
+    are_shared = len(inner) > 1 and len(names) > 1 and all(len(each) == len(names) for each in inner.values())
+    return names if are_shared and all(names) and not all(map(NUMBERED_FOLDER.fullmatch, names)) else []
 
 
 def inside(folder: Folder) -> Folder:

@@ -10,6 +10,8 @@ from can_flower.data.split_rules import kind_of, words_of
 IMAGES = {"images", "image", "imgs", "img", "jpegimages"}
 MASK = "masks?|segs?|segmentations?|gt|groundtruths?|annotations?|labels?|trimaps?|thumbs|thumbnails?"
 MASK_ENDING = re.compile(rf"[ _.-]({MASK})([ _-]?\d+)?$", re.IGNORECASE)
+MASK_START = re.compile(rf"^({MASK})[ _.-]", re.IGNORECASE)
+START = re.compile(rf"^({MASK}|image|img)[ _.-]", re.IGNORECASE)
 
 
 def beside_images(folder: Folder) -> list[Folder]:
@@ -30,10 +32,12 @@ def beside_images(folder: Folder) -> list[Folder]:
 
 
 def within_class(folder: Folder) -> set[Path]:
-    """Return a class's pictures whose folder or ending says that they are the mask of another of its pictures."""
+    """Return a class's pictures whose folder or name says that they are the mask of another of its pictures."""
     inner = [each for below in folder.folders for each in below.walk() if _is_mask_folder(each.name)]
     marked = {path for each in inner for path in each.all_pictures}
     marked.update(path for path in folder.all_pictures if MASK_ENDING.search(path.stem))
+    if not _is_mask_folder(folder.name):
+        marked.update(path for path in folder.all_pictures if MASK_START.match(path.stem))
     stems = _stems(path for path in folder.all_pictures if path not in marked) if marked else set()
     return {path for path in marked if _stems([path]) <= stems}
 
@@ -44,4 +48,4 @@ def _is_mask_folder(name: str) -> bool:
 
 
 def _stems(pictures: Iterable[Path]) -> set[str]:
-    return {MASK_ENDING.sub("", path.stem).lower() for path in pictures}
+    return {START.sub("", MASK_ENDING.sub("", path.stem)).lower() for path in pictures}

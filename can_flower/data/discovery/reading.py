@@ -38,8 +38,8 @@ class Reading:
     """The seeded split goes by each picture's path below this folder."""
     parts: list[Part] = field(default_factory=list)
     has_class_folders: bool = True
-    tables: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For each table in use, its columns by what they hold."""
+    tables: dict[str, str] = field(default_factory=dict)
+    """For each table in use, a line on its columns."""
     warnings: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Warnings that hold only if the folders are the classes."""
@@ -75,7 +75,4 @@ class Reading:
         if not self.parts:
             return []
         tests = f"about {test_share:.0%}, chosen by seed" if test_share else self.test.title if self.test else "none"
-        lines = [f"Layout: {self.layout} in {self.base}. Test pictures: {tests}."]
-        for table, roles in self.tables.items():
-            lines.append(f"Table: {table}, with {', '.join(f'{role} in {column}' for role, column in roles.items())}.")
-        return lines
+        return [f"Layout: {self.layout} in {self.base}. Test pictures: {tests}.", *self.tables.values()]

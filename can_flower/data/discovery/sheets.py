@@ -1,4 +1,4 @@
-"""The cells of a table, as people and programs save it: delimited text, a workbook, JSON lines, or COCO's JSON."""
+"""The cells of a table, as people and programs save it: delimited text, a workbook, JSON lines, or JSON."""
 
 import csv
 import io
@@ -7,6 +7,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,10 @@ from can_flower.errors import InputError
 MAXIMUM_BYTES = 200_000_000
 MAXIMUM_WORKBOOK_CELLS = 10_000_000
 WORKBOOKS = (".xlsx", ".xlsm")
-UNSUPPORTED = (".xls", ".ods", ".numbers")
+UNSUPPORTED = (".xls", ".ods", ".numbers", ".parquet", ".feather")
+GENERAL = (".xml", ".mat", ".npy", ".pkl", ".pickle", ".rds", ".db", ".sqlite")
+"""Not read either. These hold labels only if their names say so."""
+PICTURE = re.compile(rb"\.(jpe?g|png|tiff?|bmp|webp|heic|dcm)\b", re.IGNORECASE)
 SPEAKS_OF_LABELS = re.compile("label|annotation|metadata|split|coco", re.IGNORECASE)
 
 
@@ -41,16 +45,18 @@ class Sheet(NamedTuple):
 
 
 def is_table(path: Path) -> bool:
-    """Return whether a file may be a table of labels. A ``.txt`` must have a name that speaks of labels or a split."""
+    """Return whether a file may be a table of labels. A ``.txt`` must be named for that, or list pictures."""
     if (suffix := path.suffix.lower()) == ".txt":
-        return _is_named_for_labels(path) and path.is_file()
+        return path.is_file() and (is_named_for_labels(path) or _lists_pictures(path))
+    if suffix in GENERAL:
+        return bool(re.search("labels|annotations", path.stem, re.IGNORECASE)) and path.is_file()
     return suffix in (".csv", ".tsv", ".jsonl", ".json", *WORKBOOKS, *UNSUPPORTED) and path.is_file()
 
 
 def read_sheets(path: Path, is_known: Callable[[str], bool]) -> list[Sheet]:
     """Read a file's tables. ``is_known`` says whether a text names a picture."""
     suffix = path.suffix.lower()
-    if suffix in UNSUPPORTED:
+    if suffix in (*UNSUPPORTED, *GENERAL):
         raise InputError(f"{path} is in a format that is not read. Save it as .xlsx or as CSV UTF-8.")
     _require_small(path, path.stat().st_size, "bytes")
     if suffix in WORKBOOKS:
@@ -61,13 +67,31 @@ def read_sheets(path: Path, is_known: Callable[[str], bool]) -> list[Sheet]:
     except UnicodeDecodeError as error:
         number = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {number} is not UTF-8. Save the table as CSV UTF-8.") from None
+    if path.name == "train_test_split.txt" and path.with_name("images.txt").is_file():
+        return [_sheet(path, _cub_split(path, text))]
     if suffix == ".json":
         return [_sheet(path, _json(path, text, is_known))]
     return [_sheet(path, _json_lines(path, text) if suffix == ".jsonl" else _separated(path, text, is_known))]
 
 
-def _is_named_for_labels(path: Path) -> bool:
+def is_named_for_labels(path: Path) -> bool:
+    """Return whether a file's name speaks of labels or a split."""
     return bool(split_rules.kind_of(path.stem) or SPEAKS_OF_LABELS.search(path.stem))
+
+
+def _lists_pictures(path: Path) -> bool:
+    lines = []
+    with suppress(OSError), path.open("rb") as file:
+        lines = file.read(4096).splitlines()
+    return len(lines) > 2 and 2 * sum(map(bool, map(PICTURE.search, lines))) > len(lines)
+
+
+def _cub_split(path: Path, flags: str) -> list[Line]:
+    """Join CUB-200's ``train_test_split.txt`` with the ``images.txt`` that gives each number its file."""
+    listed = path.with_name("images.txt").read_text("utf-8-sig", errors="replace")
+    files = dict(re.findall(r"^(\d+)[ \t]+(.+)", listed, re.MULTILINE))
+    rows = enumerate(re.findall(r"^(\d+)[ \t]+(\S+)", flags, re.MULTILINE), start=1)
+    return [Line(0, ["file", "is_train"]), *(Line(at, [files.get(number, ""), flag]) for at, (number, flag) in rows)]
 
 
 def _require_small(path: Path, count: int, unit: str, most: int = MAXIMUM_BYTES) -> None:
@@ -154,14 +178,30 @@ def _records(path: Path, records: Sequence[tuple[int, Mapping[str, Any]]]) -> li
 
 
 def _json(path: Path, text: str, is_known: Callable[[str], bool]) -> list[Line]:
-    """Parse COCO's JSON. Any other gives no lines, and is refused if it names pictures."""
-    try:
-        return _records(path, _coco(json.loads(text)))
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        if any(map(is_known, re.findall(r'"([^"\n]{1,500}\.[A-Za-z]{3,4})"', text))):
-            needed = "It needs 'images', 'annotations' and 'categories'"
-            raise InputError(f"{path} names pictures, and is not COCO's JSON ({error!r}). {needed}.") from None
-        return []
+    """Parse JSON of a known form. Any other gives no lines, and is refused if it names pictures."""
+    names_pictures = any(map(is_known, re.findall(r'"([^"\n]{1,500}\.[A-Za-z]{3,4})"', text)))
+    for form in (_coco, _flat_objects, _split_lists) if names_pictures else (_coco,):
+        with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            return _records(path, form(json.loads(text)))
+    if names_pictures:
+        forms = "COCO's JSON, with 'images', 'annotations' and 'categories'; a list of flat objects; or split lists"
+        raise InputError(f"{path} names pictures, and is not {forms}. Export it as CSV.")
+    return []
+
+
+def _flat_objects(document: Any) -> list[tuple[int, Mapping[str, Any]]]:
+    """Return the records of a list of objects, such as Label Studio's JSON-MIN."""
+    if any(isinstance(value, dict | list) for record in document for value in record.values()):
+        raise ValueError("the objects are nested")
+    return list(enumerate(document, start=1))
+
+
+def _split_lists(document: Any) -> list[tuple[int, Mapping[str, Any]]]:
+    """Return a record for each file in ``{"train": [...], "test": [...]}``."""
+    rows = [{"file": file, "split": split} for split, files in document.items() for file in files]
+    if not all(split_rules.kind_of(row["split"]) and isinstance(row["file"], str) for row in rows):
+        raise ValueError("it has more than files by split")
+    return list(enumerate(rows, start=1))
 
 
 def _coco(document: Any) -> list[tuple[int, Mapping[str, Any]]]:

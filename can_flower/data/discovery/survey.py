@@ -11,7 +11,7 @@ from can_flower.data.discovery.labelling import Labelling, tables_in
 from can_flower.data.discovery.reading import Reading
 from can_flower.data.files import Folder
 from can_flower.data.split_rules import is_plain
-from can_flower.errors import InputError, SitesError
+from can_flower.errors import ChoiceError, InputError, SitesError
 
 SPLIT_LAYOUTS = (layouts.split_folders, layouts.split_classes)
 """The outermost folder that has one of these is the data's. Otherwise the innermost one with class folders is."""
@@ -26,6 +26,8 @@ def survey(top: Folder, data: DataSettings, *, secret: bool) -> Reading:
     Labelling(reading, data, secret=secret).apply(homes)
     if reading.layout == "<class>/" and not data.domains and (secret or data.label != "folder"):
         _refuse_sites(next(home for home in homes if home.path == reading.base), data)
+        if data.group == "auto" and not (secret or data.label or reading.tables or reading.fault):
+            reading.fault = _two_levels(reading)
     reading.masks += sorted(folder.path for folder in made)
     _account(top, reading)
     return reading
@@ -73,6 +75,15 @@ def _refuse_sites(home: Folder, data: DataSettings) -> None:
                 f"Set {path}data.site_folders=true or data.domains=true. If they are classes, set data.label=folder"
             )
             raise SitesError(f"{found}. {advice}.", home.path)
+
+
+def _two_levels(reading: Reading) -> ChoiceError | None:
+    """Return the error that asks which level has the classes, if all folders hold the same subfolders."""
+    if not (names := layouts.shared_subfolders(reading)):
+        return None
+    doubt = f"Every folder in {reading.base} holds {some_of(names)}, so either level may be the classes"
+    inner = "data.site_folders=true for <site>/<class>/, data.domains=true, or data.group=top for <group>/<class>/"
+    return ChoiceError(f"{doubt}. For the outer one, set data.label=folder. For the inner one, set {inner}.")
 
 
 def _has_own_labels(folder: Folder, data: DataSettings) -> bool:

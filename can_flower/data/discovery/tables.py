@@ -8,7 +8,7 @@ from pathlib import Path
 from can_flower.config import DataSettings, normal_name
 from can_flower.console import some_of
 from can_flower.data import groups, split_rules
-from can_flower.data.discovery.index import PictureIndex
+from can_flower.data.discovery.index import PictureIndex, without_query
 from can_flower.data.discovery.sheets import Line, Sheet
 from can_flower.data.pictures import SUFFIXES
 from can_flower.errors import ChoiceError, InputError
@@ -21,6 +21,7 @@ LABEL_HEADER = re.compile(
 SPLIT_HEADER = re.compile("(data)?(split|set|subset|partition|usage|phase)")
 SPLIT_FLAGS = {"isvalid": ("train", "val"), "istest": ("train", "test"), "istrain": ("test", "train")}
 """Columns of true and false, with the split that false means and the one that true means."""
+ONE_HOT = "the one-hot columns"
 TRUTH = re.compile(r"(?P<true>1([.,]0+)?|true)|0([.,]0+)?|false|", re.IGNORECASE)
 
 
@@ -62,6 +63,14 @@ class Table:
 
     def __str__(self) -> str:
         return str(self.sheet)
+
+    def describe(self) -> str:
+        """Say what each column in use holds, and which ones are not used."""
+        roles = self.roles | ({"groups": some_of(self.groups)} if self.groups else {})
+        used = ", ".join(f"{role} in {column}" for role, column in roles.items())
+        unused = [each for each in self.columns if each not in self.groups and str(each) not in used]
+        is_one_hot = ONE_HOT in used
+        return f"Table: {self}, with {used}." + f" Other columns: {some_of(unused)}." * bool(unused and not is_one_hot)
 
     def named(self, heading: str) -> Column | None:
         """Return the column with this heading, in any case, or in a table without headings at this position."""
@@ -189,7 +198,7 @@ class Table:
                 cause = f"{self}, line {number} marks {names[0]!r} and {names[1]!r}. A picture has one class"
                 raise ChoiceError(f"{cause}. To learn one column, set data.label=COLUMN.")
         if all(marked) or len(flags) == len({*self.columns} - {*self.groups}):
-            self.roles["classes"] = f"the one-hot columns {some_of(flags)}"
+            self.roles["classes"] = f"{ONE_HOT} {some_of(flags)}"
             self.labels = [names[0] if names else "" for names in marked]
         return self.labels is not None
 
@@ -201,7 +210,7 @@ def key_of(heading: str) -> str:
 
 def has_suffixes(cells: Iterable[str]) -> bool:
     """Return whether some of these cells end as the names of pictures do."""
-    return any(cell[cell.rfind(".") :].lower() in SUFFIXES for cell in cells)
+    return any(cell[cell.rfind(".") :].lower() in SUFFIXES for cell in map(without_query, cells))
 
 
 def _folded(heading: str) -> str:

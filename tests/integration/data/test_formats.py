@@ -2,6 +2,7 @@
 
 import os
 import struct
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from PIL import Image, PngImagePlugin
 from can_flower.data import files
 from can_flower.data.pictures import UnreadableError, read_picture
 from can_flower.errors import InputError
+from client_app.site.check import check_folder
 from tests.support.scans import write_scan
 
 RAMP = np.arange(0, 256, 4).reshape(8, 8)
@@ -149,3 +151,12 @@ def test_folders_past_the_limit_of_depth_are_refused(tmp_path):
     (deepest / "a").mkdir()
     with pytest.raises(InputError, match="/a has folders nested more than 100 deep"):
         files.find_pictures(tmp_path)
+
+
+def test_check_refuses_folders_that_are_nested_deeper_than_python_recurses(tmp_path):
+    subprocess.run(["mkdir", "-p", tmp_path.joinpath("cat", *"a" * 1100)], check=True)
+    try:
+        with pytest.raises(InputError, match="/cat has folders nested more than 100 deep"):
+            list(check_folder(tmp_path))
+    finally:
+        subprocess.run(["rm", "-r", tmp_path / "cat"], check=True)

@@ -29,6 +29,8 @@ def test_each_image_of_a_site_knows_its_group_and_one_without_is_its_own(tmp_pat
     [
         ("lesion_id,other", {}, "12, by the column 'lesion_id'"),
         ("lesion_id,Patient ID", {}, "6, by the column 'Patient ID'"),
+        ("observation_id,MRN", {}, "6, by the column 'MRN'"),
+        ("observation_id,plant", {}, "12, by the column 'observation_id'"),
         ("seq_id,subject", {}, "12, by the column 'seq_id'"),
         ("lesion_id,Kamera", {"group": "kamera"}, "6, by the column 'Kamera'"),
         ("lesion_id,other", {"group": "none"}, "none, as data.group says"),

@@ -189,6 +189,7 @@ def test_names_in_latin_1_give_messages_that_can_be_sent(tmp_path):
         ("a/images/1.jpg b/images/1.jpg", "a/masks/1.jpg b/masks/1.jpg", "a/masks, b/masks"),
         ("a/images/1.jpg b/images/2.jpg", "a/Umrisse/1.png b/LungMasks/m2.png", "a/Umrisse, b/LungMasks"),
         ("a/1.jpg b/2.jpg", "a/1_mask.png a/1_mask_2.png b/gt/2.png", "a/1_mask.png, a/1_mask_2.png, b/gt/2.png"),
+        ("a/img_1.jpg b/2.jpg", "a/mask_1.png b/seg-2.png", "a/mask_1.png, b/seg-2.png"),
         ("images/a/1.jpg images/b/2.jpg", "segmentations/a/1.png segmentations/b/2.png", "segmentations"),
     ],
 )
@@ -211,17 +212,50 @@ def test_classes_that_are_named_for_masks_stay(tmp_path):
         ({"meta/train.txt": "a/1\nb c/3\n"}, {"meta/test.txt": "a/2\n"}),
         ({"trainlist.txt": "images/a/1.jpg 0\r\nimages/b c/3.jpg 1"}, {"val_files.txt": "images/a/2.jpg 0"}),
         ({"splits.csv": "image,split\n1.jpg,train\n2.jpg,test\n3.jpg,train"}, {}),
+        ({"split.json": '{"train": ["a/1.jpg", "b c/3.jpg"], "test": ["a/2.jpg"]}'}, {}),
+        ({"meta/main/train_val.txt": "1\n3"}, {"meta/main/test.txt": "2"}),
+        ({"train_test_split.txt": "1 0\n2 1\n3 1"}, {"images.txt": "1 a/2.jpg\n2 b c/3.jpg\n3 a/1.jpg"}),
     ],
 )
 def test_lists_give_the_split_of_class_folders(tmp_path, train, test):
-    plant(tmp_path, ["images/a/1.jpg", "images/a/2.jpg", "images/a/4.jpg", "images/b c/3.jpg", "meta/.keep"])
+    plant(tmp_path, ["images/a/1.jpg", "images/a/2.jpg", "images/a/4.jpg", "images/b c/3.jpg", "meta/main/.keep"])
     for name, text in (train | test).items():
         (tmp_path / name).write_text(text)
 
     assert listed(tmp_path, "train", test_share=0.5) == "a:images/a/1.jpg b c:images/b c/3.jpg"
     assert listed(tmp_path, "test", test_share=0.5) == "a:images/a/2.jpg"
-    assert f"images/a/4.jpg: not in {min(train).removeprefix('meta/')}" in told(tmp_path)
+    assert f"images/a/4.jpg: not in {min(train).rpartition('/')[2]}" in told(tmp_path)
     assert len(listed(tmp_path, "train", split_lists=False).split(".jpg")) == 4 + 1
+
+
+@pytest.mark.parametrize("tables", [{}, {"labels.csv": "file,label\n1.jpg,a\n2.jpg,a\n3.jpg,b"}])
+def test_a_list_of_test_pictures_alone_leaves_the_others_to_train_on(tmp_path, tables):
+    plant(tmp_path, "a/1.jpg a/2.jpg b/3.jpg")
+    for name, text in (tables | {"test.txt": "a/2.jpg"}).items():
+        (tmp_path / name).write_text(text)
+
+    assert (listed(tmp_path, "train"), listed(tmp_path, "test")) == ("a:a/1.jpg b:b/3.jpg", "a:a/2.jpg")
+
+
+def test_lists_that_lie_beside_the_masks_are_read(tmp_path):
+    plant(tmp_path, "images/a/x.jpg images/b/y.jpg annotations/trimaps/x.png annotations/trimaps/y.png")
+    (tmp_path / "annotations/test.txt").write_text("y")
+
+    assert (listed(tmp_path, "train"), listed(tmp_path, "test")) == ("a:images/a/x.jpg", "b:images/b/y.jpg")
+
+
+def test_two_levels_that_may_both_be_the_classes_stop_until_the_user_chooses(tmp_path):
+    plant(tmp_path / "open", [f"{site}/{name}/1.jpg" for site in ("north", "south") for name in "ab"])
+    plant(tmp_path / "batches", [f"{name}/batch_{number}/1.jpg" for number in (1, 2) for name in "ab"])
+
+    def classes(folder, **changes):
+        return [name for _, name in listing(tmp_path / folder, "train", **changes).files]
+
+    with pytest.raises(ChoiceError, match=r"holds a, b.*label=folder.*site_folders=true.*domains=true.*group=top"):
+        classes("open")
+    assert classes("open", label="folder") == classes("open", group="none") == ["north", "south"]
+    assert classes("open", group="top") == classes("open/north") == classes("batches") == ["a", "b"]
+    assert classes("open", domains=True) == ["a", "b", "a", "b"]
 
 
 def test_each_class_may_have_its_own_splits(tmp_path):

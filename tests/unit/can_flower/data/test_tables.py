@@ -23,7 +23,7 @@ def write(root, pictures=PICTURES, **tables):
     plant(root, pictures)
     for name, text in tables.items():
         path = root / ".".join(name.rsplit("_", 1))
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return root
 
@@ -70,6 +70,8 @@ SAVED = {
     "2,robin,2,/upload/1/0b1c2d3e-03.JPG\n3,robin,3,/upload/1/99aa00ff-01.jpg",
     "numbered rows and addresses": "id,url,label\n1,https://x.example/%302.jpg,mésange\n"
     "2,https://x.example/03.JPG,robin\n3,https://x.example/01.jpg,robin",
+    "signed addresses": "id,url,label\n1,https://x.example/02.jpg?key=a/b,mésange\n"
+    "2,https://x.example/03.JPG?key=c,robin\n3,https://x.example/01.jpg#top,robin",
     "pasted together": PLAIN.replace("03.JPG", "file,label\n03.JPG"),
     "spellings": PLAIN.replace("03.JPG,robin", "03.JPG,Robin."),
     "number and name": "file,class_id,class_name\n01.jpg,0,robin\n02.jpg,1,mésange\n03.JPG,0,robin\n",
@@ -95,6 +97,17 @@ def test_a_table_means_the_same_however_it_is_saved(tmp_path, form):
         {"images/metadata_csv": PLAIN},
         {"annotations/all_csv": PLAIN},
         {"labels_xlsx": workbook(Sheet1=PLAIN)},
+        {"birds_txt": PLAIN},
+        {"meta/2024/tags_csv": PLAIN},
+        {
+            "project_json": json.dumps(
+                [
+                    {"id": 1, "image": "/upload/1/3fa9c1d2-02.jpg", "choice": "mésange"},
+                    {"id": 2, "image": "/upload/1/3fa9c1d2-03.JPG", "choice": "robin"},
+                    {"id": 3, "image": "/upload/1/3fa9c1d2-01.jpg", "choice": "robin"},
+                ]
+            )
+        },
         {"labels_csv": PLAIN, "labels_xlsx": workbook(Sheet1=PLAIN)},
         {
             "annotations/instances_json": coco(
@@ -291,7 +304,7 @@ def test_a_table_that_may_have_other_classes_than_the_folders_stops_until_the_us
     assert listed(tmp_path, "train", label="folder").replace(above, "") == "a:a/1.jpg a:a/2.jpg b:b/3.jpg"
 
 
-@pytest.mark.parametrize("table", [{"labels_xls": ""}, {"labels_csv": "file,label\nIMG_1.jpg,fox"}])
+@pytest.mark.parametrize("table", [{"labels_xls": ""}, {"labels_mat": ""}, {"labels_csv": "file,label\nIMG_1.jpg,fox"}])
 def test_a_file_of_labels_that_cannot_be_used_stops_until_the_user_chooses_the_folders(tmp_path, table):
     write(tmp_path, "a/1.jpg b/2.jpg", **table)
 
@@ -313,7 +326,7 @@ def test_the_settings_choose_the_columns_and_a_mistaken_one_is_named(tmp_path):
     assert listed(tmp_path, "train", file="right", label="Grade") == "b:i/2.jpg"
     assert understood(tmp_path, file="right") == [
         "Layout: a table of labels in .. Test pictures: none.",
-        "Table: eyes.csv, with files in 'right', classes in 'label'.",
+        "Table: eyes.csv, with files in 'right', classes in 'label'. Other columns: 'left', 'grade'.",
         "Groups: none found.",
     ]
     for changes in ({"file": "rigth"}, {"file": "left", "label": "grad"}, {"file": "left", "group": "patient"}):
@@ -340,3 +353,50 @@ def test_na_is_no_label_unless_the_user_says_so(tmp_path):
     assert listed(tmp_path, "train") == "robin:images/01.jpg robin:images/03.JPG"
     (remedy,) = re.findall(r"^1 rows of labels.csv have NA, .* 'data.spellings=(.*)'", "\n".join(told(tmp_path)), re.M)
     assert listed(tmp_path, "train", spellings=json.loads(remedy)).startswith("NA:images/02.jpg")
+
+
+def test_a_list_of_addresses_and_a_runs_files_are_no_tables(tmp_path):
+    others = {"urls_txt": "https://x.example/a.jpg\n" * 3, "runs/first/rounds_jsonl": '{"round": 1, "label": 2}'}
+    write(tmp_path, "a/1.jpg b/2.jpg", **others)
+
+    assert (listed(tmp_path, "train"), told(tmp_path)) == ("a:a/1.jpg b:b/2.jpg", ["Not used: runs, urls.txt."])
+
+
+def test_the_only_other_column_has_the_classes_though_it_could_be_a_group(tmp_path):
+    rows = [f"{number}.jpg,kind {number % 8}" for number in range(16)]
+    write(tmp_path, [f"i/{number}.jpg" for number in range(16)], all_csv="\n".join(["file,animal", *rows]))
+
+    assert len(listing(tmp_path, "train").files) == 8 and understood(tmp_path)[-1] == "Groups: none found."
+
+
+@pytest.mark.parametrize(
+    ("table", "changes"),
+    [
+        ("patient_id,label\n1,sick\n2,well\n3,sick\n4,well", {}),
+        ("id,outcome\n1,sick\n2,well\n3,sick\n4,well", {"label": "outcome"}),
+    ],
+)
+def test_a_row_may_label_a_folder_which_is_then_a_group(tmp_path, table, changes):
+    write(tmp_path, "scans/01/1.jpg scans/01/2/1.jpg scans/02/1.jpg scans/03/1.jpg", patients_csv=table)
+
+    found = listed(tmp_path, "train", **changes).replace("scans/", "")
+
+    assert found == "sick:01/1.jpg sick:01/2/1.jpg sick:03/1.jpg well:02/1.jpg"
+    assert understood(tmp_path, **changes)[-1].startswith("Groups: 3, by the column")
+    assert "patients.csv, line 5: there is no 4/*" in told(tmp_path, **changes)
+
+
+def test_a_row_for_each_folder_that_may_be_a_class_stops_until_the_user_chooses(tmp_path):
+    write(tmp_path, "elk/1.jpg fox/2.jpg owl/3.jpg", kinds_csv="name,category\nelk,mammal\nfox,mammal\nowl,bird")
+
+    with pytest.raises(ChoiceError, match=r"a row for each folder.*data\.label=COLUMN.*data\.label=folder"):
+        listing(tmp_path, "train")
+    assert listed(tmp_path, "train", label="category") == "bird:owl/3.jpg mammal:elk/1.jpg mammal:fox/2.jpg"
+    assert listed(tmp_path, "train", label="folder") == "elk:elk/1.jpg fox:fox/2.jpg owl:owl/3.jpg"
+
+
+def test_no_server_can_make_classes_of_the_folders_that_a_table_calls_patients(tmp_path):
+    write(tmp_path, "ann/1.jpg bob/2.jpg cy/3.jpg", all_csv="patient,outcome\nann,a\nbob,b\ncy,a")
+
+    with pytest.raises(InputError, match="may choose only among headings of classes"):
+        discovery.find_split(tmp_path, "train", DataSettings(source="folders", label="folder"), secret=True)
