@@ -10,6 +10,7 @@ from can_flower.config import DataSettings, normal_name
 
 NO_LABEL = re.compile(r"|NA|N/A|n/a|<NA>|NaN|nan|NULL|null|\\N|#N/A|#(REF|VALUE|NUM|NULL|DIV/0)!|#NAME\?")
 """What R, pandas, databases and spreadsheets write into an empty cell."""
+COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 JOINERS = "\u200c\u200d"
 """Invisible, but part of the spelling in Persian and in emoji."""
 TYPEWRITER = str.maketrans("\u2018\u2019“”\u2010\u2011\u2012\u2013—\u2212。、", "''\"\"------.,", JOINERS)
@@ -106,7 +107,7 @@ def _plain(label: str) -> str:
     text = normal_name("".join(map(_in_usual_width, _visible(label)))).translate(TYPEWRITER)
     if re.search(r"\w", text):
         text = re.sub(r"""^(["'])(.+)\1$""", r"\2", text.rstrip(".,;:! ")).strip().rstrip(".,;:! ")
-    if re.fullmatch(r"-?\d\.\d+e\+0\d", text) and float(text).is_integer():  # As numpy.savetxt writes it.
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0\d", text) and float(text).is_integer():  # As numpy.savetxt writes it.
         return str(int(float(text)))
     return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", text)
 
@@ -114,6 +115,7 @@ def _plain(label: str) -> str:
 @lru_cache(maxsize=2**15)
 def _visible(label: str) -> str:
     """Return a label without control or invisible characters, and with single spaces between its words."""
+    label = COLOUR_CODE.sub("", label)
     return normal_name(" ".join("".join(filter(_shows, label)).split()).strip(JOINERS))
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,7 +48,7 @@ def has_ids(heading: str) -> bool:
 
 def normal_id(text: str) -> str:
     """Return a group's id however a spreadsheet has spelt it, or an empty string for a stand-in such as ``NA``."""
-    text = re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", text.strip().casefold())
+    text = re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", unicodedata.normalize("NFKC", text).strip().casefold())
     return "" if NO_ID.fullmatch(text) else text
 
 

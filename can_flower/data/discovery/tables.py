@@ -7,7 +7,7 @@ from pathlib import Path
 
 from can_flower.config import DataSettings, normal_name
 from can_flower.console import some_of
-from can_flower.data import groups, split_rules
+from can_flower.data import class_names, groups, split_rules
 from can_flower.data.discovery.index import PictureIndex, without_query
 from can_flower.data.discovery.sheets import Line, Sheet
 from can_flower.data.pictures import SUFFIXES
@@ -169,7 +169,8 @@ class Table:
             values = set(column.cells) - {""}
             kinds = set(map(split_rules.kind_of, values))
             if any(kinds) if SPLIT_HEADER.fullmatch(column.key) else all(kinds) and kinds > {"train"}:
-                return self._take("splits", column).cells
+                cells = self._take("splits", column).cells
+                return [plain if split_rules.is_plain(plain := class_names.key(cell)) else cell for cell in cells]
             if column.key == "split":
                 raise InputError(f"{self}: the column 'split' must say train, val or test, not {min(values)!r}.")
         return None

@@ -11,13 +11,13 @@ from can_flower.errors import InputError
 from server_app.settings.reading import parse_overrides
 
 SAME = [
-    ("1", ["1.0", "1.00", "1,0", "１", "1.", "1.000000000000000000e+00"]),
+    ("1", ["1.0", "1.00", "1,0", "１", "1.", "1E+00", "1.000000000000000000e+00"]),
     ("-3", ["-3.0", "−3"]),
     (
         "robin",
         ["robin.", "robin,", "ｒｏｂｉｎ", "ro\x00bin", "robin\x7f", "\ufeffrobin", "rob\u00adin\u200b", "'robin'"],
     ),
-    ("dog", ["Dog", "DOG", " dog\t", "dog\u00a0"]),
+    ("dog", ["Dog", "DOG", " dog\t", "dog\u00a0", "\x1b[32mdog\x1b[0m"]),
     ("no", ["No", "NO"]),
     ("t1", ["T1"]),
     ("blue jay", ["blue_jay", "blue-jay", "blue  jay", "blue\njay", "blue\u3000jay", "Blue Jay."]),

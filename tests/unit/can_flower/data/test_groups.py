@@ -46,7 +46,8 @@ def test_the_widest_plain_column_gives_the_groups_unless_one_is_set(tmp_path, he
 
 def test_a_table_gives_groups_to_class_folders_however_it_spells_them(tmp_path):
     plant(tmp_path, "train/a/1.jpg train/a/2.jpg train/b/3.jpg train/b/4.jpg train/b/5.jpg test/a/6.jpg")
-    (tmp_path / "people.csv").write_text("file,patient\n1.jpg,007\n2.jpg,7.0\n3.jpg,7\n4.jpg,NA\n5.jpg,NA\n6.jpg,7")
+    table = "file,patient\n1.jpg,007\n2.jpg,7.0\n3.jpg,\uff17\n4.jpg,NA\n5.jpg,NA\n6.jpg,7"
+    (tmp_path / "people.csv").write_text(table)
 
     assert understood(tmp_path)[-1] == "Groups: 1, by the column 'patient'. 2 pictures have none."
     assert "1 test pictures share a group with training pictures" in told(tmp_path)[0]

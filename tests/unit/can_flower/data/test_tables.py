@@ -400,3 +400,9 @@ def test_no_server_can_make_classes_of_the_folders_that_a_table_calls_patients(t
 
     with pytest.raises(InputError, match="may choose only among headings of classes"):
         discovery.find_split(tmp_path, "train", DataSettings(source="folders", label="folder"), secret=True)
+
+
+def test_a_split_is_one_however_its_cells_are_typed(tmp_path):
+    write(tmp_path, labels_csv="file,label,split\n01.jpg,robin,train\n02.jpg,mésange,Train.\n03.JPG,robin,\uff54rain")
+
+    assert (listed(tmp_path, "train"), told(tmp_path)) == (LABELLED, [])
