@@ -40,7 +40,7 @@ def judge_folder(predictor: Predictor, path: Path, run: Manifest | None, own: Ma
     naming = Naming(data.spellings, predictor.classes, aliases)
     labels = {name: label for label, name in enumerate(predictor.classes)}
     with tempfile.TemporaryDirectory(prefix="can-flower-") as cache:
-        images = _labelled(naming.reading(data), run, Path(cache))
+        images = _labelled(naming.reading(data), run, own, Path(cache))
         images = images.renamed(naming.names_of(images.names))
         for line in images.understood:
             say(line)
@@ -66,12 +66,12 @@ def describe_unknown(unknown: Mapping[str, int], classes: Sequence[str]) -> str:
     return ", ".join(parts) + (f" and {len(unknown) - MOST_NAMED:,} more" if len(unknown) > MOST_NAMED else "")
 
 
-def _labelled(data: DataSettings, run: Manifest | None, cache: Path) -> Dataset:
-    """Load the images by the columns that the run has named, unless the user names others or the table lacks them."""
-    columns = run.settings.data.model_dump(include={"label", "file"}, exclude_none=True) if run else {}
-    if columns and not (data.label or data.file):
+def _labelled(data: DataSettings, run: Manifest | None, own: Mapping[str, Any], cache: Path) -> Dataset:
+    """Load the images as the run has read its own, unless the user says otherwise or the folder does not fit that."""
+    keys = {"label", "file", "group"} - own.keys()
+    if run and (chosen := run.settings.data.model_dump(include=keys, exclude_defaults=True)):
         with suppress(InputError):
-            return sources.labelled(data.model_copy(update=columns), cache)
+            return sources.labelled(data.model_copy(update=chosen), cache)
     return sources.labelled(data, cache)
 
 

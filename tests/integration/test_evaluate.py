@@ -10,6 +10,7 @@ from can_flower.errors import InputError
 from server_app.cli import main
 from server_app.reports import evaluation
 from server_app.runs.directory import RunDirectory
+from server_app.training.folder_evaluator import judge_folder
 from tests import support
 
 STORED = support.ROOT / "tests/stored/format-1"
@@ -81,7 +82,7 @@ def test_a_test_split_domains_an_npz_and_a_lone_model(evaluate, npz, tmp_path):
     assert evaluate(tmp_path, tmp_path / "domains", "--domains", "--json")[0]["images"] == 16
     summary, _ = evaluate(tmp_path, npz, "--json")
     assert (summary["images"], summary["accuracy"], sum(summary["unknown_classes"].values())) == (20, 100, 40)
-    with pytest.raises(InputError, match=r"none of the classes .* 'day' \(8 images\).* add --domains"):
+    with pytest.raises(InputError, match=r"holds green, red, so either level may be the classes.* --domains"):
         evaluate(tmp_path, tmp_path / "domains")
 
 
@@ -113,3 +114,17 @@ def test_what_holds_no_labelled_images_is_named(evaluate, tmp_path, name):
 
     with pytest.raises(InputError, match=name):
         evaluate(STORED, tmp_path / name)
+
+
+def test_a_folder_is_read_in_the_runs_groups_where_it_fits_them(config, tmp_path):
+    for name in ("red", "green"):
+        support.write_class(tmp_path / "plain" / name, support.pictures(name, 2, seed=9))
+        for seed, person in enumerate(("ann", "bob")):
+            support.write_class(tmp_path / "data" / person / name, support.pictures(name, 3, seed))
+    run, settings = tmp_path / "run", ("data.group=top", "method.name=closed-form", "tasks.count=1")
+    support.train(config, run, f"data.path={tmp_path}/data", "data.test_share=0", *settings)
+    model, manifest = load_model(run), RunDirectory.open(run).manifest
+
+    scored = [judge_folder(model, tmp_path / folder, manifest, {})["images"] for folder in ("data", "plain")]
+
+    assert scored == [12, 4]

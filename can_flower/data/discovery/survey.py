@@ -82,7 +82,7 @@ def _two_levels(reading: Reading) -> ChoiceError | None:
     if not (names := layouts.shared_subfolders(reading)):
         return None
     doubt = f"Every folder in {reading.base} holds {some_of(names)}, so either level may be the classes"
-    inner = "data.site_folders=true for <site>/<class>/, data.domains=true, or data.group=top for <group>/<class>/"
+    inner = "data.site_folders=true for sites, data.domains=true or --domains for domains, or data.group=top for groups"
     return ChoiceError(f"{doubt}. For the outer one, set data.label=folder. For the inner one, set {inner}.")
 
 
