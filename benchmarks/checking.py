@@ -4,15 +4,14 @@ python -m benchmarks.checking [--files 5000 50000] [--only folders table]
 """
 
 import argparse
+import os
+import subprocess
+import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
-
-from client_app.site.check import check_folder
 
 CLASSES, SHOTS = 10, 4
 LAYOUTS = ("folders", "table")
@@ -36,15 +35,16 @@ def write(root: Path, layout: str, count: int) -> Path:
 
 
 def processor_seconds(layout: str, count: int) -> float:
-    """Time one check of a new folder, without the program's start."""
+    """Time the command on a new folder, with one thread."""
     with tempfile.TemporaryDirectory(prefix="can-flower-") as folder:
-        root = write(Path(folder), layout, count)
-        started = time.process_time()
-        total = list(check_folder(root))[1 + CLASSES].split()
-        seconds = time.process_time() - started
+        command = [sys.executable, "-m", "server_app", "check", str(write(Path(folder), layout, count))]
+        before = os.times()
+        output = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True)
+        after = os.times()
+    total = output.splitlines()[1 + CLASSES].split()
     if int(total[0]) + int(total[1]) != count:
         raise RuntimeError(f"check has not counted {count:,} files: {' '.join(total)}")
-    return seconds
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def main() -> None:
@@ -52,9 +52,8 @@ def main() -> None:
     parser.add_argument("--files", type=int, nargs="+", default=[5000, 50_000])
     parser.add_argument("--only", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
     for layout in arguments.only:
-        processor_seconds(layout, 100 * CLASSES)  # The first check imports the decoders.
+        print(f"{layout}: starts in {processor_seconds(layout, SHOTS * CLASSES):.2f} s", flush=True)
         times = [processor_seconds(layout, count) for count in arguments.files]
         for count, seconds in zip(arguments.files, times, strict=True):
             print(f"{layout}: {count:,} files in {seconds:.2f} s, {seconds / times[0]:.1f} times the first", flush=True)
