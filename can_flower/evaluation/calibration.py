@@ -73,15 +73,17 @@ class Calibration(BaseModel):
     images: int
 
     @classmethod
-    def fit(cls, totals: Mapping[str, Tensor]) -> Self | None:
-        """Choose the candidate with the lowest loss, or return ``None`` for too few images.
+    def fit(cls, totals: Mapping[str, Tensor], coldest: float = 0) -> Self | None:
+        """Choose the candidate with the lowest loss, from this temperature on, or return ``None`` for too few images.
 
         One imagined mistake joins the real ones, so that a model that made none does not become certain.
         """
         images = int(totals["novelty"].sum())
         if images < FEWEST_IMAGES:
             return None
-        temperature, tail = CANDIDATES[int((totals["loss"] + totals["loss_if_wrong"] / images).argmin())]
+        losses = totals["loss"] + totals["loss_if_wrong"] / images
+        too_cold = torch.tensor([temperature < coldest for temperature, _ in CANDIDATES])
+        temperature, tail = CANDIDATES[int(losses.masked_fill(too_cold, math.inf).argmin())]
         return cls(temperature=temperature, tail=tail, threshold=threshold_of(totals["novelty"]), images=images)
 
 

@@ -11,6 +11,10 @@ from can_flower.messages.reports import Confidence
 from can_flower.models.classifier import Classifier
 from strategies.federation.loop import Federation
 
+COLDEST = 1
+"""The lowest temperature of a head whose logits have a fixed scale. Images that it gets nearly all right say nothing
+about narrow gaps, and would otherwise make it sure of those too."""
+
 
 def calibrate(model: Classifier, sites: Federation, state: Payload, asked: Iterable[str], **which: Any) -> None:
     """Bring the calibration in ``state`` up to date. A task whose images are gone keeps the sums that it had."""
@@ -23,7 +27,8 @@ def calibrate(model: Classifier, sites: Federation, state: Payload, asked: Itera
         for name, stored in state.bundles[CALIBRATION].tensors().items():
             rows = min(len(stored), len(gone))
             totals[name][:rows] = torch.where(gone[:rows], stored[:rows], totals[name][:rows])
-    fitted = Calibration.fit({name: rows.sum(0) for name, rows in totals.items()})
+    is_standardised = model.descriptor and model.descriptor.descriptor == "layers"
+    fitted = Calibration.fit({name: rows.sum(0) for name, rows in totals.items()}, COLDEST if is_standardised else 0)
     state.bundles[CALIBRATION], state.values[CALIBRATION] = Bundle.of(totals), fitted and fitted.model_dump()
 
 

@@ -41,6 +41,13 @@ def test_a_model_is_as_sure_as_it_is_right_with_one_more_mistake(gap):
     assert confidence(Calibration.fit(answers(24, 0, gap)), gap) == pytest.approx(24 / 25, abs=0.005)
 
 
+def test_no_temperature_is_below_the_coldest():
+    # To be 96% sure of a gap of 0.5 takes T = 0.5 / ln 24 = 0.16. At T = 1 the surest is a softmax: 1 / (1 + e^−0.5).
+    fitted = Calibration.fit(answers(24, 0, 0.5), coldest=1)
+
+    assert (fitted.temperature, fitted.tail) == (1, 0) and confidence(fitted, 0.5) == pytest.approx(0.6225, abs=1e-4)
+
+
 def test_too_few_images_calibrate_nothing():
     assert Calibration.fit(answers(19, 0, 1.0)) is None
 
