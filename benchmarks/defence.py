@@ -63,7 +63,7 @@ def finish(out: Path, preset: str, overrides: list[str]) -> dict[str, Any]:
 def under_trained_head(out: Path) -> float | None:
     run = RunDirectory.open(out)
     settings, task = run.manifest.settings, Task(run.manifest.tasks)
-    model = Classifier(settings).load(run.bundle(str(run.checkpoint.model)).tensors())
+    model = Classifier(settings).load(run.network(str(run.checkpoint.model)).tensors())
     outcome = Evaluator(run, settings, Compute.choose(settings.training))._score_test_images(model, task)
     run.clear_cache()
     return accuracy_of(outcome.tally)

@@ -51,9 +51,17 @@ class StoredRun:
             files[f"checkpoint's {name}"] = self.path / "objects" / f"{digest}.safetensors"
         for site, digest in checkpoint["site_states"].items():
             files[f"{site}'s state"] = self.path / "sites" / site / "states" / f"{digest}.safetensors"
-        return {
-            f"{place} {name}": each for place, path in files.items() for name, each in sorted(load_file(path).items())
-        }
+        return {f"{place} {name}": each for place, path in files.items() for name, each in self._whole(path)}
+
+    def _whole(self, path: Path) -> list[tuple[str, np.ndarray]]:
+        """A file's tensors in order of name, with those of a frozen backbone that it refers to."""
+        tensors = load_file(path)
+        for reference in [name for name in tensors if name.startswith("frozen/")]:
+            _, digest, prefix = reference.split("/")
+            backbone = load_file(self.path / "objects" / f"{digest}.safetensors")
+            tensors |= {prefix + name: each for name, each in backbone.items()}
+            del tensors[reference]
+        return sorted(tensors.items())
 
     def records(self) -> dict[str, Any]:
         """All that is compared besides tensors, by name."""
@@ -133,6 +141,8 @@ def _steady(figures: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in figures.items() if key not in UNSTEADY}
 
 
-def _metadata(path: Path) -> dict[str, str]:
+def _metadata(path: Path) -> dict[str, Any]:
+    """A model's description. Its checksum depends on where the backbone is stored."""
     with safe_open(path, "numpy") as model:
-        return model.metadata()
+        description = json.loads(model.metadata()["can_flower"])
+    return {key: value for key, value in description.items() if key != "checksum"}

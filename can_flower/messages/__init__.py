@@ -30,6 +30,7 @@ RETIRED = "model/retired"
 """The classes that edits have taken out of the model."""
 
 GAUSSIANS = "gaussians"
+FEATURE_EXTRACTOR = "describer"
 TEACHER = "teacher"
 FROZEN_SUFFIX = "/frozen backbone"
 """Ends the name under which a model's frozen backbone travels, apart from its head and so only once."""

@@ -9,10 +9,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from can_flower.errors import InputError
-from can_flower.messages import Tensors
-from can_flower.storage.files import blank_checksum, require_intact, with_checksum
+from can_flower.messages import Bundle, Tensors
+from can_flower.storage import frozen
+from can_flower.storage.files import BundleStore, blank_checksum, require_intact, with_checksum
 
 MODEL_FILE = "model.safetensors"
+OBJECTS = "objects"
+"""The folder of a run's bundles."""
 FORMAT = 1
 
 
@@ -23,7 +26,17 @@ def model_bytes(description: dict[str, Any], weights: Tensors) -> bytes:
 
 
 def read_model(path: Path) -> tuple[dict[str, Any], Tensors]:
-    """Return a model file's description and weights. It is read once, so a run may replace it meanwhile."""
+    """Return a model file's description and weights. One in a run's tasks/N/ has its frozen backbone from that run."""
+    description, weights = read_as_stored(path)
+    if not frozen.has_reference(weights):
+        return description, weights
+    if not (objects := path.resolve().parent.parent.parent / OBJECTS).is_dir():
+        raise InputError(f"{path} lacks its frozen backbone, which its run stores once. Open it in that run's tasks/.")
+    return description, frozen.whole(weights, BundleStore(objects))
+
+
+def read_as_stored(path: Path) -> tuple[dict[str, Any], Tensors]:
+    """Return what the file itself holds. It is read once, so a run may replace it meanwhile."""
     if not path.is_file():
         raise InputError(f"There is no {path}. A run writes it when its first task is finished.")
     data = path.read_bytes()
@@ -43,6 +56,12 @@ def without_classes(model: bytes, names: Collection[str]) -> bytes:
     labels = [label for label, name in enumerate(description["classes"]) if name not in names]
     head = {name: rows[labels] for name, rows in weights.items() if name.startswith("head.")}
     return model_bytes(description | {"classes": [description["classes"][label] for label in labels]}, weights | head)
+
+
+def without_backbone(model: bytes, backbone: Bundle) -> bytes:
+    """Return the model file with a reference in place of this backbone, if it has that one."""
+    description, weights = _parse(model)
+    return model_bytes(description, frozen.with_reference(weights, backbone))
 
 
 def _parse(model: bytes) -> tuple[dict[str, Any], Tensors]:

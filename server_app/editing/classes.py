@@ -12,7 +12,7 @@ from can_flower.errors import InputError
 from can_flower.head import gaussian
 from can_flower.messages import GAUSSIANS
 from can_flower.methods.table import is_own_method, method_of
-from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_model
+from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_as_stored
 from server_app.editing import names
 from server_app.editing.edits import NOT_CALIBRATED_AGAIN, head_state, open_finished, record_edit, store, store_head
 from server_app.runs.directory import RunDirectory
@@ -28,7 +28,7 @@ def rename(path: Path, old: str, new: str) -> None:
         earlier_owner = run.manifest.naming(run.manifest.settings).find(new) or old
         models = {}
         for file in (MODEL_FILE, *(name for name in files_of(path, ["tasks"]) if name.endswith(MODEL_FILE))):
-            description, weights = read_model(path / file)
+            description, weights = read_as_stored(path / file)
             if old in description["classes"] and new not in description["classes"]:
                 description["classes"] = [new if name == old else name for name in description["classes"]]
                 models[file] = model_bytes(description, weights)

@@ -11,9 +11,8 @@ from can_flower.errors import InputError
 from can_flower.messages import GAUSSIANS, Payload
 from can_flower.models.predictor import serialise, with_named_backbone
 from can_flower.storage.files import write_atomically
-from can_flower.storage.model_file import MODEL_FILE
 from server_app.reports.report import write_report
-from server_app.runs.directory import RunDirectory, held, model_after, opened
+from server_app.runs.directory import RunDirectory, held, opened
 from server_app.runs.results import write_results
 from server_app.runs.spending import note_undone
 from server_app.runs.state import Manifest, Stage, read_document
@@ -51,12 +50,12 @@ def store_head(run: RunDirectory, state: Payload, backbone: str | None, withdraw
     """Store the run with the model that ``state`` gives, and clear the figures of the model that it replaces."""
     checkpoint, settings = run.checkpoint, with_named_backbone(run.manifest.settings, backbone, run.path)
     classifier = GaussianHead(settings, state).stored_model()
-    model = run.without_retired(serialise(classifier, registry(run.manifest.tasks), settings))
+    model = serialise(classifier, registry(run.manifest.tasks), settings)
     last = checkpoint.task - 1
     checkpoint.accuracy[last] = [None] * checkpoint.task
     checkpoint.overall_accuracy[last] = checkpoint.top_k_accuracy[last] = checkpoint.task_id_accuracy[last] = None
     checkpoint.evaluation, checkpoint.sites = None, {}
-    store(run, {MODEL_FILE: model, model_after(last): model}, state, withdrawn)
+    store(run, run.model_files(last, model), state, withdrawn)
     say(f"The last task's figures are now empty. To measure: {run.command('evaluate')} FOLDER")
 
 
@@ -77,7 +76,7 @@ def store(
         for name, model in models.items():
             write_atomically(staged / name, model)
         if state:
-            new.checkpoint.bundles = {name: new.objects.put(bundle) for name, bundle in state.bundles.items()}
+            new.checkpoint.bundles = new.put_bundles(state.bundles, run.frozen_backbone())
             new.objects.keep_only(new.checkpoint.digests)
         if (staged / REPORT).exists():
             write_report(run, staged / REPORT)

@@ -15,20 +15,23 @@ from can_flower.config import Preprocessing, Settings
 from can_flower.console import warn
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
-from can_flower.messages import RETIRED, Bundle, Payload
+from can_flower.messages import FEATURE_EXTRACTOR, RETIRED, TEACHER, Bundle, Payload
+from can_flower.storage import frozen
 from can_flower.storage.files import (
     BundleStore,
     file_digest,
     write_atomically,
     write_json,
 )
-from can_flower.storage.model_file import MODEL_FILE, read_model, without_classes
+from can_flower.storage.model_file import MODEL_FILE, OBJECTS, read_model, without_backbone, without_classes
 from server_app.runs import migrations
 from server_app.runs.journal import log_checksum
 from server_app.runs.state import FORMAT, Checkpoint, Manifest, Stage, read_document, write_document
 from server_app.runs.transactions import CHECKPOINT, LOG, MANIFEST, RESULTS, UNDO, changing, current, files_of, settle
 
 LOCK_FILE = ".lock"
+NETWORKS = (FEATURE_EXTRACTOR, TEACHER)
+"""The bundles of a strategy's state that may contain the backbone."""
 
 
 class RunDirectory:
@@ -36,7 +39,7 @@ class RunDirectory:
 
     def __init__(self, path: Path, manifest: Manifest, checkpoint: Checkpoint) -> None:
         self.path, self.manifest, self.checkpoint = path, manifest, checkpoint
-        self.objects = BundleStore(path / "objects")
+        self.objects = BundleStore(path / OBJECTS)
         self.cache = path / "cache"
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
@@ -56,7 +59,7 @@ class RunDirectory:
         manifest = migrations.with_logits_as_trained(read_document(root / MANIFEST, Manifest))
         manifest = migrations.with_splits_as_made(manifest)
         run = cls(path, manifest, _last_checkpoint(root, manifest))
-        run.objects = BundleStore(root / "objects")
+        run.objects = BundleStore(root / OBJECTS)
         return run
 
     @property
@@ -130,11 +133,11 @@ class RunDirectory:
         checkpoint.files = dict(sorted(checkpoint.files.items()))
         self._save(checkpoint)
 
-    def commit(self, checkpoint: Checkpoint, model: Bundle, state: Payload) -> None:
+    def commit(self, checkpoint: Checkpoint, model: Bundle, state: Payload, *, is_frozen: bool) -> None:
         """Start to store a checkpoint, once the one before is on disk. The next round need not wait for it."""
         self.flush()
         snapshot = checkpoint.model_copy(update={"values": state.values}).model_copy(deep=True)
-        self._writing = self._writer.submit(self._store, snapshot, model, dict(state.bundles))
+        self._writing = self._writer.submit(self._store, snapshot, model, dict(state.bundles), is_frozen)
 
     def flush(self) -> None:
         """Wait until the last checkpoint is on disk, and raise what stopped it."""
@@ -142,13 +145,23 @@ class RunDirectory:
         if writing:
             writing.result()
 
-    def _store(self, checkpoint: Checkpoint, model: Bundle, bundles: dict[str, Bundle]) -> None:
+    def _store(self, checkpoint: Checkpoint, model: Bundle, bundles: dict[str, Bundle], is_frozen: bool) -> None:
         """Store the bundles, make the checkpoint visible by one rename, and prune what it no longer needs."""
-        checkpoint.model = self.objects.put(model)
-        checkpoint.bundles = {name: self.objects.put(bundle) for name, bundle in bundles.items()}
+        backbone = frozen.backbone_of(model) if is_frozen else None
+        newest = [self.objects.put(backbone)] if backbone else []
+        checkpoint.backbones = [*(each for each in self.checkpoint.backbones if each not in newest), *newest]
+        checkpoint.model = self._put_network(model, backbone)
+        checkpoint.bundles = self.put_bundles(bundles, backbone)
         checkpoint.files = checkpoint.lasting_files
         self._save(checkpoint)
         self.objects.keep_only(checkpoint.digests)
+
+    def put_bundles(self, bundles: dict[str, Bundle], backbone: Bundle | None) -> dict[str, str]:
+        """Store the bundles of a strategy's state, less this frozen backbone, and return their hashes."""
+        return {name: self._put_network(each, backbone if name in NETWORKS else None) for name, each in bundles.items()}
+
+    def _put_network(self, network: Bundle, backbone: Bundle | None) -> str:
+        return self.objects.put(Bundle.of(frozen.with_reference(network.tensors(), backbone)) if backbone else network)
 
     def _save(self, checkpoint: Checkpoint) -> None:
         """Write checkpoint.json. The log's checksum continues the last one, over the new lines alone."""
@@ -165,16 +178,29 @@ class RunDirectory:
 
     def bundles(self) -> dict[str, Bundle]:
         """Read the bundles of the strategy's state."""
-        return {name: self.bundle(digest) for name, digest in self.checkpoint.bundles.items()}
+        stored = self.checkpoint.bundles.items()
+        return {name: self.network(digest) if name in NETWORKS else self.bundle(digest) for name, digest in stored}
+
+    def network(self, digest: str) -> Bundle:
+        """Read a network's weights, with the frozen backbone that they refer to."""
+        weights = (stored := self.bundle(digest)).tensors()
+        return Bundle.of(frozen.whole(weights, self.objects)) if frozen.has_reference(weights) else stored
+
+    def frozen_backbone(self) -> Bundle | None:
+        """Read the newest frozen backbone, if the run has had one."""
+        return self.bundle(self.checkpoint.backbones[-1]) if self.checkpoint.backbones else None
 
     def publish(self, task: int, model: bytes) -> None:
         """Write the model file as the run's current model and as the model after this task."""
-        model = self.without_retired(model)
-        for name in (model_after(task), MODEL_FILE):
-            write_atomically(self.path / name, model)
+        self.flush()
+        for name, data in self.model_files(task, model).items():
+            write_atomically(self.path / name, data)
 
-    def without_retired(self, model: bytes) -> bytes:
-        return without_classes(model, set(self.retired)) if self.retired else model
+    def model_files(self, task: int, model: bytes) -> dict[str, bytes]:
+        """Return the two files of a model, without retired classes. Only the run's current one has to be whole."""
+        model = without_classes(model, set(self.retired)) if self.retired else model
+        backbone = self.frozen_backbone()
+        return {model_after(task): without_backbone(model, backbone) if backbone else model, MODEL_FILE: model}
 
     def clear_cache(self) -> None:
         shutil.rmtree(self.cache, ignore_errors=True)

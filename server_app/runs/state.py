@@ -96,6 +96,8 @@ class Checkpoint(Versioned):
     model: str | None = None
     values: dict[str, Any] = {}
     bundles: dict[str, str] = {}
+    backbones: list[str] = []
+    """The frozen backbones that the model, the bundles and the models in tasks/ refer to, the newest last."""
     site_states: dict[str, str] = {}
     holders: dict[int, list[str]] = {}
     """The deployed sites known to have images of each unfinished task, over which a resume counts the quorum."""
@@ -123,7 +125,7 @@ class Checkpoint(Versioned):
     @property
     def digests(self) -> list[str]:
         """The content hashes of the stored objects that it needs."""
-        return list(filter(None, (self.model, *self.bundles.values())))
+        return list(filter(None, (self.model, *self.bundles.values(), *self.backbones)))
 
     @property
     def lasting_files(self) -> dict[str, str]:

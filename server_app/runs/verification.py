@@ -9,7 +9,7 @@ from pathlib import Path
 from can_flower.console import say
 from can_flower.errors import InputError
 from can_flower.storage.files import file_digest
-from can_flower.storage.model_file import MODEL_FILE, read_model
+from can_flower.storage.model_file import MODEL_FILE, read_as_stored
 from server_app.reports.report import has_checksum, is_intact
 from server_app.runs.directory import LOCK_FILE, RunDirectory, held, model_after, require_run
 from server_app.runs.journal import log_checksum
@@ -95,7 +95,7 @@ class Inspection:
         if path.parent.name in ("objects", "states"):
             return file_digest(path) == path.stem
         if path.name == MODEL_FILE:
-            if "checksum" in read_model(path)[0]:
+            if "checksum" in read_as_stored(path)[0]:
                 return True
             self._require_same_as_copy(name)
         if name in (MANIFEST, CHECKPOINT):

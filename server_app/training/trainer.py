@@ -65,7 +65,7 @@ class Trainer:
         self.model = self.compute.place(Classifier(settings) if self.progress.model else Classifier.initial(settings))
         self.strategy: ContinualStrategy = self.method.strategy_class(settings, self.model, self.compute)
         if self.progress.model:
-            self.model.load(run.bundle(self.progress.model).tensors())
+            self.model.load(run.network(self.progress.model).tensors())
             self.strategy.state = Payload(self.progress.values, run.bundles())
         self.head = head_for(requested, self.strategy.state)
         self.weights = self.model.pack()
@@ -205,7 +205,8 @@ class Trainer:
             "traffic": self.journal.traffic,
             "log_bytes": self.journal.log_bytes,
         }
-        self.run.commit(self.progress.model_copy(update=current), weights, self.strategy.state)
+        is_frozen = self.settings.model.frozen or not self.method.round
+        self.run.commit(self.progress.model_copy(update=current), weights, self.strategy.state, is_frozen=is_frozen)
         self.journal.charge("checkpoints")
 
     def _deployed_holders(self) -> dict[int, list[str]]:

@@ -9,9 +9,8 @@ from torch import Tensor
 from can_flower.head import gaussian
 from can_flower.head.gaussian import Gaussians
 from can_flower.head.shrinkage import CANDIDATES
-from can_flower.messages import GAUSSIANS, Bundle, Payload
+from can_flower.messages import FEATURE_EXTRACTOR, GAUSSIANS, Bundle, Payload
 
-FEATURE_EXTRACTOR = "describer"
 SITE_GAUSSIANS = "share/"
 NOISE = "model/noise"
 SUMMED = "model/summed"

@@ -79,7 +79,7 @@ def test_withdraw_leaves_nothing_that_was_computed_from_the_share(run, command):
     command("withdraw", run, "site-2")
 
     after, checkpoint = content(run), RunDirectory.open(run).checkpoint
-    objects = {f"objects/{digest}.safetensors" for digest in (checkpoint.model, *checkpoint.bundles.values())}
+    objects = {f"objects/{digest}.safetensors" for digest in checkpoint.digests}
     documents = {"manifest.json", "checkpoint.json", "results.json"}
     assert after.keys() == {"model.safetensors", "tasks/3/model.safetensors", *objects, *documents}
     assert checkpoint.bundles.keys() - {"model/calibration"} == {
@@ -88,7 +88,8 @@ def test_withdraw_leaves_nothing_that_was_computed_from_the_share(run, command):
         "share/site-1",
         "share/site-3",
     }
-    assert after["tasks/3/model.safetensors"] == after["model.safetensors"] != before["model.safetensors"]
+    assert after["model.safetensors"] != before["model.safetensors"]
+    assert_same_head(run, run / "tasks/3")
     images = {name: load(before[f"objects/{bundles[name]}.safetensors"]).get("counts") for name in bundles}
     left = load(after[f"objects/{checkpoint.bundles['gaussians']}.safetensors"])["counts"]
     assert left.sum() == images["gaussians"].sum() - images["share/site-2"].sum() < images["gaussians"].sum()
