@@ -1,9 +1,10 @@
 """One split of a data source, decoded, with labels that go by name."""
 
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from can_flower.config import DataSettings
 from can_flower.data import near_copies
 from can_flower.data.groups import sparing_classes
 from can_flower.data.images import ImageSet, normalisation
+from can_flower.data.marks import MARK, mark_of
 from can_flower.data.pictures import resize, to_bytes
 from can_flower.data.tasks import Cell
 from can_flower.training.compute import Compute
@@ -20,12 +22,21 @@ from can_flower.training.transfers import move
 CHUNK_PIXELS = 2**22
 
 
+class Files(NamedTuple):
+    """The file behind each row of a dataset."""
+
+    paths: Sequence[Path]
+    marks: np.ndarray
+    decode: Callable[[np.ndarray], None]
+    """Fills in the pixels of these rows, if they were passed over because their marks were known."""
+
+
 @dataclass(frozen=True)
 class Dataset:
     """The decoded images of one split, with their labels and class names."""
 
     pixels: np.ndarray
-    """8-bit, images × size × size × 3; perhaps memory-mapped."""
+    """8-bit, images × size × size × 3; perhaps memory-mapped. A site reads them through ``decoded``."""
     labels: np.ndarray
     """Indices into ``names``."""
     names: list[str]
@@ -39,6 +50,9 @@ class Dataset:
     """Each image's group as ``groups.digests`` gives it, or ``None`` if no image has one. It never leaves the site."""
     understood: tuple[str, ...] = ()
     """How the source was read, in a few lines."""
+    files: Files | None = None
+    reading: DataSettings | None = None
+    """The settings under which a site has read it."""
 
     @classmethod
     def of(
@@ -52,6 +66,17 @@ class Dataset:
             chunk = np.ascontiguousarray(chunk if chunk.dtype == np.uint8 else to_bytes(chunk, white))
             pixels[start : start + step] = resize(torch.from_numpy(chunk), size).numpy()
         return cls(pixels, labels[rows].astype(np.int64), names)
+
+    def decoded(self, rows: np.ndarray) -> np.ndarray:
+        """Return ``pixels``, once these rows are in it."""
+        if self.files:
+            self.files.decode(rows)
+        return self.pixels
+
+    @cached_property
+    def marks(self) -> np.ndarray:
+        """Each image's ``MARK``."""
+        return self.files.marks if self.files else np.array(list(map(mark_of, self.pixels)), MARK)
 
     def counts(self) -> dict[str, int]:
         """Count the images of each class that has any."""
@@ -88,28 +113,35 @@ class Dataset:
     @cached_property
     def leaders(self) -> np.ndarray:
         """For each image without a group, the first of its set of near copies. For any other, itself."""
-        cells = [rows if self.groups is None else rows[self.groups[rows] < 0] for rows in self.cells.values()]
-        small = Dataset.of(self.pixels, np.arange(len(self.labels)), self.labels, self.names, near_copies.SIDE)
-        return near_copies.leaders(small.pixels, cells)
+        return self._leaders(np.ones(len(self.labels), dtype=bool))
 
-    def held_out(self, fraction: float, *, with_copies: bool = False) -> np.ndarray:
+    def _leaders(self, searched: np.ndarray) -> np.ndarray:
+        loose = searched if self.groups is None else searched & (self.groups < 0)
+        rows = np.flatnonzero(loose)
+        small = Dataset.of(self.decoded(rows), rows, self.labels, self.names, near_copies.SIDE)
+        cells = [np.searchsorted(rows, each[loose[each]]) for each in self.cells.values() if loose[each].any()]
+        leaders = np.arange(len(self.labels))
+        leaders[rows] = rows[near_copies.leaders(small.pixels, cells)]
+        return leaders
+
+    def held_out(self, fraction: float, *, with_copies: np.ndarray | None = None) -> np.ndarray:
         """Mark about this fraction of the images as held out of training. No class is held out whole.
 
         An image's group decides, or else its own pixels, so it stays on its side when files come and go.
-        ``with_copies`` has each near copy follow the first of its set.
+        Among the images that ``with_copies`` marks, each near copy follows the first of its set.
         """
         if not fraction:
             return np.zeros(len(self.labels), dtype=bool)
-        ties = np.array([zlib.crc32(image.tobytes()) for image in self.pixels], dtype=np.int64)
-        if with_copies:
-            ties = ties[self.leaders]
+        ties = self.marks["checksum"].astype(np.int64)
+        if with_copies is not None:
+            ties = ties[self._leaders(with_copies)]
         if self.groups is not None:
             ties = np.where(self.groups > 0, self.groups, ties)
         return sparing_classes(ties % 2**32 < fraction * 2**32, self.labels, ties)
 
     def select(self, rows: np.ndarray, labels: np.ndarray, data: DataSettings, compute: Compute) -> ImageSet:
         """Return some rows as an image set, copied to a GPU if they fit in ``data.resident_megabytes``."""
-        pixels = torch.from_numpy(self.pixels)
+        pixels = torch.from_numpy(self.decoded(rows))
         scale, offset = normalisation(data)
         indices, targets = torch.from_numpy(rows), torch.from_numpy(labels[rows])
         groups = None if self.groups is None else move(torch.from_numpy(self.groups[rows]), compute.device)

@@ -115,13 +115,13 @@ def folder_name(folder: Path) -> str:
     return normal_name(folder.name)
 
 
-def stamp(path: Path) -> tuple[int, int] | None:
-    """Return a file's size and time of change, or ``None`` for a broken link."""
+def stamp(path: Path) -> tuple[int, int, int] | None:
+    """Return a file's size, time of change and inode, or ``None`` for a broken link."""
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 def subfolders(folder: Path) -> list[Path]:

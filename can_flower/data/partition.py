@@ -27,6 +27,16 @@ def partition(labels: np.ndarray, sites: int, dirichlet: float | None, seed: int
     return [np.array(own, dtype=np.int64) for own in partitions]
 
 
+def with_small_classes_whole(parts: list[np.ndarray], labels: np.ndarray, fewest: int) -> list[np.ndarray]:
+    """Return the sites' rows, with each class that has fewer than ``fewest`` at the site that has most of it."""
+    classes = int(labels.max(initial=0)) + 1
+    counts = np.stack([np.bincount(labels[part], minlength=classes) for part in parts])
+    is_small, holders = counts.sum(0) < fewest, counts.argmax(0)
+    small = np.concatenate([part[is_small[labels[part]]] for part in parts])
+    kept = (part[~is_small[labels[part]]] for part in parts)
+    return [np.concatenate([own, small[holders[labels[small]] == site]]) for site, own in enumerate(kept)]
+
+
 def sites_of_groups(groups: np.ndarray, labels: np.ndarray, federation: FederationSettings) -> np.ndarray:
     """Return each image's site, in a partition of whole groups. Each counts under the class of its first image."""
     _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)

@@ -10,6 +10,7 @@ from can_flower.config import DataSettings
 from can_flower.console import printable
 from can_flower.data import discovery, folders, npz, resources
 from can_flower.data.dataset import Dataset
+from can_flower.data.marks import NO_MARKS
 from can_flower.data.split_rules import Split, SplitRequest
 from can_flower.errors import InputError
 
@@ -17,15 +18,22 @@ Arrays = tuple[np.ndarray, np.ndarray, list[str]]
 
 
 def load(
-    data: DataSettings, split: Split, cache: Path, *, secret: bool = False, thumbnails: Path | None = None
+    data: DataSettings,
+    split: Split,
+    cache: Path,
+    *,
+    secret: bool = False,
+    thumbnails: Path | None = None,
+    known: np.ndarray = NO_MARKS,
 ) -> Dataset | None:
     """Load one split at ``data.image_size``, or return ``None`` if the source has no such split.
 
     No file of a ``secret`` folder stops the run, since that would tell of it. ``thumbnails`` is the cache of
-    the other split, if the two can share the search for near copies.
+    the other split, if the two can share the search for near copies. Files whose marks are ``known`` are decoded
+    only if they are needed.
     """
     try:
-        return _load(data, split, cache, thumbnails or cache, secret)
+        return _load(data, split, cache, thumbnails or cache, secret, known)
     except InputError as error:  # A site sends this on, and a file's name need not be valid text.
         raise InputError(printable(str(error))) from None
 
@@ -40,11 +48,16 @@ def labelled(data: DataSettings, cache: Path) -> Dataset:
 
 
 def _load(
-    data: DataSettings, split: SplitRequest, cache: Path, thumbnails: Path, secret: bool = False
+    data: DataSettings,
+    split: SplitRequest,
+    cache: Path,
+    thumbnails: Path,
+    secret: bool = False,
+    known: np.ndarray = NO_MARKS,
 ) -> Dataset | None:
     if data.source == "folders":
         listing = discovery.find_split(data.path, split, data, thumbnails, secret=secret) if data.path else None
-        return folders.load(listing, data.image_size, cache, data.bits, secret=secret) if listing else None
+        return folders.load(listing, data.image_size, cache, data.bits, secret=secret, known=known) if listing else None
     if data.source == "npz":
         assert data.path
         return npz.load(data.path, split, data)

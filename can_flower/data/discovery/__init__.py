@@ -35,6 +35,8 @@ class Listing:
     """The files and folders that have no part in the layout."""
     copies: dict[Path, Path] = field(default_factory=dict)
     """The test pictures that are copies, each with its training picture."""
+    drawn: dict[Path, Cell] = field(default_factory=dict)
+    """Beside the training split, the pictures that the seeded split has drawn for testing."""
 
 
 def find_split(
@@ -60,7 +62,9 @@ def find_split(
     if sides.unsplit or (split == "train" and sides.train):
         grouping.require_asked(by_source, root, data, listing.warnings)
     told = sides.divide(listing.groups)
-    if split != "train":
+    if split == "train":
+        listing.drawn = {path: cell for path, cell in sides.test.items() if path in sides.unsplit}
+    else:
         listing.copies, more = sides.separate(listing.groups)
         listing.warnings += [*told, *more]
     for path, cell in (sides.train if split == "train" else sides.test).items():

@@ -93,7 +93,7 @@ def test_an_npz_keeps_groups_or_near_copies_on_one_side_of_each_split(tmp_path, 
     data = DataSettings(source="npz", path=tmp_path / "data.npz", separate_copies=not key)
 
     train, test = (sources.load(data, split, tmp_path) for split in ("train", "test"))
-    held = train.held_out(0.3, with_copies=not key)
+    held = train.held_out(0.3, with_copies=None if key else np.ones(len(train.labels), bool))
 
     for side in (test.pixels, train.pixels[held], train.pixels[~held]):
         assert set(np.unique(side[:, 0, 0, 0], return_counts=True)[1]) == {4}
