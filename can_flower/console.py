@@ -3,6 +3,8 @@
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from operator import length_hint
 from typing import TypeVar
 
@@ -25,6 +27,24 @@ _bars = Progress(
 
 ITEMS_SHOWN = 5
 
+_is_log = False
+
+
+def now() -> str:
+    """Return the time as run files and logs have it: ISO 8601, in UTC."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@contextmanager
+def as_log() -> Iterator[None]:
+    """Start each message with the time, in this process and those that it forks."""
+    global _is_log
+    _is_log = True
+    try:
+        yield
+    finally:
+        _is_log = False
+
 
 def printable(text: str) -> str:
     """Spell out control characters, so that no name can steer the terminal."""
@@ -38,7 +58,7 @@ def on_one_line(name: str) -> str:
 
 def say(text: str, style: str | None = None) -> None:
     """Print a message on standard error."""
-    console.print(printable(text), style=style, soft_wrap=True)
+    console.print(printable(f"{now()} {text}" if _is_log else text), style=style, soft_wrap=True)
 
 
 def warn(text: str) -> None:

@@ -19,6 +19,8 @@ SETTINGS, AUTHORITY = "kit.yaml", "ca.crt"
 AUTHORITY_KEY, CERTIFICATE, SERVER_KEY, SITES, FLOWER_HOME = "ca.key", "server.crt", "server.key", "sites", "flwr"
 SITE_KEY, POLICY, AUDIT, STATE = "site.key", "policy.yaml", "audit.jsonl", "state"
 PEERS, SIGNER_KEY = "peers.json", "peers.key"
+STATE_ELSEWHERE = "state.path"
+"""Has the path of the state folder, if `join` was last given another than the kit's own."""
 SERVER = "server"
 LOOPBACK = "127.0.0.1"
 SECONDS_FOR_LOCK = 2
@@ -84,6 +86,11 @@ class Kit:
         if not (server or contents.site):
             raise InputError(f"{path} is the server's kit, and this needs a site's.")
         return cls(path, Address.parse(contents.server, f"{file}: server"), contents.site or SERVER)
+
+    def state_folder(self) -> Path:
+        """Return the state folder that the site's last `join` has used."""
+        note = self.path / STATE_ELSEWHERE
+        return Path(note.read_text()) if note.exists() else self.path / STATE
 
     def trust(self) -> ssl.SSLContext:
         """Return a TLS context that trusts this federation's authority, and no other."""

@@ -29,6 +29,11 @@ CALIBRATION = "model/calibration"
 RETIRED = "model/retired"
 """The classes that edits have taken out of the model."""
 
+MERGED = "model/merged"
+"""Pairs of a label that was merged and the label that has its images now."""
+DROPPED = "model/dropped"
+"""The labels that the Gaussians still have and the published head does not."""
+
 GAUSSIANS = "gaussians"
 FEATURE_EXTRACTOR = "describer"
 TEACHER = "teacher"

@@ -13,23 +13,29 @@ from can_flower.data.tasks import Cell, Task, path_of
 from can_flower.messages import MOST_IMAGES
 
 PROTOCOL = 7
+EMPTY_LEDGER = "0" * 64
+"""The revision of a site that has been withdrawn."""
 MOST_CELLS = 2**21
 """The most pairs of a domain and a class that a message's tasks may have together."""
 
 Item = TypeVar("Item")
 
 
-def _distinct(items: list[Item]) -> list[Item]:
+def distinct(items: list[Item]) -> list[Item]:
+    """Return the items, or raise ``ValueError`` if two are the same."""
     if len(set(items)) < len(items):
         raise ValueError("it names one thing twice")
     return items
 
 
-Names = Annotated[list[str], Field(max_length=MAXIMUM_CLASSES), AfterValidator(_distinct)]
+Names = Annotated[list[str], Field(max_length=MAXIMUM_CLASSES), AfterValidator(distinct)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 StageName = Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")]
 KeyText = Annotated[str, Field(max_length=300)]
 ImageCount = Annotated[int, Field(gt=0, le=MOST_IMAGES)]
+Label = Annotated[int, Field(ge=0, lt=MAXIMUM_CLASSES)]
+Correction = tuple[Label, str]
+"""The label under which some pictures were learnt, and the class that they have now."""
 
 
 class KeyProof(BaseModel):
@@ -64,10 +70,15 @@ class Envelope(BaseModel):
     """The digest of the method's exchanges, as the server has them."""
     directory: str = ""
     stage: StageName = ""
-    earlier_stages: Annotated[list[StageName], AfterValidator(_distinct)] = []
-    """Those whose images a site with a folder of its own does not learn again."""
+    earlier_stages: Annotated[list[StageName], AfterValidator(distinct)] = []
     uncounted: dict[str, list[tuple[StageName, int]]] = {}
-    """For each site, the tasks of those stages that its sums never reached, so that their images are left to learn."""
+    """For each site, the tasks that its sums never reached, in those stages that an earlier release has recorded."""
+    first_task: NonNegativeInt = 0
+    """How many tasks came before this stage. Their images are not learnt again."""
+    merged: list[tuple[Label, Label]] = []
+    """Each label that was merged, with the label that has its images now."""
+    on_tests: bool = False
+    """Whether a site that has test images scores those, in place of held-out ones."""
     classes: list[str] = []
     """The run's classes as far as they are planned. A site gives its own labels these spellings."""
     aliases: dict[str, str] = {}
@@ -86,6 +97,10 @@ class Envelope(BaseModel):
     """The request's bundles that a site keeps. Those that it has already are left out of the message."""
     state: Digest | None = None
     checkpointed_state: Digest | None = None
+    ledgers: dict[str, Digest] = {}
+    """The revision of each site's ledger that counts. In the first stage a site is told only its own."""
+    kept_ledgers: list[Digest] = []
+    """Other revisions that a deployed site must keep, for ``resume`` and ``undo``."""
     masks: Masks | None = None
 
     @model_validator(mode="after")
@@ -111,6 +126,8 @@ class Receipt(BaseModel):
     site: str
     state: Digest | None = None
     """What its next message starts from, if this reply counts."""
+    ledger: Digest | None = None
+    """The new revision of its ledger, if this reply has made one."""
     missing: Literal["bundles", "model"] | None = None
     note: str = ""
 
@@ -131,6 +148,16 @@ class SiteInfo(BaseModel):
     """Whether its images have groups, so that the minimum count is of persons. A private site does not say."""
     persons: dict[str, int] = {}
     """In a whole simulated source with groups, the number of persons in each class."""
+    classes: list[str] = []
+    """In a whole simulated source, all its classes in order. ``counts`` has only the images that are left to learn."""
+    corrections: list[Correction] = []
+    lost: list[str] = []
+    """The sites whose ledgers it needs and lacks: itself, or in a whole simulated source any."""
+    declared: bool = False
+    """Whether its operator has declared pictures as learnt, from which its ledger can be rebuilt."""
+    leaving: bool = False
+    former_name: str | None = None
+    """The name under which the run knows its ledger, if that is another."""
     public_key: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""
     """For secure sums."""
     proof: KeyProof | None = None
@@ -154,6 +181,8 @@ class SiteInfo(BaseModel):
         paths = {path_of((domain, name)): path_of((domain, names.get(name, name))) for domain, name in self.cells}
         changed: dict[str, Any] = {
             "counts": summed(self.counts, names),
+            "classes": list(dict.fromkeys(names.get(name, name) for name in self.classes)),
+            "corrections": [(former, names.get(name, name)) for former, name in self.corrections],
             "persons": summed(self.persons, names),
             "domains": {domain: summed(counts, names) for domain, counts in self.domains.items()},
             "fingerprints": summed(self.fingerprints, paths),

@@ -63,7 +63,9 @@ class Exchange(BaseModel):
     with_model: ClassVar[bool] = True
     """Whether the global model travels with the request."""
     teaches: ClassVar[bool] = False
-    """Whether the task's images count as learnt once a site has answered."""
+    """Whether a site enters the task's images in its ledger when it answers. Sums without noise enter their own."""
+    is_stocktaking: ClassVar[bool] = False
+    """Whether it only counts images as they are just now, so that a later command may ask it among other sites."""
     kind: ClassVar[str] = QUERY
 
     @classmethod

@@ -71,6 +71,7 @@ class ImageTotal(Exchange):
     reveals = Reveals.SCORES
     required = False
     with_model = False
+    is_stocktaking = True
 
     classes: list[str]
 
@@ -91,6 +92,9 @@ class Close(Exchange):
     required = False
     with_model = False
     kind = "query.close"
+
+    finished: bool = True
+    """Whether a stage is over, and stored. After a failure or a mere evaluation, a site keeps all its records."""
 
 
 class HeldOutCounts(Census):
