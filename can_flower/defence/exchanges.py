@@ -9,7 +9,7 @@ from can_flower.config import Settings
 from can_flower.defence.labels import COMPARED_FEATURES, MAX_SWAPS, Fault, Verdict
 from can_flower.head import gaussian
 from can_flower.head.exchanges import Moments
-from can_flower.messages import MOST_IMAGES, Tensors
+from can_flower.messages import MOST_IMAGES, Bundle, Tensors
 from can_flower.messages.census import Census
 from can_flower.messages.exchange import Combine, Exchange, Expected, Layout, Reveals
 
@@ -20,7 +20,6 @@ class LabelSums(Moments, Census):
     """The moments of a few features, which only the sites can read, for each to check its own labels by."""
 
     name = "label_sums"
-    teaches = False
     verified = False
 
     @classmethod
@@ -48,7 +47,6 @@ class OwnLabelCheck(Moments):
     name = "own_label_check"
     combine: ClassVar[Combine] = None
     reveals = Reveals.SCORES
-    teaches = False
     required = False
 
     @classmethod
@@ -79,3 +77,15 @@ class OwnLabelCheck(Moments):
         """Return what a site's answer says."""
         fault = int(answer["fault"])
         return Verdict(FAULTS[fault - 1], tuple(map(tuple, answer["pairs"].tolist()))) if fault else None
+
+
+class LabelsAgainstHead(OwnLabelCheck):
+    """The same verdict from a site that was left out before, with the head in place of the other sites."""
+
+    name = "labels_against_head"
+
+    reference: Bundle
+    """The head's moments of the task's classes, as ``LabelSums`` has a site's."""
+
+    def censuses(self) -> Sequence[Exchange]:
+        return []

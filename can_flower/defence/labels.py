@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from can_flower.head.gaussian import MomentSums, evenly
-from can_flower.head.triangles import positions
+from can_flower.head.triangles import as_triangle, positions
 
 COMPARED_FEATURES = 192
 """Class means are compared on this many of the features."""
@@ -80,6 +80,14 @@ def contribution_to_check(moments: MomentSums) -> MomentSums:
     """Return what a site adds to the total that ``check_own_classes`` needs."""
     counts = moments["counts"]
     return moments | {"holders": (counts > 0).long(), "squares": counts.long().square()}
+
+
+def as_many_sites(statistics: ClassStatistics) -> MomentSums:
+    """Return these statistics as the ``contribution_to_check`` of sites that hold one image each."""
+    counts, means, scatter = statistics
+    sums = counts[:, None] * means
+    moments = {"counts": counts, "sums": sums, "second": as_triangle(scatter + means.T @ sums)}
+    return moments | {"holders": counts.long(), "squares": counts.long()}
 
 
 def check_own_classes(own: MomentSums, total: MomentSums) -> Verdict | None:

@@ -92,7 +92,6 @@ class Moments(TaskFeatures, FeatureSums):
     """
 
     name = "moments"
-    teaches = True
 
     sparse: bool = False
     """Whether features can be exactly zero. A row of the second moment then shows the images that make its feature
@@ -132,6 +131,8 @@ class OwnMoments(Moments):
 class NoisyMoments(Moments):
     """The moments of features of unit length, with noise (``privacy.epsilon``)."""
 
+    teaches = True
+
     sparse: Literal[False] = Field(default=False, exclude=True)
     tallied: Literal[False] = Field(default=False, exclude=True)
     part: Literal["all"] = "all"
@@ -166,7 +167,6 @@ class LabelCheck(Moments):
     """The moments of a few features, by which the defence compares the sites' classes before they train."""
 
     name = "label_check"
-    teaches = False
     combine = None
     required = False
 

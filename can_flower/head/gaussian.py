@@ -73,9 +73,9 @@ class Gaussians(NamedTuple):
 
     def padded(self, classes: int) -> "Gaussians":
         """Return a copy with rows for at least this many classes."""
-        added = max(0, classes - len(self.counts))
-        counts = pad(self.counts, (0, added))
-        means = pad(self.means, (0, 0, 0, added))
+        missing = max(0, classes - len(self.counts))
+        counts = pad(self.counts, (0, missing))
+        means = pad(self.means, (0, 0, 0, missing))
         return Gaussians(counts, means, as_triangle(self.scatter).clone())
 
 
@@ -124,8 +124,7 @@ def move(gaussians: Gaussians, drift: Drift) -> Gaussians:
 
 def merge(old: Gaussians, new: Gaussians) -> Gaussians:
     """Pool two sets of Gaussians by image count. ``new`` has a row for every class so far, old ones included."""
-    added = len(new.counts) - len(old.counts)
-    old_counts = pad(old.counts, (0, added))
+    old_counts = pad(old.counts, (0, len(new.counts) - len(old.counts)))
     old_means = new.means.clone()
     old_means[: len(old.means)] = old.means
     counts = old_counts + new.counts
@@ -147,6 +146,48 @@ def difference(whole: Gaussians, part: Gaussians) -> Gaussians:
     weights = part.counts * counts / whole.counts.clamp(min=1)
     scatter = as_triangle(whole.scatter) - as_triangle(part.scatter)
     return Gaussians(counts, means, add_product(scatter, -weights[:, None] * gap, gap))
+
+
+def amended(gaussians: Gaussians, change: MomentSums) -> Gaussians:
+    """Return the Gaussians after a signed change to the sums behind them. ``change`` has a row for every class."""
+    counts, means, scatter = gaussians.padded(len(change["counts"]))
+    touched = (change["counts"] != 0) | change["sums"].any(1)
+    sums = counts[touched, None] * means[touched]
+    new_sums = sums + change["sums"][touched]
+    counts = counts + change["counts"]
+    left = counts[touched, None]
+    new_means = torch.where(left > 0, new_sums / left.where(left > 0, 1), 0)
+    # These terms nearly cancel the second moment's change, so they meet it before either is rounded into the scatter.
+    step = change["second"].to(torch.float64, copy=True)
+    add_product(step, torch.cat([sums, -new_sums]), torch.cat([means[touched], new_means]))
+    means[touched] = new_means
+    return Gaussians(counts, means, scatter.add_(step))
+
+
+def added(total: MomentSums | None, change: MomentSums) -> MomentSums:
+    """Return sums with a row for every class so far, after a signed change to them."""
+    if total is None:
+        return change
+    classes = max(len(total["counts"]), len(change["counts"]))  # A late sum is of an earlier task, with fewer.
+    total, change = (by_label(each, range(len(each["counts"])), classes) for each in (total, change))
+    return {name: each + change[name] for name, each in total.items()}
+
+
+def by_label(moments: MomentSums, labels: Sequence[int], classes: int) -> MomentSums:
+    """Return the counts, sums and second moment with a row for each of so many classes, given each row's label."""
+    index = torch.tensor(labels, dtype=torch.long, device=moments["counts"].device)
+    rows = {name: moments[name].new_zeros(classes, *moments[name].shape[1:]) for name in ("counts", "sums")}
+    rows = {name: each.index_add_(0, index, moments[name]) for name, each in rows.items()}
+    return rows | {"second": moments["second"]}
+
+
+def signed_change(amendment: MomentSums, former: Sequence[int], present: Sequence[int]) -> MomentSums:
+    """Return what an amendment adds to the sums. Corrections move features from ``former`` to ``present`` labels."""
+    change = {name: -amendment[name] for name in ("counts", "sums", "second")}
+    for name, moved in {"counts": amendment["corrected"].double(), "sums": amendment["corrected_sums"]}.items():
+        change[name].index_add_(0, torch.tensor(former, dtype=torch.long), -moved)
+        change[name].index_add_(0, torch.tensor(present, dtype=torch.long), moved)
+    return change
 
 
 def fold(gaussians: Gaussians, *, into: int, others: Sequence[int]) -> Gaussians:

@@ -11,8 +11,9 @@ from typing import Any, TypeGuard
 from pydantic import create_model
 
 from can_flower.config import Fixed, Section, Settings
-from can_flower.defence.exchanges import LabelSums, OwnLabelCheck
+from can_flower.defence.exchanges import LabelsAgainstHead, LabelSums, OwnLabelCheck
 from can_flower.errors import InputError, suggestion
+from can_flower.head.amendments import Admitted, Amendment, Backlog, CorrectionCounts, OwnAmendment, Rebuild
 from can_flower.head.exchanges import (
     ActiveFeatures,
     LabelCheck,
@@ -42,8 +43,9 @@ from can_flower.methods import can, cfed, dddr, fedcil, fedweit, fot, glfc, land
 
 SHARED_EXCHANGES: tuple[type[Exchange], ...] = (
     *(Describe, DescribeClasses, DescribePublicly, ImageTotal, Close, Hits, Confidence),
-    *(ClassCounts, ActiveFeatures, HeldOutCounts, Unmask, LabelSums, OwnLabelCheck),
+    *(ClassCounts, ActiveFeatures, HeldOutCounts, Unmask, LabelSums, OwnLabelCheck, LabelsAgainstHead),
     *(UsableImages, PatchMoments, PatchClusters, Moments, OwnMoments, NoisyMoments),
+    *(Backlog, CorrectionCounts, Admitted, Amendment, OwnAmendment, Rebuild),
 )
 """Those that the settings can bring into a run of any method."""
 
