@@ -6,7 +6,6 @@ upper bounds, since they are scored on the same images.
 
 from functools import cached_property, reduce
 from itertools import combinations
-from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
@@ -23,7 +22,7 @@ from can_flower.models.classifier import Classifier, freeze
 from can_flower.training import seeds
 from can_flower.training.loop import outputs, train
 from client_app.learners.methods.can import CanLearner
-from client_app.site.images import SiteImages
+from client_app.site.kinds import PartitionSite
 from server_app.methods import Method
 from strategies.methods.can import LOCAL, CanOptions, CanStrategy, Synthesis
 from strategies.teacher import teacher_and
@@ -62,9 +61,7 @@ class Examined(CanStrategy):
 
     @cached_property
     def validation(self) -> ImageSet:
-        envelope = self.sites.roster.delivery.envelope
-        cache = Path(envelope.directory, "cache", "train")
-        images = SiteImages(self.settings, envelope, cache, self.compute)
+        images = PartitionSite("", self.sites.roster.delivery.envelope).images(self.compute)
         return reduce(ImageSet.joined, images.held_out(self.task).values())
 
     def note(self, name: str, *values: float) -> None:

@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from can_flower.data.class_names import key
+from can_flower.data.marks import HASH
 from can_flower.data.tasks import Cell
 from can_flower.messages import Bundle
 from can_flower.storage.files import BundleStore, write_atomically
-from client_app.site.learnt import HASH
 
 SHARE = np.dtype([("person", HASH), ("share", "<f8")])
 """A person's keyed hash, and the weight of all their images in a release. They pay its cost times the square."""

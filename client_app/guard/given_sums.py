@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from can_flower.data.marks import HASH, hashes_of
 from can_flower.errors import RefusalError
 from can_flower.messages import Payload
 from can_flower.messages.census import Census
 from can_flower.messages.exchange import Exchange
 from can_flower.storage.files import BundleStore, write_atomically
 from client_app.site.context import Site
-from client_app.site.learnt import HASH, hashes_of
 
 WHATEVER_IT_HOLDS = np.array([b"*"], HASH)
 """Stands for the images of a sum that is known by its very request."""
@@ -32,6 +32,7 @@ class LastSum(BaseModel):
     images: str
     """Their hashes."""
     state: str | None
+    ledger: str | None = None
     bundles: dict[str, str]
 
 
@@ -58,7 +59,7 @@ class GivenSums:
         bundles = {name: bundle for name, digest in stored.items() if (bundle := self._replies.get(digest))}
         if not (last and stored) or len(bundles) < len(stored):
             raise RefusalError("the server asks for a mask that it has used before.")
-        self.site.receipt.state = last.state
+        self.site.receipt.state, self.site.receipt.ledger = last.state, last.ledger
         return Payload(bundles=bundles)
 
     def record(self, context: bytes, request: Exchange, reply: Payload) -> None:
@@ -77,6 +78,7 @@ class GivenSums:
             subject=subject,
             images=images.tobytes().hex(),
             state=self.site.receipt.state,
+            ledger=self.site.receipt.ledger,
             bundles=bundles,
         )
         write_atomically(self._last_path, last.model_dump_json().encode(), durable=False)
@@ -93,15 +95,24 @@ class GivenSums:
             self._bind(last.subject, images, "revealed")
         return bytes.fromhex(last.context)
 
+    def release(self, pictures: np.ndarray) -> None:
+        """Let these pictures enter sums with any sites. Their own site has asked to show their total, by leaving."""
+        for path in self.site.secrets.glob("masks/*/*/[!.]*"):
+            if np.isin(recorded := _hashes_in(path), pictures.view(HASH)).any():
+                write_atomically(path, recorded[~np.isin(recorded, pictures.view(HASH))].tobytes())
+
     def _subject_of(self, request: Exchange) -> tuple[str | None, np.ndarray]:
         if isinstance(request, Census):
             return None, WHATEVER_IT_HOLDS
         if self.site.release:
             return NOISY + self.site.release, WHATEVER_IT_HOLDS
         if not (subject := request.subject()):
-            return json.dumps([request.digest(), self.site.task.cells]), WHATEVER_IT_HOLDS
+            moment = [self.site.envelope.session, self.site.envelope.first_task] if request.is_stocktaking else []
+            return json.dumps([request.digest(), self.site.task.cells, *moment]), WHATEVER_IT_HOLDS
         if not self.site.policy:
             return subject, WHATEVER_IT_HOLDS
+        if self.site.amended is not None:  # A picture may change again, in later years and among other sites.
+            return f"{subject} {self.site.envelope.ledgers.get(self.site.name)}", self.site.amended.view(HASH)
         images = self.site.summed_images
         pixels = images.pixels.cpu().numpy()
         return subject, hashes_of(pixels[row] for row in images.rows.tolist())

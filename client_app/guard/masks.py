@@ -21,7 +21,10 @@ from client_app.site.context import Site
 
 Counted = TypeVar("Counted", bound=Census)
 
-OWN_FIELDS = {"site", "partition", "state", "checkpointed_state", "digests", "exchange", "masks"}
+OWN_FIELDS = {
+    *("site", "partition", "state", "checkpointed_state", "ledgers", "kept_ledgers"),
+    *("digests", "exchange", "masks"),
+}
 """The fields of the envelope that differ between the sites of one sum, or between its steps."""
 
 

@@ -11,6 +11,7 @@ import torch
 from can_flower.config.conflicts import UNLISTED
 from can_flower.console import say, warn
 from can_flower.data.images import ImageSet
+from can_flower.data.marks import HASH, hashes_of
 from can_flower.data.tasks import Cell, listed_cells
 from can_flower.errors import RefusalError
 from can_flower.head.exchanges import NoisyMoments
@@ -19,7 +20,6 @@ from can_flower.privacy import noise
 from can_flower.training.transfers import on_host
 from client_app.guard.account import Account, Release
 from client_app.site.context import Site
-from client_app.site.learnt import hashes_of
 
 ROUNDING = 1 + 1e-9
 
@@ -166,7 +166,8 @@ def _of_affordable_persons(site: Site, account: Account, name: str, planned: Rel
     rows = np.flatnonzero(np.isin(dataset.groups, persons))
     owners = np.searchsorted(persons, dataset.groups[rows])
     shares = entering / np.bincount(owners, minlength=len(persons))
-    keyed, pictures = account.hashes_of_persons(persons), hashes_of(dataset.pixels[row] for row in rows)
+    keyed = account.hashes_of_persons(persons)
+    pictures = site.images.marks["picture"][rows].view(HASH)
     in_all, in_this_run = planned.cost * shares**2, shares**2
     for other, release in account.releases.items():
         # A release that did not know a person gave each of their images a weight of up to 1.
@@ -186,7 +187,7 @@ def _of_affordable_persons(site: Site, account: Account, name: str, planned: Rel
 def _used_by_this_run(site: Site, account: Account, hashes: np.ndarray, planned: Release) -> np.ndarray:
     """Mark the images that the server counts as used once: in an exempt stage, or in this one under another class.
 
-    The account decides, and not the record of learnt images, parts of which a server can call uncounted.
+    The account decides, and not the ledger, of which a server can name an earlier revision.
     """
     used = np.zeros(len(hashes), dtype=bool)
     for name, release in account.releases.items():

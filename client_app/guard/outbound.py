@@ -6,13 +6,12 @@ import errno
 import json
 import traceback
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flwr.app import Error, RecordDict
 
-from can_flower.console import warn
+from can_flower.console import now, warn
 from can_flower.errors import OUT_OF_MEMORY, InputError, LayoutError, NotFiniteError, RefusalError
 from can_flower.imports import users_line
 from can_flower.messages import (
@@ -70,15 +69,24 @@ def failure(node: dict[str, Any], error: Exception, kind: str = "", envelope: di
     return Error(code, f"{node['name']}: {told}" if "name" in node else told)
 
 
+def log_instruction(path: Path | None, kind: str, **counts: int) -> None:
+    """Add a line for what the site's operator has asked for, if the site has an audit log."""
+    if path:
+        _append(path, {"kind": kind} | counts)
+
+
 def _log(path: Path, kind: str, envelope: dict[str, Any], **outcome: Any) -> None:
     """Add a line to the audit log. The envelope is as it came, since one that is malformed is logged too."""
     history = envelope.get("history")
     place = {"task": len(history) if isinstance(history, list) else None}
     place |= {key: envelope[key] for key in ("round", "exchange") if envelope.get(key)}
-    line = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "run": envelope.get("run"), "kind": kind}
+    _append(path, {"run": envelope.get("run"), "kind": kind} | place | outcome)
+
+
+def _append(path: Path, line: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
-        file.write(f"{json.dumps(line | place | outcome)}\n")
+        file.write(f"{json.dumps({'time': now()} | line)}\n")
 
 
 def _audit_log(node: dict[str, Any]) -> Path | None:

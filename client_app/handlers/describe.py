@@ -1,7 +1,5 @@
 """A site's first answer and its last: what it holds, and clearing up after the run."""
 
-import shutil
-
 import torch
 
 from can_flower.console import say, warn
@@ -9,9 +7,11 @@ from can_flower.messages import Tensors
 from can_flower.messages.envelope import SiteInfo
 from can_flower.messages.exchange import answers
 from can_flower.messages.reports import Close, Describe, DescribeClasses, DescribePublicly, ImageTotal
+from can_flower.storage.ledger import settle
 from client_app.guard import masks, noise, peers
-from client_app.site import process_cache
 from client_app.site.context import Site
+from client_app.site.differences import Differences
+from client_app.site.images import SharedImages
 
 
 @answers(Describe)
@@ -27,9 +27,17 @@ def describe(site: Site, request: Describe) -> SiteInfo:
         description.knows_peers = peers.knows_peers(site)
     if site.settings.data.site_folders:
         return description
-    public = isinstance(request, DescribePublicly) and site.name
+    description.declared = site.instructions.declared() is not None
+    if site.envelope.first_task and (lost := images.lost_ledgers()):
+        if site.node.name:
+            warn("This site's ledger of the run is lost. Restore its state folder, or see `can-flower rebuild --help`.")
+        return description.model_copy(update={"lost": lost})
+    is_whole_source = isinstance(images, SharedImages) and not images.task
+    public = isinstance(request, DescribePublicly) and not is_whole_source
+    if site.name and site.envelope.first_task and not site.envelope.history:
+        _describe_ledger(site, description)
     counts = noise.public_counts(site) if public else images.counts()
-    if isinstance(request, DescribeClasses) and site.name:
+    if isinstance(request, DescribeClasses) and not is_whole_source:
         counts = dict.fromkeys(counts, 1)
     for (domain, name), count in counts.items():
         description.counts[name] = description.counts.get(name, 0) + count
@@ -47,12 +55,27 @@ def describe(site: Site, request: Describe) -> SiteInfo:
         description.notes = images.counted_notes() if site.node.name else images.summarised_notes()
     if not (public or site.node.name or images.task):
         description.fingerprints = images.fingerprints()
-    if not site.name and (groups := images.dataset.groups) is not None:
+    if is_whole_source:
+        description.classes = list(images.dataset.counts())
+    if is_whole_source and (groups := images.dataset.groups) is not None:
         labels = images.dataset.labels
         description.persons = {
             name: len(set(groups[labels == label])) for label, name in enumerate(images.dataset.names)
         }
     return description
+
+
+def _describe_ledger(site: Site, description: SiteInfo) -> None:
+    """Add the ledger's former name, and between which classes labels were corrected. A private run follows none."""
+    ledgers = site.ledgers
+    description.former_name = site.images.former_name()
+    description.leaving = site.instructions.is_leaving(site.envelope.run)
+    own = ledgers.found.get(description.former_name or "", ledgers.own)
+    corrections = Differences(site.images, own).corrections()
+    if not site.settings.privacy.epsilon:
+        description.corrections = corrections
+    elif corrections:
+        warn("Some labels were corrected, which a private run does not follow: that would cost their images again.")
 
 
 @answers(ImageTotal)
@@ -64,7 +87,9 @@ def image_total(site: Site, request: ImageTotal) -> Tensors:
 
 @answers(Close)
 def close(site: Site, request: Close) -> None:
-    """Delete every decoded copy of the images, which the operator may now want gone."""
-    process_cache.clear()
-    for folder in (site.images.cache, site.received.directory):
-        shutil.rmtree(folder, ignore_errors=True)
+    """Delete the revisions and instructions that a finished run no longer needs. Its images are gone by now."""
+    if site.node.name and request.finished and not site.ledgers.is_lost:
+        site.ledgers.prune()
+        ledgers = [site.ledgers.own, *site.ledgers.store.all()]
+        if erased := settle(site.instructions, site.envelope.run, ledgers):
+            site.disclosure["erased"] = erased

@@ -1,8 +1,10 @@
 """A site's sums of features for the Gaussian head, and the censuses that decide what enters them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +16,12 @@ from can_flower.head.exchanges import ActiveFeatures, Moments, Subset, TaskFeatu
 from can_flower.messages import Tensors
 from can_flower.messages.census import ClassCounts
 from can_flower.messages.exchange import Layout, answers
-from can_flower.methods.table import method_of
 from can_flower.privacy import noise, persons
 from can_flower.privacy.setting_aside import set_aside
+from can_flower.storage.ledger import Batch
+from can_flower.training.loop import outputs
 from client_app.guard.masks import census_total
+from client_app.site import recording
 from client_app.site.context import Site
 from client_app.site.features import Extractor, Features, parts_of
 
@@ -25,14 +29,32 @@ from client_app.site.features import Extractor, Features, parts_of
 @answers(Moments)
 def moments(site: Site, request: Moments) -> Tensors:
     """Return the sums of the site's own images' features, whatever else its method trains on."""
-    extractors = guarded_extractors(site, request, keep=request.sparse)
-    admitted = admitted_images(site, request)
+    extractors = _extractors(site, request, keep=request.sparse)
+    kept = _kept_features(site, request)
+    classes, mixed = admitted_classes(site, request.class_census())
+    admitted = _of_classes(site.training_images, classes)
     site.summed_images = _part_of(site, request, admitted)
-    if request.part != "aside" and not method_of(site.settings).round and not request.sensitivity():
-        site.images.note_learnt(site.task, admitted.labels.unique().tolist(), again=True)
     if request.sensitivity() and site.summed_images.groups is not None:
         return _weighted_moments(site, request.layout(), *extractors)
-    sums = task_moments(site.summed_images, site.task, request.layout(), *extractors)
+    sums = task_moments(site.summed_images, site.task, request.layout(), *_only(kept, extractors))
+    if request.sensitivity():
+        return sums
+    # They were in an earlier sum, so they neither count towards the minimum nor are set aside.
+    returning = site.images.taken_out(site.task, classes.numpy()) if request.part != "aside" else np.empty(0, np.int64)
+    if len(returning):
+        networks = [partial(outputs, each.network.backbone) for each in _features(site, request)]
+        more = task_moments(
+            site.images.select(returning, site.task), site.task, request.layout(), *_only(kept, networks)
+        )
+        sums = {name: each.add_(more[name]) for name, each in sums.items()}
+    batch = Batch(
+        task=site.task.index,
+        network=request.feature_extractor.digest,
+        bfloat16=site.compute.bfloat16,
+        zeroed=Batch.zeroed_of(None if kept is None else kept[0]),
+        mixed=mixed,
+    )
+    recording.record_summed(site, batch, returning, sums)
     if request.tallied:
         sums["offered"] += len(site.training_images)
         sums["aside"] += len(admitted) - len(site.summed_images)
@@ -59,19 +81,24 @@ def active_features(site: Site, request: ActiveFeatures) -> Tensors:
 def guarded_extractors(site: Site, request: Moments, *, keep: bool) -> list[Extractor]:
     """Return the request's extractors, with only as much of the features as may enter a sum."""
     extractors = _extractors(site, request, keep=keep)
-    if request.sparse:
-        active = census_total(site, request.feature_census(), active_features)["active"]
-        extractors = list(map(_only, active >= request.minimum_count, extractors))
-    return extractors
+    return _only(_kept_features(site, request), extractors)
 
 
 def admitted_images(site: Site, request: TaskFeatures) -> ImageSet:
     """Return the task's images of the classes that the site may add to a sum. The others wait."""
-    images, counts = site.training_images, _task_counts(site)
-    admitted = torch.ones(len(site.task.names), dtype=torch.bool)
-    for census in request.class_census():
-        admitted[site.task.classes] = census.admitted(counts, census_total(site, census, class_counts))
-    return images.subset(admitted[images.labels.cpu()].nonzero()[:, 0])
+    classes, _ = admitted_classes(site, request.class_census())
+    return _of_classes(site.training_images, classes)
+
+
+def admitted_classes(site: Site, censuses: Sequence[ClassCounts]) -> tuple[Tensor, list[int]]:
+    """Return whether the site may add its images of each label, and the labels of which another has the minimum."""
+    counts, labels = _task_counts(site), torch.tensor(site.task.classes)
+    admitted, mixed = torch.ones(len(site.task.names), dtype=torch.bool), []
+    for census in censuses:
+        total = census_total(site, census, class_counts)
+        admitted[labels] = census.admitted(counts, total)
+        mixed = labels[total["large"] > (counts >= census.minimum_count)].tolist()
+    return admitted, mixed
 
 
 @torch.no_grad()
@@ -122,22 +149,42 @@ def _weighted_moments(site: Site, layout: Layout, extract: Extractor) -> Tensors
     return total
 
 
+def _of_classes(images: ImageSet, classes: Tensor) -> ImageSet:
+    return images.subset(classes[images.labels.cpu()].nonzero()[:, 0])
+
+
+def _kept_features(site: Site, request: Moments) -> Tensor | None:
+    """Return, for each network, whether enough persons make each feature active, or ``None`` if none is ever zero."""
+    if not request.sparse:
+        return None
+    return census_total(site, request.feature_census(), active_features)["active"] >= request.minimum_count
+
+
 def _task_counts(site: Site) -> Tensor:
     return persons.class_counts(site.training_images, len(site.task.names))[site.task.classes]
 
 
-def _extractors(site: Site, request: TaskFeatures, *, keep: bool) -> list[Extractor]:
-    """Return the extractor of the request's network, and that of the last task's if it has one."""
+def _features(site: Site, request: TaskFeatures) -> list[Features]:
+    """Return the features of the request's network, and those of the last task's if it has one."""
     networks = {"features": request.feature_extractor, "old features": request.old_feature_extractor}
     features = [Features(site, weights, request.descriptor, slot) for slot, weights in networks.items() if weights]
     if any(each.width != request.width for each in features):
         raise RefusalError("the sums that the server asks for do not fit its network.")
+    return features
+
+
+def _extractors(site: Site, request: TaskFeatures, *, keep: bool) -> list[Extractor]:
+    features = _features(site, request)
     return [each.bounded_extractor() if request.sensitivity() else each.extractor(keep=keep) for each in features]
 
 
-def _only(kept: Tensor, extract: Extractor) -> Extractor:
-    """Return an extractor that gives zero for every feature that is not kept."""
-    return lambda images: extract(images) * kept.to(images.compute.device)
+def _only(kept: Tensor | None, extractors: Sequence[Extractor]) -> list[Extractor]:
+    """Return extractors that give zero for every feature that is not kept."""
+
+    def masked(own: Tensor, extract: Extractor) -> Extractor:
+        return lambda images: extract(images) * own.to(images.compute.device)
+
+    return list(extractors if kept is None else map(masked, kept, extractors))
 
 
 def _scaled(factor: float, extract: Extractor) -> Extractor:

@@ -1,6 +1,7 @@
 """`can-flower join`: a SuperNode that answers with the code installed here, and is started again when it ends."""
 
 import secrets
+import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,13 +19,16 @@ from can_flower.hosting.kit import Kit
 from can_flower.hosting.peers import PeerList
 from can_flower.hosting.supervisor import supervise
 from can_flower.storage.files import write_atomically
+from can_flower.storage.instructions import INSTRUCTIONS, Instructions
 from client_app.app import app
 from client_app.guard import outbound
 from client_app.hosting.checks import RejectedError, ReplacedError, UnreachableError, check_images, check_server
+from client_app.site import decoded
 from client_app.site.node import Node
 
 SECONDS_FOR_A_NEW_SERVER = 10
 SECONDS_BETWEEN_TRIES = 2
+SECONDS_BETWEEN_CLEARINGS = 3600
 JOINED = "joined"
 """In the state folder: the address at which the site last found its server."""
 REPLACED = "replaced"
@@ -57,6 +61,12 @@ def join(kit: Kit, key_file: Path | None, options: dict[str, Any]) -> None:
     if (mark := Path(config["state"]) / REPLACED).exists():
         raise InputError(f"Another host has taken this one's place as {kit.name}. {_way_back(mark)}")
     with kit.lock("join"):
+        if (state := Path(config["state"])) != kit.state_folder():
+            write_atomically(kit.path / files.STATE_ELSEWHERE, str(state).encode())
+        if (instructions := Instructions(state / INSTRUCTIONS)).come_back():
+            say(f"{kit.name} had left, and now offers its pictures again.")
+        elif instructions.is_away:
+            say(f"{kit.name} is leaving. It offers no picture, and the next extend takes out those that it gave.")
         supervise({"SuperNode": JoinedSite(kit, key, config).run})
 
 
@@ -78,8 +88,14 @@ class JoinedSite:
         import client_app.dispatch  # noqa: F401, so that the first message does not wait for torch
 
         self._reach_server(patient=restarts > 0)
+        threading.Thread(target=self._clear_abandoned, daemon=True).start()
         say(f"{self.kit.name} has joined {self.kit.address}, and waits for work.")
         run_supernode(str(self.kit.address), self.kit.authority(), self.key, self.config, answer)
+
+    def _clear_abandoned(self) -> None:
+        while True:
+            decoded.clear_abandoned(Path(self.config["state"]))
+            time.sleep(SECONDS_BETWEEN_CLEARINGS)
 
     def _check_host(self) -> None:
         from can_flower.training.compute import choose_device

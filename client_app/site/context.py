@@ -3,6 +3,8 @@
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from can_flower.data.images import ImageSet
 from can_flower.data.tasks import Task
 from can_flower.errors import RefusalError
@@ -29,6 +31,7 @@ class Site:
         self.secrets, self.account = kind.secrets, kind.account
         self.task = Task(envelope.history, envelope.domains)
         self.compute = Compute.choose(self.settings.training, kind.sites_per_machine).activate()
+        self.ledgers, self.instructions = kind.ledgers, kind.instructions
         self.images = kind.images(self.compute)
         self.states = BundleStore(kind.home / "states")
         self.received = BundleStore(kind.received, durable=False)
@@ -37,6 +40,8 @@ class Site:
         """The name, in the privacy account, of the noisy answer that the reply holds."""
         self.disclosure: dict[str, Any] = {}
         """What the audit log says of the reply, besides its contents."""
+        self.amended: np.ndarray | None = None
+        """The hashes of the pictures behind an amendment."""
         self.vouched = 1
         """How many sites of a masked sum are known to be real, this one included. They share the noise."""
         self.request = Payload()

@@ -9,10 +9,14 @@ from pathlib import Path
 from can_flower.config import BadSites, Settings
 from can_flower.data.partition import site_folders
 from can_flower.messages.envelope import Envelope
+from can_flower.storage.instructions import INSTRUCTIONS, Instructions
+from can_flower.storage.ledger import LEDGER, LedgerStore
 from can_flower.training.compute import Compute
 from client_app.guard.grouping import OwnGrouping
 from client_app.guard.policy import Policy
-from client_app.site.images import DeployedImages, FolderImages, PartitionImages, SiteImages
+from client_app.site import decoded
+from client_app.site.images import DeployedImages, PartitionImages, SharedImages, SiteImages
+from client_app.site.ledgers import Ledgers
 from client_app.site.node import Node
 
 
@@ -32,6 +36,8 @@ class SiteKind(ABC):
     """The folder of its masking key."""
     account: Path
     """The folder of its privacy account."""
+    ledgers: Ledgers
+    instructions: Instructions
 
     @abstractmethod
     def images(self, compute: Compute) -> SiteImages: ...
@@ -59,15 +65,16 @@ class SimulatedSite(SiteKind):
         self.received = run / "cache/sites" / name
         self.secrets = self.received
         self.account = self.home / "privacy"
+        self.ledgers = Ledgers(LedgerStore(run / LEDGER), envelope, name, self.home, deployed=False)
+        self.instructions = Instructions(run / INSTRUCTIONS)
 
 
 class PartitionSite(SimulatedSite):
     """A simulated site with a part of one source. A node that plays no site yet sees the whole source."""
 
     def images(self, compute: Compute) -> SiteImages:
-        if self.envelope.partition is None:
-            return SiteImages(self.settings, self.envelope, self.decoded, compute)
-        return PartitionImages(self.settings, self.envelope, self.decoded, compute, self.envelope.partition)
+        kind = SharedImages if self.envelope.partition is None else PartitionImages
+        return kind(self.settings, self.ledgers, self.instructions, self.decoded, compute)
 
 
 class FolderSite(SimulatedSite):
@@ -75,12 +82,11 @@ class FolderSite(SimulatedSite):
 
     def __init__(self, name: str, envelope: Envelope) -> None:
         super().__init__(name, envelope)
-        self.name = name
         self.settings = self.settings.model_copy(update={"data": site_folders(self.settings.data)[name]})
         self.decoded /= name
 
     def images(self, compute: Compute) -> SiteImages:
-        return FolderImages(self.settings, self.envelope, self.decoded, compute, self.name, self.home)
+        return SiteImages(self.settings, self.ledgers, self.instructions, self.decoded, compute)
 
 
 class DeployedSite(SiteKind):
@@ -88,16 +94,18 @@ class DeployedSite(SiteKind):
 
     def __init__(self, node: Node, name: str, state: Path, envelope: Envelope, policy: Policy | None) -> None:
         honest = envelope.settings.model_copy(update={"bad_sites": BadSites()})
-        self.name = name
         self.envelope = envelope.model_copy(update={"partition": None, "settings": honest})
         self.settings = node.own_settings(honest, holdout=envelope.split.scoring)
         self.sites_per_machine = 1
         self.home = state / envelope.run
-        self.decoded = self.home / "images"
-        self.received = self.home / "received"
+        self.decoded = self.home / decoded.IMAGES
+        self.received = self.home / decoded.RECEIVED
+        decoded.note_use(self.home)
         self.secrets = state
         self.account = state / "privacy"
         self.grouping = OwnGrouping(policy, state / "grouping.json")
+        self.ledgers = Ledgers(LedgerStore(self.home / LEDGER), self.envelope, name, self.home, deployed=True)
+        self.instructions = Instructions(state / INSTRUCTIONS)
 
     def images(self, compute: Compute) -> SiteImages:
-        return DeployedImages(self.settings, self.envelope, self.decoded, compute, self.name, self.home, self.grouping)
+        return DeployedImages(self.settings, self.ledgers, self.instructions, self.decoded, compute, self.grouping)

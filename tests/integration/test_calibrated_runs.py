@@ -17,7 +17,7 @@ from can_flower.errors import InputError
 from can_flower.messages import decode
 from can_flower.messages.envelope import Envelope
 from can_flower.models.export import export_onnx
-from client_app.site.images import PartitionImages
+from client_app.site.kinds import PartitionSite
 from server_app.reports.predictions import write_predictions
 from server_app.settings.reading import load_settings
 from tests import support
@@ -83,7 +83,7 @@ def test_keeping_images_back_changes_no_sites_share_of_the_others(config, noisy,
     def rows(fraction):
         settings = load_settings(str(config), [noisy], tmp_path)
         envelope = Envelope(settings=settings, run="0" * 32, partition=1, split=DataSplit(calibration=fraction))
-        images = PartitionImages(settings, envelope, tmp_path, support.CPU, index=1)
+        images = PartitionSite("site-2", envelope.model_copy(update={"directory": str(tmp_path)})).images(support.CPU)
         return set(images.training(Task([NAMES])).rows.tolist())
 
     assert rows(0.1) < rows(0)

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
+from can_flower.data.marks import hashes_of
 from can_flower.errors import RefusalError
 from client_app.guard import masks, peers
 from client_app.guard.account import Account
-from client_app.site.learnt import hashes_of
 from tests import support
 
 KEYS = {
