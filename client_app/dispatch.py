@@ -10,15 +10,17 @@ from flwr.app import Error, RecordDict
 from can_flower.messages import Payload, decode
 from can_flower.messages.envelope import Envelope, MissingError
 from can_flower.messages.exchange import Exchange, handler_name
+from can_flower.messages.reports import Close
 from client_app.guard import admission, clipping, masks, noise, outbound, peers, requests
 from client_app.guard.policy import read_policy
-from client_app.handlers import adaptation, describe, labels, learning, moments, patches, scores
+from client_app.handlers import adaptation, amendments, describe, labels, learning, moments, patches, scores
+from client_app.site import decoded, recording
 from client_app.site.context import Site
 from client_app.site.node import Node
 
 HANDLERS: dict[str, Callable[[Site, Any], Any]] = {
     name: handler
-    for module in (adaptation, describe, labels, masks, moments, patches, scores)
+    for module in (adaptation, amendments, describe, labels, masks, moments, patches, scores)
     for name, handler in vars(module).items()
     if hasattr(handler, "exchange")
 }
@@ -38,6 +40,8 @@ def respond(kind: str, content: RecordDict, node: dict[str, Any]) -> RecordDict 
 
 
 def _respond(node: Node, kind: str, envelope: Envelope, payload: Payload) -> RecordDict:
+    if kind == Close.kind and node.state:  # Even for a run that the policy refuses.
+        decoded.clear(node.state / envelope.run)
     policy = read_policy(node.policy) if node.policy else None
     exchange = admission.admit(policy, kind, envelope)
     site = Site(node, envelope, policy)
@@ -75,7 +79,7 @@ def _answer(site: Site, request: Exchange) -> Payload:
         answer = clipping.clipped(request, answer)
     reply = request.reply(answer)
     if request.teaches:
-        site.images.note_learnt(site.task)
+        recording.record_taught(site)
     # The next round of training would use the same memory again, and on a CPU so would the next simulated site.
     if not site.envelope.round and (site.node.name or site.compute.device.type == "cuda"):
         site.compute.empty_cache()

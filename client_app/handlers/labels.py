@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from can_flower.defence.exchanges import LabelSums, OwnLabelCheck
+from can_flower.defence.exchanges import LabelsAgainstHead, LabelSums, OwnLabelCheck
 from can_flower.defence.labels import check_own_classes, contribution_to_check
+from can_flower.errors import RefusalError
 from can_flower.head.exchanges import LabelCheck, Moments
 from can_flower.head.gaussian import evenly
 from can_flower.messages import Tensors
@@ -34,6 +35,15 @@ def own_label_check(site: Site, request: OwnLabelCheck) -> Tensors:
     """Compare the site's classes with the others', and say only what looks wrong."""
     census = request.label_census()
     return request.answer_of(check_own_classes(label_sums(site, census), census_total(site, census, label_sums)))
+
+
+@answers(LabelsAgainstHead)
+def labels_against_head(site: Site, request: LabelsAgainstHead) -> Tensors:
+    """Compare the site's classes with the head's, and say only what looks wrong."""
+    own, reference = label_sums(site, request.label_census()), request.reference.tensors()
+    if {name: each.shape for name, each in reference.items()} != {name: each.shape for name, each in own.items()}:
+        raise RefusalError("the head's moments that the server has sent do not fit its own.")
+    return request.answer_of(check_own_classes(own, {name: each + reference[name] for name, each in own.items()}))
 
 
 def _sums_of_some(site: Site, request: Moments, extract: Extractor, kept: Tensor) -> Tensors:
