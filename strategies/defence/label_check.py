@@ -2,11 +2,14 @@
 
 from can_flower.config import OUR_NETWORKS
 from can_flower.config.conflicts import MIN_SITES
-from can_flower.defence.exchanges import OwnLabelCheck
-from can_flower.defence.labels import COMPARED_FEATURES
+from can_flower.defence.exchanges import LabelsAgainstHead, OwnLabelCheck
+from can_flower.defence.labels import COMPARED_FEATURES, as_many_sites
 from can_flower.head.exchanges import LabelCheck, Moments
+from can_flower.head.gaussian import Gaussians
+from can_flower.messages import Bundle
 from can_flower.models.classifier import Classifier
 from can_flower.models.descriptor import DescriptorOptions, is_sparse
+from strategies.defence import sums, suspects
 from strategies.federation.loop import Federation
 
 
@@ -30,7 +33,20 @@ def check_before_training(sites: Federation, model: Classifier, minimum_count: i
     sites.each(request, sites.names)
 
 
-def check_before_sums(sites: Federation, request: Moments) -> None:
-    """Have the sites check their classes in the features that they are about to sum, if masks will hide those sums."""
-    if OwnLabelCheck in sites.exchanges and len(sites.names) >= MIN_SITES:
-        sites.each(OwnLabelCheck(**dict(request) | {"tallied": False}))
+def check_before_sums(sites: Federation, request: Moments, stored: Gaussians | None) -> None:
+    """Have the sites check their classes in the features that they are about to sum, if masks will hide those sums.
+
+    A site that an earlier stage has left out offers the same images again, often alone. It compares with the head.
+    """
+    if OwnLabelCheck not in sites.exchanges:
+        return
+    fields = dict(request) | {"tallied": False}
+    earlier = range(1, sites.roster.delivery.envelope.first_task + 1)
+    left_out = {site for task in earlier for site in suspects.excluded(sites.defence.state.values, task)}
+    if stored and (asked := sorted(left_out.intersection(sites.names))):
+        statistics = sums.summarise_stored(stored, sites.task.classes).classes
+        assert statistics
+        reference = Bundle.of(as_many_sites(statistics))
+        sites.each(LabelsAgainstHead(**fields | {"sparse": False}, reference=reference), asked)
+    if len(sites.names) >= MIN_SITES:
+        sites.each(OwnLabelCheck(**fields))

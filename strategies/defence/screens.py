@@ -10,8 +10,9 @@ import torch
 from can_flower.config.conflicts import MIN_SITES
 from can_flower.console import warn
 from can_flower.data.tasks import Task
-from can_flower.defence.exchanges import OwnLabelCheck
+from can_flower.defence.exchanges import LabelsAgainstHead, OwnLabelCheck
 from can_flower.errors import FederationError
+from can_flower.head.amendments import Differing, Rebuild
 from can_flower.head.exchanges import LabelCheck, Moments, NoisyMoments, OwnMoments, PatchSums
 from can_flower.head.gaussian import Gaussians
 from can_flower.messages import COMPANION, GAUSSIANS, MODEL, Payload, Tensors
@@ -73,9 +74,9 @@ class Defence:
     def askable(self, attempt: Attempt, sites: Collection[str]) -> list[str]:
         """Return those of the sites to ask. Nothing can be taken out of a masked sum, so no excluded site enters one.
 
-        It is still told how the model does there.
+        It is still told how the model does there, and can amend what it gave to earlier tasks.
         """
-        if not (self.masked and attempt.exchange.combine) or isinstance(attempt.exchange, Hits):
+        if not (self.masked and attempt.exchange.combine) or isinstance(attempt.exchange, Hits | Differing):
             return list(sites)
         excluded = self.excluded(attempt.task)
         if attempt.required and not attempt.round and sites and excluded.issuperset(sites):
@@ -348,13 +349,25 @@ class OwnLabelScreen(Screen):
         return answers
 
 
+class HeadLabelScreen(Screen):
+    """Names the sites that find their own labels at odds with the head's, for which the others have vouched."""
+
+    def judge(self, answers: dict[str, Tensors]) -> dict[str, Tensors]:
+        verdicts = {site: verdict for site, each in answers.items() if (verdict := OwnLabelCheck.verdict_of(each))}
+        self.defence.name({site: finding_of(each, self.task.history[-1]) for site, each in verdicts.items()}, self.task)
+        return answers
+
+
 SCREENS: dict[type, type[Screen]] = {
+    LabelsAgainstHead: HeadLabelScreen,
     OwnLabelCheck: OwnLabelScreen,
     Train: UpdateScreen,
     Moments: MomentScreen,
     OwnMoments: OwnMomentScreen,
     LabelCheck: LabelScreen,
     PatchSums: ExclusionScreen,  # A small site sends zeros for most filters, so sizes tell nothing.
+    Differing: Screen,  # Of an amendment, the head judges what it leads to.
+    Rebuild: Screen,
     Describe: Screen,
     Close: Screen,
     Hits: Screen,  # A site that is excluded is still told how the model does there.

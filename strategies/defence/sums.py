@@ -114,6 +114,15 @@ def possible(moments: MomentSums, *, unit_length: bool = False) -> bool:
     return all((value <= ROUNDING_TOLERANCE * bound).all() for value, bound in bounds)
 
 
+def possible_after(before: Gaussians, after: Gaussians) -> bool:
+    """Return whether any images could be left after an amendment: by their counts and their covariance."""
+    kept = evenly(after.means.shape[1], COMPARED_FEATURES)
+    squares = (diagonal(as_triangle(before.scatter)) + before.counts @ before.means.square())[kept]
+    slack = (ROUNDING_TOLERANCE - 1) * squares + ROUNDING_FLOOR * (1 + squares.sum())
+    scatter = after.scatter[positions(kept[:, None], kept)].double()
+    return bool((after.counts >= 0).all()) and _is_covariance(scatter, slack)
+
+
 def sum_findings(summaries: Mapping[str, Summary], names: Sequence[str]) -> dict[str, Finding]:
     """Name the sites whose sums look wrong. ``names`` are the task's classes."""
     findings = {site: IMPOSSIBLE for site, each in summaries.items() if not each.possible}

@@ -66,3 +66,8 @@ def suspects_of(values: Mapping[str, Any]) -> dict[str, str]:
         site: " ".join(map(sentence, sorted(rules.values(), key=lambda each: (min(each["tasks"]), each["reason"]))))
         for site, rules in sorted(values.get(SUSPECTS, {}).items())
     }
+
+
+def reduced(values: Mapping[str, Any]) -> set[str]:
+    """Return the sites of which some reply has counted for less than it said, alone or in a group."""
+    return {site for name, own in values.get(DEFENDED, {}).items() if own["reduced"] for site in name.split(" + ")}

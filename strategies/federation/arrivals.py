@@ -104,6 +104,7 @@ class Delivered(Punctual):
             try:
                 payload, receipt = open_reply(message)
                 replies[receipt.site] = Reply(receipt.site, attempt.round, {}, payload, receipt.state)
+                attempt.ledgers |= {receipt.site: receipt.ledger} if receipt.ledger else {}
             except (InputError, FederationError, NotFiniteError) as error:
                 attempt.lose(sites.get(message.metadata.src_node_id, "a site"), error)
         return (replies[site] for site in sorted(replies.keys() & requests.keys()))
@@ -211,6 +212,8 @@ class Outbox:
         if receipt.missing:
             self._send_again(attempt, invitation, receipt.missing)
             return None
+        if receipt.ledger:
+            attempt.ledgers[site] = receipt.ledger
         if receipt.note:
             warn(f"{site}: {receipt.note}.")
         sent = {name: bundle for name, bundle in invitation.request.bundles.items() if name in EVERY_ROUND}

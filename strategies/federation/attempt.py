@@ -49,6 +49,8 @@ class Attempt:
     masks: dict[str, Masks] = field(default_factory=dict, init=False)
     states: dict[str, str | None] = field(default_factory=dict, init=False)
     """The sites whose answers were usable, each with the state that it goes on from if the attempt counts."""
+    ledgers: dict[str, str] = field(default_factory=dict, init=False)
+    """The revisions that the sites' replies have made."""
     faults: list[tuple[str, Exception | str]] = field(default_factory=list, init=False)
 
     def step(self, exchange: Exchange) -> "Attempt":

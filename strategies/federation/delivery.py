@@ -59,10 +59,18 @@ def open_reply(reply: Message) -> tuple[Payload, Receipt]:
 
 
 class Delivery:
-    """``checkpointed`` gives the sites' states in the checkpoint that is on disk, which they must keep too."""
+    """``checkpointed`` gives the sites' states in the checkpoint that is on disk, which they must keep too.
+
+    ``kept_ledgers`` gives the revisions that deployed sites must keep, besides those that count now.
+    """
 
     def __init__(self, grid: Grid, envelope: Envelope, checkpointed: Callable[[], Mapping[str, str]] = dict) -> None:
         self.grid, self.envelope, self.checkpointed = grid, envelope, checkpointed
+        self.kept_ledgers: Callable[[], list[str]] = list
+        self.ledgers: dict[str, str] = {}
+        """The revision of each site's ledger that counts."""
+        self.taught: dict[int, list[str]] = {}
+        """For each task of this stage, the sites whose images have counted."""
         self.interval = 0.01
         self.traffic: Counter[str] = Counter()
         self.states = dict(checkpointed())
@@ -82,6 +90,8 @@ class Delivery:
             held.update(digests)
             states = {"state": self.states.get(site), "checkpointed_state": self.checkpointed().get(site)}
             fields |= {"site": site, "digests": digests, **states}
+        own = {name: revision for name, revision in self.ledgers.items() if self.envelope.first_task or name == site}
+        fields |= {"ledgers": own, "kept_ledgers": self.kept_ledgers()}
         envelope = self.envelope.model_copy(update=fields).model_dump(mode="json")
         content = encode(Payload(payload.values, bundles), envelope)
         return Message(content, node, kind, ttl=settings.federation.deadline + TTL_GRACE_SECONDS)
@@ -89,6 +99,12 @@ class Delivery:
     def accept(self, states: Mapping[str, str | None]) -> None:
         """These sites' replies have counted."""
         self.states = {site: state for site, state in {**self.states, **states}.items() if state}
+
+    def commit(self, ledgers: Mapping[str, str], task: int | None) -> None:
+        """These revisions count from now on. They have the sites' images of this task, if one is given."""
+        self.ledgers |= ledgers
+        if ledgers and task is not None:
+            self.taught[task] = sorted({*self.taught.get(task, ()), *ledgers})
 
     def push(self, messages: list[Message]) -> list[str]:
         self.traffic["down"] += sum(size_of(message.content) for message in messages)

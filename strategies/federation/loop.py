@@ -7,6 +7,7 @@ from typing import Any
 from can_flower.console import warn
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
+from can_flower.head.amendments import Amendment, Rebuild
 from can_flower.messages import MODEL, Payload, Tensors
 from can_flower.messages.exchange import Exchange
 from can_flower.messages.reports import Close, Describe
@@ -130,10 +131,10 @@ class Federation:
         descriptions = self.roster.descriptions
         return {site: descriptions[site].images_of(self.task) for site in self.roster.holders if site in descriptions}
 
-    def describe(self) -> None:
-        """Ask the simulated sites what they hold."""
+    def describe(self, task: Task | None = None) -> None:
+        """Ask the sites what they hold: of the current task, or with ``Task([])`` of any."""
         describe = next(kind for kind in self.exchanges if issubclass(kind, Describe))
-        self.roster.descriptions |= self.each(describe(), self.roster.nodes.keys())
+        self.roster.descriptions |= self.each(describe(), self.roster.nodes.keys(), task=task)
 
     def begin(self, task: Task) -> None:
         """Turn to a task, and see that enough sites have images of it."""
@@ -148,7 +149,7 @@ class Federation:
     def close(self) -> None:
         """Have the sites delete their decoded images. Any that does not is named."""
         self.roster.refresh()
-        self.each(Close(), self.roster.descriptions.keys())
+        self.each(Close(finished=not self.roster.delivery.envelope.on_tests), self.roster.descriptions.keys())
 
     def _gather(
         self, first: Attempt, to: Recipients, add: Callable[[Iterator[Contribution]], Any], arrivals: Punctual
@@ -185,8 +186,19 @@ class Federation:
                 requests = None
                 continue
             self.roster.delivery.accept(attempt.states)
+            self._commit_ledgers(attempt)
             self.answered = {site: name_of(attempt.group_of(site)) for site in attempt.states}
             return result
+
+    def _commit_ledgers(self, attempt: Attempt) -> None:
+        """Let the revisions of the answers that have counted count too. A late reply to a round will do so."""
+        of_the_task = not isinstance(attempt.exchange, Amendment | Rebuild)
+        excluded = self.defence.excluded(attempt.task) if of_the_task else ()
+        counted = {
+            site for site in attempt.ledgers if (site in attempt.states or attempt.round) and site not in excluded
+        }
+        task = attempt.task.index if of_the_task else None
+        self.roster.delivery.commit({site: attempt.ledgers[site] for site in sorted(counted)}, task)
 
     def _attempt(self, exchange: Exchange, task: Task | None, **terms: Any) -> Attempt:
         if type(exchange) not in self.exchanges:

@@ -12,12 +12,13 @@ from can_flower.data.tasks import Cell, Task
 from can_flower.errors import FederationError, InputError, NotFiniteError
 from can_flower.messages import BAD_INPUT, Payload
 from can_flower.messages.envelope import PROTOCOL, SiteInfo
-from can_flower.messages.reports import Describe
+from can_flower.messages.reports import Close, Describe
 from strategies.federation.delivery import MALFORMED, Delivery, WorkerDiedError, open_reply, was_lost
 from strategies.federation.site_kinds import Deployed, SiteKind, simulated_sites
 
 FIRST_RETRY_SECONDS = 20
 SECONDS_AFTER_A_LOST_PROBE = 2
+SECONDS_TO_ABANDON = 10
 
 
 def quorum_size(fraction: float, sites: int) -> int:
@@ -125,6 +126,14 @@ class Roster:
                 raise FederationError(f"Only {came}")
             warn(f"Starting although only {came}")
 
+    def abandon(self) -> None:
+        """Tell every node, admitted or not, that the run has failed, so that it deletes its decoded images."""
+        request, nodes = Close(finished=False).request(), sorted(self.delivery.grid.get_node_ids())
+        awaited = set(self.delivery.push([self.delivery.message(node, Close.kind, request) for node in nodes])) - {""}
+        end = time.monotonic() + min(SECONDS_TO_ABANDON, self.federation.wait)
+        while (awaited := awaited - self.delivery.pull(awaited).keys()) and time.monotonic() < end:
+            self.delivery.pause()
+
     def refresh(self) -> None:
         """Note who has left, ask unknown nodes who they are, and admit those who have answered."""
         if not self.simulated:
@@ -158,6 +167,13 @@ class Roster:
         self._left.pop(name, None)
         if not self.simulated:
             self.nodes.pop(name, None)
+
+    def refuse(self, name: str) -> None:
+        """Leave a site out of this stage, and do not ask its node again."""
+        node = self.nodes.pop(name)
+        del self.descriptions[name]
+        if not self.simulated:
+            self._unknown[node] = UnknownNode(next_probe=math.inf)
 
     def keep_only(self, name: str) -> None:
         """Leave out every other simulated site, and forget what this one has said of itself."""
@@ -225,6 +241,8 @@ class Roster:
             return
         if name in self.nodes:
             raise InputError(f"Two sites are named {name!r}: the nodes {self.nodes[name]} and {node}.")
+        if description.lost and self._connected:
+            raise InputError(f"The ledger of {name} is lost, so its images would count twice.")
         self.delivery.interval = 0.05
         self.announce(name, description, "is back" if name in self.descriptions else "joined")
         self.nodes[name], self.descriptions[name] = node, description

@@ -17,6 +17,8 @@ class Head(ABC):
     """The fewest images that a site must have of a class for them to enter the head, if there is such a limit."""
     tally: Counter[str]
     """Under masks or with groups, the last task's images that were ``offered``, ``summed`` and set ``aside``."""
+    added = 0
+    """How many images the last ``fit`` has summed."""
 
     @property
     def calibrates_itself(self) -> bool:

@@ -59,13 +59,14 @@ class GaussianHead(Head):
 
     def fit(self, model: Classifier, task: Task, federation: Federation, split: DataSplit) -> Iterable[Classifier]:
         """Bring the Gaussians up to this task. Images that are set aside calibrate the head that the others give."""
+        self.added = 0
         solved = self._feature_extractor(model, federation)
         request = self._request(solved, task, federation)
         aside: dict[str, Any] = {"set_aside": split.head_calibration}
         if federation.roster.kind.own_images:
             self._add_late_sums(request.model_copy(update=aside), task, federation)
         if self.calibrates_itself:  # A method that trains has had its labels checked.
-            check_before_sums(federation, request)
+            check_before_sums(federation, request, self.state.gaussians)
         self.tally = Counter()
         # Under masks, or with groups, only the sum shows whether any site has enough persons to set some aside.
         calibrating = [] if request.tallied else self._calibrating_sites(federation, split)
@@ -182,6 +183,7 @@ class GaussianHead(Head):
         return self._updated(stored, moments, task)
 
     def _count(self, request: Moments, moments: Tensors) -> None:
+        self.added += max(0, round(moments["counts"].sum().item()))
         if request.tallied and request.part != "aside":
             self.tally.update(offered=round(moments["offered"].item()), aside=round(moments["aside"].item()))
             self.tally.update(summed=round(moments["counts"].sum().item()))
@@ -198,12 +200,13 @@ class GaussianHead(Head):
         return merged(stored, gaussian.gaussians_of(moments))
 
     def _require_classes(self, gaussians: Gaussians, task: Task, roster: Roster) -> None:
-        """Warn of the classes that have no images, and stop if none has any."""
+        """Warn of the task's classes that have no images, and stop if no class has any."""
         retired = self.run_state.values.get(RETIRED, ())
         counts = zip(task.names, gaussians.counts, strict=True)
-        if lacking := [name for name, count in counts if not count and name not in retired]:
+        own = set(task.history[-1]).difference(retired)
+        if lacking := [name for name, count in counts if not count and name in own]:
             named = some_of(list(map(repr, lacking)))
-            if len(lacking) == len(task.names):
+            if not gaussians.counts.any():
                 raise InputError(roster.too_few(self.options.minimum_count, named))
             warn(roster.too_few(self.options.minimum_count, named, ", so the model never predicts them"))
 
@@ -211,6 +214,8 @@ class GaussianHead(Head):
         """Put the Gaussians' discriminant on the feature extractor."""
         if variance := self.state.noise_variance:
             gaussians = gaussian.denoised(gaussians, deviation=math.sqrt(variance))
+        for label in self.state.dropped:
+            gaussians = gaussian.without(gaussians, label=label)
         amount = self.options.shrinkage
         if amount == "auto":
             amount = shrinkage.chosen(self.state.expected_errors)

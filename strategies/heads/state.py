@@ -1,6 +1,6 @@
 """What the Gaussian head keeps in a run's checkpoint."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from can_flower.head import gaussian
 from can_flower.head.gaussian import Gaussians
 from can_flower.head.shrinkage import CANDIDATES
-from can_flower.messages import FEATURE_EXTRACTOR, GAUSSIANS, Bundle, Payload
+from can_flower.messages import DROPPED, FEATURE_EXTRACTOR, GAUSSIANS, Bundle, Payload
 
 SITE_GAUSSIANS = "share/"
 NOISE = "model/noise"
@@ -56,6 +56,11 @@ class GaussianState:
         return self._state.bundles[GAUSSIANS].tensors()["counts"]
 
     @property
+    def dropped(self) -> list[int]:
+        """The labels that the published head lacks. Their sums stay, so that any of their images can be taken out."""
+        return self._state.values.get(DROPPED, [])
+
+    @property
     def noise_variance(self) -> float:
         """The variance of the noise that each entry of the scatter has gathered, in a private run."""
         return self._state.values.get(NOISE, 0)
@@ -88,6 +93,10 @@ class GaussianState:
 
     def remove_site(self, site: str) -> None:
         del self._state.bundles[SITE_GAUSSIANS + site]
+
+    def rename_site(self, former: str, site: str) -> None:
+        if SITE_GAUSSIANS + former in self._state.bundles:
+            self._state.bundles[SITE_GAUSSIANS + site] = self._state.bundles.pop(SITE_GAUSSIANS + former)
 
     def pooled(self) -> Gaussians:
         """Return the Gaussians of all the sites that are kept apart. One that was away lacks the later classes."""
@@ -136,11 +145,12 @@ class ContributionLog:
             return ["all"]
         return [subset for subset, came in subsets.items() if not came and subset != "all"]
 
-    def uncounted(self) -> dict[str, list[tuple[str, int]]]:
-        """Return, for each site, the stages and tasks that have none of its sums, though it may have sent them."""
+    def uncounted(self, stages: Collection[str]) -> dict[str, list[tuple[str, int]]]:
+        """Return, for each site, the tasks of these stages that have none of its sums, though it may have sent them."""
         tasks: dict[str, list[tuple[str, int]]] = {}
         for site, stage, task in self._absences():
-            tasks.setdefault(site, []).append((stage, task))
+            if stage in stages:
+                tasks.setdefault(site, []).append((stage, task))
         return tasks
 
     def _absences(self) -> Iterator[tuple[str, str, int]]:

@@ -5,6 +5,7 @@ from typing import Literal
 from can_flower.config import OUR_NETWORKS, PATCH_NETWORKS, Fixed, Settings
 from can_flower.console import warn
 from can_flower.errors import UnsupportedError
+from can_flower.messages import GAUSSIANS
 from can_flower.models.descriptor import DescriptorKind
 from can_flower.models.patches import Patches
 from strategies.continual import ContinualStrategy
@@ -30,8 +31,8 @@ class ClosedFormStrategy(ContinualStrategy):
         return settings.model_copy(update={"method": settings.method | {"descriptor": "features"}})
 
     def before_task(self) -> None:
-        """Before the first task, fit a patch network's filters, adapt a pretrained one, or warn of random weights."""
-        if self.task.index:
+        """Before a backbone's first task, fit its patch filters, adapt it, or warn of random weights."""
+        if GAUSSIANS in self.state.bundles:
             return
         if isinstance(self.model.backbone, Patches):
             FilterFitting(self.model.backbone, self.sites, self.options.minimum_count).fit()
