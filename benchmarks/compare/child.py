@@ -28,7 +28,7 @@ Moment = Literal["mid-task", "between-tasks"]
 
 UNPREPARED = -1
 """Sorts a checkpoint whose task has no round number yet before those of the task's rounds."""
-SITE_RECORD = re.compile(r"/sites/(?P<site>[^/]+)/(?P<record>learnt|masks/used)/")
+SITE_RECORDS = {"learnt": re.compile("/learnt/|/ledger/revisions/"), "masks/used": re.compile("/masks/used/")}
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,8 @@ class Network:
         self.process = psutil.Process()
         self.writers: set[str] = set()
         """The sites that have written a record during the present message."""
+        self.site = ""
+        """The site that is answering a message just now."""
 
     def install(self) -> None:
         answer = ClientApp.__call__
@@ -110,7 +112,9 @@ class Network:
                 self._wait_for_idle_children()
                 self.command.note("trained")
             self.writers.clear()
+            self.site = json.loads(str(message.content.config_records["header"]["envelope"]))["site"] or ""
             reply = answer(app, message, context)
+            self.site = ""
             if not self._is_lost():
                 return reply
             self.command.note("lost")
@@ -122,9 +126,9 @@ class Network:
     def _watch_records(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or not arguments[2] & (os.O_WRONLY | os.O_RDWR):
             return
-        if found := SITE_RECORD.search(str(arguments[0])):
-            self.writers.add(found["site"])
-            self.command.note(f"{found['record']} {found['site']}")
+        for record in (name for name, place in SITE_RECORDS.items() if self.site and place.search(str(arguments[0]))):
+            self.writers.add(self.site)
+            self.command.note(f"{record} {self.site}")
 
     def _is_lost(self) -> bool:
         loss = self.command.loss

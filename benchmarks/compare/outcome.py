@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-UNSTEADY = ("seconds", "bytes", "bytes_by_phase")
+UNSTEADY = ("time", "seconds", "bytes", "bytes_by_phase")
 """The keys of results.json and rounds.jsonl that say nothing of what was computed."""
 
 
@@ -68,10 +68,6 @@ class StoredRun:
         records = {f"results.json {key}": value for key, value in self.results.items()}
         records |= {f"checkpoint.json {key}": value for key, value in self.checkpoint["values"].items()}
         records |= {f"metadata of {place}": _metadata(path) for place, path in self._models().items()}
-        learnt = {
-            self._anonymous(str(path.relative_to(self.path))): path for path in self.path.glob("sites/*/learnt/*")
-        }
-        records["learnt images"] = {name: path.read_bytes() for name, path in learnt.items()}
         return records | {"rounds.jsonl": self.rounds, "privacy accounts": self.accounts}
 
     def _models(self) -> dict[str, Path]:

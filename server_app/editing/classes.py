@@ -10,7 +10,7 @@ from can_flower.data.class_names import Naming
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.head import gaussian
-from can_flower.messages import GAUSSIANS
+from can_flower.messages import DROPPED, GAUSSIANS, MERGED
 from can_flower.methods.table import is_own_method, method_of
 from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_as_stored
 from server_app.editing import names
@@ -53,6 +53,7 @@ def merge(path: Path, name: str, others: Sequence[str], backbone: str | None = N
         first, *rest = sorted(group, key=lambda each: [each in task for task in tasks].index(True))
         kept, *folded = map(registry(tasks).index, (first, *rest))
         GaussianState(state).change(partial(gaussian.fold, into=kept, others=folded))
+        state.values[MERGED] = [*state.values.get(MERGED, ()), *([label, kept] for label in folded)]
         retired = names.retire(run, rest, "merged")
         names.name_labels(run, {first: name} | retired, dict.fromkeys(rest, name))
         names.redirect_folders(run.manifest, dict.fromkeys(others, name))
@@ -66,13 +67,13 @@ def drop(path: Path, name: str, backbone: str | None = None) -> None:
     """Take a class out of a Gaussian head."""
     with open_finished(path) as run:
         name, state = names.find_class(run, name), head_state(run)
-        GaussianState(state).change(partial(gaussian.without, label=registry(run.manifest.tasks).index(name)))
-        if not GaussianState(state).counts.any():
+        state.values[DROPPED] = dropped = [*GaussianState(state).dropped, registry(run.manifest.tasks).index(name)]
+        if not any(count for label, count in enumerate(GaussianState(state).counts) if label not in dropped):
             raise InputError(f"{name!r} is the only class that the model can predict, so it cannot be dropped.")
         names.name_labels(run, names.retire(run, [name], "dropped"))
         record_edit(run, "drop", classes=[name], accuracy_before=run.checkpoint.overall_accuracy[-1])
         store_head(run, state, backbone)
-    say(f"{name!r} is dropped. The covariance that all classes share keeps its scatter, and undo/ keeps all of it.")
+    say(f"{name!r} is dropped. The covariance that all classes share keeps its scatter, and the checkpoint its mean.")
     _say_what_stays(run, "keep what was learnt of it")
 
 

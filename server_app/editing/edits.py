@@ -15,11 +15,14 @@ from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, held, opened
 from server_app.runs.results import write_results
 from server_app.runs.spending import note_undone
-from server_app.runs.state import Manifest, Stage, read_document
+from server_app.runs.state import Change, Manifest, Stage, read_document
 from server_app.runs.transactions import MANIFEST, REPORT, UNDO, changing, files_of
 from strategies.heads.gaussian import GaussianHead
 
-NOT_CALIBRATED_AGAIN = "The temperature and the novelty threshold, if the model has them, are not fitted again."
+NOT_CALIBRATED_AGAIN = (
+    "The temperature and the novelty threshold, if the model has them, are not fitted again. "
+    "In a deployment, `evaluate --federation` does that."
+)
 
 
 @contextmanager
@@ -30,10 +33,12 @@ def open_finished(path: Path) -> Iterator[RunDirectory]:
         yield run
 
 
-def record_edit(run: RunDirectory, change: str, **details: Any) -> None:
-    """Add the edit to the list ``mends`` of results.json."""
+def record_edit(run: RunDirectory, change: str, erased: int = 0, **details: Any) -> None:
+    """Add the edit to the run's history, and to the list ``mends`` of results.json."""
     entry = {"change": change, **details, "after_task": run.checkpoint.task}
     run.checkpoint.values.setdefault("records", {}).setdefault("mends", []).append(entry)
+    about = [details["site"]] if "site" in details else details["classes"]
+    run.checkpoint.history.append(Change(kind=change, erased=erased, about=about))
 
 
 def head_state(run: RunDirectory) -> Payload:
@@ -60,14 +65,21 @@ def store_head(run: RunDirectory, state: Payload, backbone: str | None, withdraw
 
 
 def store(
-    run: RunDirectory, models: Mapping[str, bytes], state: Payload | None = None, withdrawn: str | None = None
+    run: RunDirectory,
+    models: Mapping[str, bytes],
+    state: Payload | None = None,
+    withdrawn: str | None = None,
+    *,
+    in_passing: bool = False,
 ) -> None:
     """Put ``run``, as it is in memory, in the place of the one on disk.
 
     With a ``withdrawn`` site, no earlier model is left, nothing to undo, and none of that site's own files.
+    A change ``in_passing`` leaves ``undo`` with the change before it.
     """
     erased = () if withdrawn is None else ("tasks/", f"sites/{withdrawn}/")
-    with changing(run.path, undoable=not erased) as staged:
+    earlier = None if erased else run.path / UNDO if in_passing else run.path
+    with changing(run.path, earlier=earlier) as staged:
         new, lasting = RunDirectory(staged, run.manifest, run.checkpoint), run.checkpoint.lasting_files
         new.checkpoint.files = {name: lasting[name] for name in lasting.keys() - models if not name.startswith(erased)}
         for name in files_of(staged):
@@ -78,6 +90,7 @@ def store(
         if state:
             new.checkpoint.bundles = new.put_bundles(state.bundles, run.frozen_backbone())
             new.objects.keep_only(new.checkpoint.digests)
+        new.prune_ledgers()
         if (staged / REPORT).exists():
             write_report(run, staged / REPORT)
         new.save_manifest()
@@ -91,7 +104,7 @@ def undo(path: Path) -> None:
         if not (path / UNDO).is_dir():
             raise InputError(
                 f"There is nothing to undo in {path}. Only the last extend, rename, merge or drop is kept, "
-                "and nothing from before a withdraw or from an earlier release."
+                "and nothing from before an erasure or a withdrawal, or from an earlier release."
             )
         earlier = RunDirectory.open(path / UNDO)
         earlier.check_model()

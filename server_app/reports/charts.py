@@ -3,12 +3,14 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
@@ -47,6 +49,17 @@ def accuracy_chart(results: Mapping[str, Any]) -> str:
     (line,) = axes.plot(range(1, len(rows) + 1), overall, "ko-", linewidth=2.5, label="All so far")
     axes.set_ylim(0, 103)
     axes.legend(handles=axes.lines if len(rows) <= 10 else [line], fontsize=8, ncols=3, frameon=False)
+    return _svg(axes)
+
+
+def history_chart(entries: Sequence[Mapping[str, Any]]) -> str:
+    """Plot the accuracy after each of these changes against its date."""
+    axes = _axes("", "Accuracy (%)")
+    axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    days = date2num([datetime.fromisoformat(each["time"]) for each in entries])
+    axes.plot(days, [each["accuracy"] for each in entries], "k.-")
+    axes.set(xlim=(days.min() - 1 / 24, days.max() + 1 / 24), ylim=(0, 103))
     return _svg(axes)
 
 

@@ -12,7 +12,7 @@ from can_flower.data.images import normalisation
 from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.storage.files import BLANK, with_checksum, write_atomically
-from server_app.reports import charts, templates
+from server_app.reports import charts, history, templates
 from server_app.reports.evaluation import worst_classes, worst_confusions
 from server_app.runs.directory import RunDirectory
 from server_app.runs.results import percent, results_of
@@ -73,6 +73,7 @@ def write_report(run: RunDirectory, target: Path | None = None) -> Path:
         gallery=_gallery(run, shown),
         budgets=[(task, sites, weights[task] if weights else {}) for task, sites in budgets if task and sites],
         **_evaluation(results),
+        **_history(run),
     )
     target = target or run.path / "report.html"
     write_atomically(target, with_checksum(page + CHECKSUM_LINE))
@@ -130,6 +131,15 @@ def _evaluation(results: Mapping[str, Any]) -> dict[str, Any]:
         "mistakes": sum(each.images for each in confusions),
         "matrix": [(true, [evaluation["confusion"].get(true, {}).get(name, 0) for name in names]) for true in names],
     }
+
+
+def _history(run: RunDirectory) -> dict[str, Any]:
+    """Return the run's changes, newest first, and a chart of the accuracy over time once there are two figures."""
+    entries = history.entries_of(run)
+    scored = [each for each in entries if each["time"] and each["accuracy"] is not None]
+    chart = charts.history_chart(scored) if len(scored) > 1 else None
+    ever_scored = any(each["accuracy"] is not None for each in entries)
+    return {"history": entries[::-1], "history_chart": chart, "ever_scored": ever_scored}
 
 
 def _rounds(run: RunDirectory) -> list[dict[str, Any]]:

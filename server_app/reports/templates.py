@@ -65,6 +65,9 @@ A new run is scored after every task if its data has a <code>test/</code> folder
 {% endfor %}
 </div>
 {% endif %}
+{% if results.absent %}
+<p class="notice" id="absent">The images of <bdi>{{ results.absent | join(", ") }}</bdi> are missing. The next <code>extend</code> learns them, if the site is there.</p>
+{% endif %}
 {% if left_out and left_out.left_out %}
 <p class="notice" id="left-out">The Gaussian head did not see {{ left_out.left_out | thousands }} of {{ left_out.images | thousands }}
 training images ({{ (100 * left_out.left_out / left_out.images) | percent }}%), because a sum would have had fewer than
@@ -161,6 +164,18 @@ Below the diagonal it is too sure. A larger dot stands for more images.</p>
 {% endcall %}
 {% endif %}
 """
+_HISTORY = """\
+<h2>History</h2>
+<div class="row">
+{% if history_chart %}<img alt="Accuracy over time" src="{{ history_chart }}">{% endif %}
+<section>
+{% call(row) folded("history", ["Time (UTC)", "Change", "Added", "Corrected", "Erased"] + (["Accuracy (%)"] if ever_scored else []), history, 2) %}
+  <th>{{ row.time[:16] | replace("T", " ") if row.time else "n/a" }}</th>{{ named(([row.kind] + row.about) | join(" "), "td") }}
+  {% for count in (row.added, row.corrected, row.erased) %}<td>{{ "n/a" if count is none else count | thousands }}</td>{% endfor %}{{ heat(row.accuracy) if ever_scored else "" }}
+{% endcall %}
+</section>
+</div>
+"""
 _TRAINING = """\
 {% if expertise %}
 <h2>Expertise</h2>
@@ -222,7 +237,7 @@ the site kept in profiling.</p>
 {% endfor %}</ol></details>
 </html>
 """
-REPORT = _OVERVIEW + _EVALUATION + _TRAINING
+REPORT = _OVERVIEW + _EVALUATION + _HISTORY + _TRAINING
 
 COMPARISON = """\
 {% for heading, pictures, rows in sections %}

@@ -23,11 +23,24 @@ from can_flower.storage.files import (
     write_atomically,
     write_json,
 )
+from can_flower.storage.ledger import LEDGER, LedgerStore
 from can_flower.storage.model_file import MODEL_FILE, OBJECTS, read_model, without_backbone, without_classes
 from server_app.runs import migrations
 from server_app.runs.journal import log_checksum
 from server_app.runs.state import FORMAT, Checkpoint, Manifest, Stage, read_document, write_document
-from server_app.runs.transactions import CHECKPOINT, LOG, MANIFEST, RESULTS, UNDO, changing, current, files_of, settle
+from server_app.runs.transactions import (
+    CHECKPOINT,
+    LOG,
+    MANIFEST,
+    NAMED_BY_HASH,
+    RESULTS,
+    UNDO,
+    changing,
+    current,
+    files_of,
+    forget_undo,
+    settle,
+)
 
 LOCK_FILE = ".lock"
 NETWORKS = (FEATURE_EXTRACTOR, TEACHER)
@@ -40,7 +53,10 @@ class RunDirectory:
     def __init__(self, path: Path, manifest: Manifest, checkpoint: Checkpoint) -> None:
         self.path, self.manifest, self.checkpoint = path, manifest, checkpoint
         self.objects = BundleStore(path / OBJECTS)
+        self.ledgers = LedgerStore(path / LEDGER)
+        """Those of simulated sites."""
         self.cache = path / "cache"
+        self._undone_ledgers: list[str] | None = None
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
 
@@ -81,9 +97,20 @@ class RunDirectory:
         return self.checkpoint.values.get(RETIRED, [])
 
     @property
+    def dropped(self) -> dict[str, str]:
+        """The name that each dropped class had, by its placeholder."""
+        parts = {placeholder: placeholder.rpartition(" (") for placeholder in self.retired}
+        return {placeholder: name for placeholder, (name, _, cause) in parts.items() if cause.startswith("dropped")}
+
+    @property
     def classes(self) -> list[str]:
         retired = set(self.retired)
         return [name for name in registry(self.manifest.tasks) if name not in retired]
+
+    @property
+    def is_deployed(self) -> bool:
+        """Whether the sites are known to keep their records themselves."""
+        return self.manifest.stages[-1].deployed
 
     def require_finished(self) -> None:
         if not self.finished:
@@ -113,9 +140,36 @@ class RunDirectory:
     def begin(self, stage: Stage, *, undoable: bool = True) -> None:
         """Store a planned stage after the finished ones. A finished run is kept as it was, for ``undo``."""
         manifest = self.manifest.model_copy(update={"stages": [*self.finished_stages, stage]})
-        with changing(self.path, undoable=True) if undoable and self.finished else nullcontext(self.path) as folder:
+        with changing(self.path, earlier=self.path) if undoable and self.finished else nullcontext(self.path) as folder:
             RunDirectory(folder, manifest, self.checkpoint).save_manifest()
         self.manifest = manifest
+        self._undone_ledgers = None
+
+    def kept_ledgers(self) -> list[str]:
+        """Return the revisions of the sites' ledgers that ``resume`` or ``undo`` would go back to."""
+        if self._undone_ledgers is None:
+            self._undone_ledgers = []
+            with suppress(InputError, OSError):
+                self._undone_ledgers = list(read_document(self.path / UNDO / CHECKPOINT, Checkpoint).ledgers.values())
+        return sorted({*self.checkpoint.ledgers.values(), *self._undone_ledgers})
+
+    def forget_erased(self) -> None:
+        """Once a stage that has erased images is finished, delete the earlier models and what ``undo`` holds."""
+        checkpoint = self.checkpoint
+        if not (checkpoint.erased_in and self.finished):
+            return
+        forget_undo(self.path)
+        self._undone_ledgers = None
+        for task in range(checkpoint.erased_in):
+            checkpoint.files.pop(model_after(task), None)
+            with suppress(FileNotFoundError):
+                shutil.rmtree((self.path / model_after(task)).parent)
+        checkpoint.erased_in = 0
+        self._save(checkpoint)
+
+    def prune_ledgers(self) -> None:
+        """Delete the simulated sites' revisions that the checkpoint does not name."""
+        self.ledgers.keep_only(list(self.checkpoint.ledgers.values()))
 
     def save_manifest(self) -> None:
         preprocessing = Preprocessing.pick(dict(self.manifest.settings.data)).model_dump()
@@ -126,10 +180,10 @@ class RunDirectory:
         """Note the hashes of a finished run's files. One that is noted already stays, so no damage is taken over."""
         checkpoint = self.checkpoint
         checkpoint.files.pop(RESULTS, None)
-        for name in files_of(self.path, (MODEL_FILE, MANIFEST, RESULTS, "tasks", "sites", "tensorboard")):
+        for name in files_of(self.path, (MODEL_FILE, MANIFEST, RESULTS, "tasks", "sites", LEDGER, "tensorboard")):
             if name not in checkpoint.files:
                 path = self.path / name
-                checkpoint.files[name] = path.stem if path.parent.name == "states" else file_digest(path)
+                checkpoint.files[name] = path.stem if path.parent.name in NAMED_BY_HASH else file_digest(path)
         checkpoint.files = dict(sorted(checkpoint.files.items()))
         self._save(checkpoint)
 
@@ -266,6 +320,7 @@ def opened(path: Path) -> Iterator[RunDirectory]:
         run = RunDirectory.open(path)
         run.check_model()
         run.check_log()
+        run.forget_erased()
         yield run
 
 

@@ -5,7 +5,7 @@ that owns them: a file without a checksum (``storage.files``), and a scatter tha
 """
 
 from can_flower.data.tasks import registry
-from server_app.runs.state import Checkpoint, Manifest, Stage
+from server_app.runs.state import Change, Checkpoint, Manifest, Stage
 
 TRAINED_ON_ALL_LOGITS = ("cache", "re-fed", "sr-fdil", "glfc", "fedcil")
 """Older runs of these methods say ``cross_entropy: new``, which had no effect and is now refused."""
@@ -51,10 +51,34 @@ def checksums_of_test_images(manifest: Manifest, checkpoint: Checkpoint) -> list
 
 
 def recorded_stages(stages: list[Stage]) -> list[str]:
-    """Return the names under which sites have recorded the images that they learnt. Release 0.1 kept no record."""
+    """Return the names by which the sites' accounts and older records know the stages. Release 0.1 gave none."""
     return [stage.name for stage in stages if stage.name]
 
 
 def unrecorded_classes(stages: list[Stage]) -> list[str]:
     """Return the classes that were learnt in a stage without such a record."""
     return registry([task for stage in stages if not stage.name for task in stage.tasks])
+
+
+def whole_history(manifest: Manifest, checkpoint: Checkpoint) -> list[Change]:
+    """Return the run's history, after the stages and edits of earlier releases, which have no time and no counts."""
+    dated = {change.stage for change in checkpoint.history} - {""}
+    edits = checkpoint.values.get("records", {}).get("mends", [])
+    dated_edits = sum(change.kind in ("rename", "merge", "drop", "withdraw") for change in checkpoint.history)
+    edits = edits[: len(edits) - dated_edits]
+    earlier, tasks = [], 0
+    for stage in (stage for stage in manifest.stages if not stage.in_ledgers):
+        kind, tasks = "extend" if tasks else "run", tasks + len(stage.tasks)
+        if stage.name not in dated and 0 < tasks <= checkpoint.task:
+            earlier.append(Change(time=None, kind=kind, added=None, accuracy=checkpoint.overall_accuracy[tasks - 1]))
+        for edit in (edit for edit in edits if edit["after_task"] == tasks):
+            about = [edit["site"]] if "site" in edit else edit["classes"]
+            earlier.append(Change(time=None, kind=edit["change"], about=about))
+    return [*earlier, *checkpoint.history]
+
+
+def stages_without_ledgers(manifest: Manifest, checkpoint: Checkpoint) -> list[Stage]:
+    """Return the stages of earlier releases whose images the model has, unless the ledgers have been rebuilt since."""
+    if any(change.kind == "rebuild" for change in checkpoint.history):
+        return []
+    return [stage for stage in manifest.since_last_backbone if not stage.in_ledgers]

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.table import Column, Table
 
-from can_flower.console import console, printable, say, warn
+from can_flower.console import console, printable, say, some_of, warn
 from can_flower.evaluation import metrics
 from can_flower.messages import CALIBRATION
 from can_flower.methods.table import METHODS
@@ -16,6 +16,8 @@ from server_app.runs.spending import epsilon_spent
 from server_app.runs.state import FORMAT
 from server_app.runs.transactions import RESULTS
 from strategies.defence.suspects import DEFENDED, suspects_of
+
+ROWS_SHOWN = 20
 
 
 def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict[str, Any]:
@@ -45,6 +47,7 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "privacy": _privacy_spent(run),
         "temperature": (checkpoint.values.get(CALIBRATION) or {}).get("temperature"),
         "left_out": checkpoint.left_out or None,
+        "absent": checkpoint.absent,
         "top_k": settings.report.top_k,
         "top_k_accuracy": top_k,
         "final_top_k_accuracy": top_k[-1] if top_k else None,
@@ -94,7 +97,7 @@ def show_results(results: dict[str, Any]) -> None:
     first = max(0, len(rows) - 10)
     for heading in [*map(str, range(first + 1, len(rows) + 1)), "All"]:
         table.add_column(heading, justify="right")
-    for index, (row, overall) in enumerate(zip(rows, results["overall_accuracy"], strict=True)):
+    for index, (row, overall) in list(enumerate(zip(rows, results["overall_accuracy"], strict=True)))[-ROWS_SHOWN:]:
         cells = [*map(percent, row), *[""] * (len(rows) - len(row))]
         table.add_row(str(index + 1), *cells[first:], percent(overall))
     console.print(table)
@@ -107,6 +110,8 @@ def show_results(results: dict[str, Any]) -> None:
     _show_sites(results["sites"])
     for site, reason in results.get("suspects", {}).items():
         warn(f"{site} looks wrong. {reason}")
+    if absent := results.get("absent"):
+        warn(f"The images of {some_of(absent)} are missing. The next extend learns them, if the site is there.")
     if (privacy := results["privacy"])["epsilon"]:
         say(f"Each image has cost epsilon {privacy['epsilon']:.3g}, at delta {privacy['delta']:g}.")
     if results["temperature"] is None:

@@ -31,7 +31,7 @@ def note_undone(run: RunDirectory, stage: Stage | None) -> None:
 def _most_uses(run: RunDirectory) -> int:
     """Return in how many stages one image may have been summed.
 
-    A site with a folder of its own gives an image to one of the stages that stand, and partitions to each of them.
+    A site gives an image to one of the stages that stand. In earlier releases, partitions gave it to each of them.
     """
     undone = run.checkpoint.values.get(UNDONE, [])
     uses: Counter[Cell] = Counter()
@@ -43,7 +43,7 @@ def _most_uses(run: RunDirectory) -> int:
     own: set[Cell] = set()
     for index, stage in enumerate(run.manifest.stages):
         cells = _cells_of(stage, run)
-        if stage.fingerprints and not stage.settings.data.site_folders:
+        if stage.fingerprints and not (stage.settings.data.site_folders or stage.in_ledgers):
             uses.update(cells)
         else:  # The images of an earlier stage were not in an undone one.
             own |= {cell for cell in cells if first_undone.get(cell, 0) <= index}

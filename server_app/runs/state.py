@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from can_flower.config import Settings
+from can_flower.console import now
 from can_flower.data.class_names import Naming
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Cell, Task, registry
 from can_flower.errors import InputError
+from can_flower.messages.envelope import Correction
 from can_flower.storage.files import blank_checksum, json_bytes, require_intact, with_checksum, write_atomically
 
 FORMAT = 1
@@ -44,6 +46,19 @@ class Stage(BaseModel):
     """Whether its sums were masked. Where ``federation.secure_sums`` is not ``auto``, that says so too."""
     too_small: bool = False
     """Whether it divides so small a source among simulated sites that it goes without the minimum count."""
+    in_ledgers: bool = False
+    """Whether the sites' ledgers have its images. Earlier releases kept none."""
+    offered: list[str] = []
+    corrections: list[Correction] = []
+    """In a later stage, the classes with new images and the pairs with corrected ones, also those that wait."""
+    amends: bool = False
+    """Whether it begins with an amendment of the head, by the sites' corrections and erasures."""
+    learns: bool = True
+    """Whether it has new images. Otherwise its one task stands for the amendment."""
+    deployed: bool = False
+    """Whether its sites were deployed. Earlier releases do not say."""
+    anew: bool = False
+    """Whether it has a new backbone, and so begins with nothing learnt."""
 
     @property
     def place(self) -> tuple[str, Path | None]:
@@ -76,6 +91,11 @@ class Manifest(Versioned):
         return Task(self.tasks, self.domains).cells
 
     @property
+    def since_last_backbone(self) -> list[Stage]:
+        """The stages whose images the model has."""
+        return self.stages[max((place for place, stage in enumerate(self.stages) if stage.anew), default=0) :]
+
+    @property
     def settings(self) -> Settings:
         return self.stages[-1].settings
 
@@ -86,6 +106,21 @@ class Manifest(Versioned):
     def naming(self, settings: Settings) -> Naming:
         """Return how a stage with these settings finds the class of a label."""
         return Naming(settings.data.spellings, self.classes_with(settings), self.aliases)
+
+
+class Change(BaseModel):
+    """An entry of the run's history."""
+
+    time: str | None = Field(default_factory=now)
+    kind: str
+    added: int | None = 0
+    corrected: int = 0
+    erased: int = 0
+    waiting: int | None = None
+    accuracy: float | None = None
+    about: list[str] = []
+    """The classes of an edit, the sites that have left or been rebuilt, or a new backbone."""
+    stage: str = ""
 
 
 class Checkpoint(Versioned):
@@ -99,6 +134,14 @@ class Checkpoint(Versioned):
     backbones: list[str] = []
     """The frozen backbones that the model, the bundles and the models in tasks/ refer to, the newest last."""
     site_states: dict[str, str] = {}
+    ledgers: dict[str, str] = {}
+    """The revision of each site's ledger that counts."""
+    taught: dict[int, list[str]] = {}
+    """For each task of the last stage, the sites whose images have counted."""
+    absent: list[str] = []
+    history: list[Change] = []
+    erased_in: int = 0
+    """The task, from 0, in which images were erased, for as long as older models or ``undo`` may still have them."""
     holders: dict[int, list[str]] = {}
     """The deployed sites known to have images of each unfinished task, over which a resume counts the quorum."""
     accuracy: list[list[float | None]] = []

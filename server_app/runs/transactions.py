@@ -13,13 +13,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from can_flower.storage.files import partial_of, sync_folder, write_atomically
+from can_flower.storage.ledger import LEDGER
 from can_flower.storage.model_file import MODEL_FILE
 
 MANIFEST, CHECKPOINT = "manifest.json", "checkpoint.json"
 RESULTS, REPORT, LOG = "results.json", "report.html", "rounds.jsonl"
-PARTS = (MODEL_FILE, MANIFEST, CHECKPOINT, RESULTS, REPORT, LOG, "tasks", "objects", "sites", "tensorboard")
+PARTS = (MODEL_FILE, MANIFEST, CHECKPOINT, RESULTS, REPORT, LOG, "tasks", "objects", "sites", LEDGER, "tensorboard")
 """All that a run stores. A change leaves any other file in its directory alone."""
 UNDO, STAGED, CHANGE = "undo", ".staged", ".change"
+NAMED_BY_HASH = ("objects", "states", "revisions", "totals")
+"""The folders in which a file's name is its SHA-256."""
 
 
 def files_of(root: Path, parts: Sequence[str] = PARTS) -> list[str]:
@@ -38,16 +41,17 @@ def current(path: Path) -> Path:
 
 
 @contextmanager
-def changing(path: Path, *, start: Path | None = None, undoable: bool = False) -> Iterator[Path]:
+def changing(path: Path, *, start: Path | None = None, earlier: Path | None = None) -> Iterator[Path]:
     """Yield a copy of the run, or of ``start``, which takes the run's place when the block ends.
 
+    ``earlier`` is the run that ``undo`` is then to bring back, if any.
     The caller holds the lock. It may replace and delete the copy's files, and must never write into one.
     """
     staged = path / STAGED
     try:
         _mirror(start or path, staged)
-        if undoable:
-            _mirror(path, staged / UNDO)
+        if earlier:
+            _mirror(earlier, staged / UNDO)
         yield staged
         _sync_folders(staged)
         staged.rename(path / CHANGE)
@@ -70,6 +74,15 @@ def settle(path: Path) -> None:
     except OSError as error:
         advice = f"The change is made, but not tidied up. This does that: can-flower verify {shlex.quote(str(path))}"
         raise OSError(f"{error}\n{advice}") from None
+
+
+def forget_undo(path: Path) -> None:
+    """Delete the run that ``undo`` would bring back. It goes by one rename, since a part of it would pass for a run."""
+    if (path / UNDO).exists():
+        _clear(path)
+        (path / UNDO).rename(path / STAGED)
+        sync_folder(path)
+        _clear(path)
 
 
 def _clear(path: Path) -> None:

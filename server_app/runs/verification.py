@@ -14,7 +14,17 @@ from server_app.reports.report import has_checksum, is_intact
 from server_app.runs.directory import LOCK_FILE, RunDirectory, held, model_after, require_run
 from server_app.runs.journal import log_checksum
 from server_app.runs.state import Checkpoint, Manifest, read_document
-from server_app.runs.transactions import CHECKPOINT, LOG, MANIFEST, REPORT, RESULTS, UNDO, current, files_of
+from server_app.runs.transactions import (
+    CHECKPOINT,
+    LOG,
+    MANIFEST,
+    NAMED_BY_HASH,
+    REPORT,
+    RESULTS,
+    UNDO,
+    current,
+    files_of,
+)
 
 
 def verify(path: Path) -> None:
@@ -92,7 +102,7 @@ class Inspection:
         path = self.root / name
         if name in self.recorded:
             return file_digest(path) == self.recorded[name]
-        if path.parent.name in ("objects", "states"):
+        if path.parent.name in NAMED_BY_HASH:
             return file_digest(path) == path.stem
         if path.name == MODEL_FILE:
             if "checksum" in read_as_stored(path)[0]:

@@ -21,6 +21,10 @@ def deployed(config, root, sites):
     return root / "run"
 
 
+def ledgers_in(run):
+    return sorted(ledger.header.site for ledger in RunDirectory.open(run).ledgers.all())
+
+
 def test_withdraw_gives_the_model_of_a_run_without_that_site(config, tmp_path, command):
     run, other = deployed(config, tmp_path / "all", HELD), deployed(config, tmp_path / "two", ["north", "west"])
     mended = [shutil.copytree(each, tmp_path / name) for each, name in [(run, "a"), (other, "b")]]
@@ -47,17 +51,17 @@ def test_a_simulated_site_leaves_no_record_of_its_images(config, tmp_path, comma
     run, other = tmp_path / "run", tmp_path / "other"
     support.train(config, run, *options, "tasks.count=2")
     calibration = load_model(run).model.calibration
-    assert calibration and (run / "sites/south").exists()
+    assert calibration and ledgers_in(run) == ["north", "south", "west"]
 
     assert "move its folder" in command("withdraw", run, "south")
 
-    assert not (run / "sites/south").exists() and b"south" not in (run / "manifest.json").read_bytes()
+    assert ledgers_in(run) == ["north", "west"] and b"south" not in (run / "manifest.json").read_bytes()
     assert load_model(run).model.calibration == calibration
     command("verify", run)
     shutil.rmtree(tmp_path / "sites/south")
     support.train(config, other, *options, "tasks.count=2")
     assert_same_head(run, other)
-    assert "no image that is left" in command("extend", run, "--runtime", "in-process", code=2)
+    assert "nothing to do" in command("extend", run, "--runtime", "in-process")
 
 
 def test_withdraw_copes_when_the_other_sites_missed_the_last_task(config, tmp_path, command):
@@ -81,7 +85,9 @@ def test_withdraw_leaves_nothing_that_was_computed_from_the_share(run, command):
     after, checkpoint = content(run), RunDirectory.open(run).checkpoint
     objects = {f"objects/{digest}.safetensors" for digest in checkpoint.digests}
     documents = {"manifest.json", "checkpoint.json", "results.json"}
-    assert after.keys() == {"model.safetensors", "tasks/3/model.safetensors", *objects, *documents}
+    ledgers = {name for name in after if name.startswith("ledger/")}
+    assert after.keys() == {"model.safetensors", "tasks/3/model.safetensors", *objects, *documents, *ledgers}
+    assert ledgers_in(run) == ["site-1", "site-3"] and len(ledgers) == 4  # Each has a revision and a total.
     assert checkpoint.bundles.keys() - {"model/calibration"} == {
         "describer",
         "gaussians",
@@ -100,4 +106,6 @@ def test_withdraw_leaves_nothing_that_was_computed_from_the_share(run, command):
 def test_withdraw_names_what_it_needs(run, closed, reference, tmp_path, command):
     assert "The nearest is 'site-1'" in command("withdraw", run, "site1", code=2)
     assert content(run) == content(closed)
-    assert "keep_shares=true" in command("withdraw", shutil.copytree(reference, tmp_path / "can"), "site-1", code=2)
+    assert "method.name=closed-form" in command(
+        "withdraw", shutil.copytree(reference, tmp_path / "can"), "site-1", code=2
+    )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from can_flower.errors import FederationError
+from can_flower.errors import FederationError, InputError
 from can_flower.privacy import noise
 from client_app.guard.account import Account
 from server_app.editing import classes
@@ -99,9 +99,11 @@ def test_a_stage_whose_manifest_is_damaged_counts_for_every_class(sites):
     assert charged(sites) == pytest.approx(TWICE, rel=2e-3)
 
 
-def test_a_partitioned_class_that_is_dropped_and_learnt_again_costs_twice(config, tmp_path):
+def test_a_partitioned_class_that_is_dropped_is_not_paid_for_again(config, tmp_path):
     support.train(config, tmp_path / "run", *PRIVATE)
     classes.drop(tmp_path / "run", "red")
-    support.extend(tmp_path / "run", "tasks.classes=[[red]]")
 
-    assert stated(tmp_path / "run") == pytest.approx(TWICE, rel=2e-3)
+    with pytest.raises(InputError, match="no site has images of it"):
+        support.extend(tmp_path / "run", "tasks.classes=[[red]]")
+
+    assert stated(tmp_path / "run") == 1
