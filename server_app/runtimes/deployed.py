@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -17,6 +17,7 @@ from server_app.hosting import control, renewal
 from server_app.hosting.named_grid import NamedGrid
 from server_app.settings.reading import PRESETS, Layer, build, parse_overrides, read_layers
 from server_app.training.actions import Runtime
+from server_app.training.runner import Runner
 
 SECONDS_FOR_SERVE = 10
 PROTECTED = {"federation.secure_sums": "auto", "federation.defence": "auto"}
@@ -64,8 +65,13 @@ def runtime_of(kit: Kit) -> Iterator[Runtime]:
     sites = control.ask_status(kit, SECONDS_FOR_SERVE)["sites"]
     if absent := [name for name, site in sites.items() if not site["online"]]:
         say(f"Not online yet: {', '.join(absent)}.")
+
+    def runtime(runner: Runner) -> AbstractContextManager[NamedGrid]:
+        runner.trainer.expected = list(sites)
+        return open_grid(kit, runner.run.path)
+
     try:
-        yield lambda runner: open_grid(kit, runner.run.path)
+        yield runtime
     except ResumableError as error:
         error.command += f" --federation {shlex.quote(str(kit.path))}"
         raise

@@ -10,17 +10,19 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from can_flower.config import Settings, is_own_backbone
+from can_flower.config import Preprocessing, Settings, is_own_backbone
 from can_flower.console import say, warn
 from can_flower.data.class_names import Naming
 from can_flower.data.tasks import registry
 from can_flower.errors import FederationError, InputError, ResumableError
 from can_flower.imports import require_extra
-from can_flower.methods.table import is_own_method
+from can_flower.methods.table import is_own_method, method_of
 from can_flower.models.classifier import with_published
+from can_flower.models.descriptor import DescriptorOptions
 from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, locked, opened, require_unused
-from server_app.runs.results import show_results, write_results
+from server_app.runs.results import results_of, show_results, write_results
+from server_app.runs.transactions import RESULTS
 from server_app.settings.paths import require_text
 from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes, is_fixed
 from server_app.training.memory import lowered_batch_sizes, shortage_advice
@@ -29,6 +31,14 @@ from strategies.federation.attempt import DeadEndError
 
 Runtime = Callable[[Runner], AbstractContextManager[Grid]]
 """Opens the Grid on which a runner reaches its sites."""
+OF_A_BACKBONE = ("model.weights", "model.input_size", "model.interpolation", "model.published", "model.adapt")
+"""The settings that a new backbone does not take over from the old one."""
+WITH_A_BACKBONE = (
+    "model.",
+    *(f"data.{key}" for key in Preprocessing.model_fields),
+    *(f"method.{key}" for key in DescriptorOptions.model_fields),
+)
+"""The fixed settings that may change together with the backbone."""
 
 
 def fresh_directory(parent: Path, settings: Settings) -> Path:
@@ -76,18 +86,38 @@ def resume(path: Path, overrides: Layer, runtime: Runtime) -> dict[str, Any]:
 
 
 def extend(path: Path, overrides: Layer, runtime: Runtime) -> dict[str, Any]:
-    """Add a stage to a finished run. Bad input leaves the run as it was."""
+    """Make a finished run agree with the sites' folders. Bad input, or nothing to do, leaves it as it was."""
     with opened(path) as directory:
         directory.require_finished()
         before = directory.manifest.settings
         _require_named_method(before, overrides)
         carried = as_layer(before) | dict.fromkeys(("tasks.count", "tasks.classes", "tasks.domains", "data.classes"))
+        if anew := _is_another_backbone(before, overrides):
+            carried = {key: value for key, value in carried.items() if not key.startswith(OF_A_BACKBONE)}
         settings = build([carried, overrides])
-        if changed := [key for key in _changes(before, settings) if is_fixed(key, before)]:
+        fixed = [key for key in _changes(before, settings) if is_fixed(key, before)]
+        if changed := [key for key in fixed if not (anew and key.startswith(WITH_A_BACKBONE))]:
             raise InputError(f"extend cannot change {changed[0]}: the stored model depends on it.")
         _require_named_backbone(settings, overrides)
         naming = Naming(settings.data.spellings, registry(directory.manifest.tasks), directory.manifest.aliases)
-        return _train(directory, _by_present_names(settings, naming), runtime)
+        settings = _by_present_names(with_published(settings) if anew else settings, naming)
+        return _train(directory, settings, runtime, anew=anew)
+
+
+def require_named_code(stored: Settings, overrides: Layer) -> None:
+    """Refuse a stored run whose method or backbone is code that the caller has not named."""
+    _require_named_method(stored, overrides)
+    _require_named_backbone(stored, overrides)
+
+
+def _is_another_backbone(before: Settings, overrides: Layer) -> bool:
+    """Return whether ``model.name`` names another network, for a run that can sum its images again.
+
+    A user's own backbone is the same one for as long as its file and its function keep their names.
+    """
+    old, new = before.model.name, str(overrides.get("model.name", before.model.name))
+    is_same = Path(old).name == Path(new).name if is_own_backbone(old) and is_own_backbone(new) else old == new
+    return not (is_same or method_of(before).round or before.privacy.epsilon)
 
 
 def _by_present_names(settings: Settings, naming: Naming) -> Settings:
@@ -126,13 +156,13 @@ def _require_named_backbone(settings: Settings, overrides: Layer) -> None:
         raise InputError(f"This run's backbone is code, which runs only if you name it. If you trust it, add: {naming}")
 
 
-def _train(directory: RunDirectory, settings: Settings, runtime: Runtime) -> dict[str, Any]:
+def _train(directory: RunDirectory, settings: Settings, runtime: Runtime, *, anew: bool = False) -> dict[str, Any]:
     """Train the stage in progress, or else a new one. A finished run stays as it is until its new stage has begun."""
     earlier_tasks = sum(len(stage.tasks) for stage in directory.finished_stages)
     try:
         if settings.report.tensorboard:
             require_extra("tensorboard", "tensorboard")
-        runner = Runner(directory, settings)
+        runner = Runner(directory, settings, anew=anew)
         say(f"Run directory: {directory.path}")
         if directory.in_progress:
             directory.save_manifest()
@@ -145,12 +175,22 @@ def _train(directory: RunDirectory, settings: Settings, runtime: Runtime) -> dic
         if earlier_tasks and not has_begun:
             directory.clear_cache()
             raise
+        if isinstance(error, InputError | DeadEndError):
+            directory.clear_cache()
         with suppress(OSError):
             write_results(directory, "failed", str(error) or type(error).__name__)
         if has_begun and (explained := _with_way_out(error, directory)):
             raise explained from None
         raise
-    return _conclude(directory)
+    if runner.has_worked or _was_cut_short(directory):
+        return _conclude(directory)
+    directory.clear_cache()
+    return results_of(directory, "finished")
+
+
+def _was_cut_short(directory: RunDirectory) -> bool:
+    """Return whether the last stage was killed between its last checkpoint and its results."""
+    return directory.manifest.stages[-1].in_ledgers and RESULTS not in directory.checkpoint.files
 
 
 def _with_way_out(error: BaseException, directory: RunDirectory) -> Exception | None:

@@ -67,7 +67,9 @@ def _plan_stage(settings: Settings, trainer: Trainer, whole: Stage, site: str) -
         if held := [name for name, count in zip(names, counts, strict=True) if count]:
             tasks.append(held if roster.kind.own_images else names)  # A partition depends on all of a task's classes.
             domains += whole.domains[index : index + 1]
-    return Stage(settings=settings, name=trainer.stage_name, tasks=tasks, domains=domains) if tasks else None
+    if not tasks:
+        return None
+    return Stage(settings=settings, name=trainer.stage_name, tasks=tasks, domains=domains, in_ledgers=True)
 
 
 def _settings_alone(stage: Stage, backbone: str) -> Settings:

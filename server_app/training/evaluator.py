@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from can_flower.config import DataSettings, Settings
+from can_flower.config import DataSettings, Preprocessing, Settings
 from can_flower.console import say, warn
 from can_flower.data import sources
 from can_flower.data.class_names import Naming
@@ -68,11 +68,12 @@ class Evaluator:
             return
         stages = [*(stage.settings for stage in run.finished_stages), settings]
         seen, naming = [], run.manifest.naming(settings)
+        preprocessing = dict(Preprocessing.pick(dict(settings.data)))  # A new backbone may have brought its own.
         for index, stage in reversed(list(enumerate(stages))):
             if place_of(stage) not in seen:
                 seen.append(place_of(stage))
                 try:
-                    self._open(naming.reading(stage.data), run, index)
+                    self._open(naming.reading(stage.data.model_copy(update=preprocessing)), run, index)
                 except InputError as error:
                     if len(seen) == 1:
                         raise
@@ -105,7 +106,7 @@ class Evaluator:
     def outcome(self, model: Classifier, task: Task, sites: Federation) -> Outcome:
         """Score the model on every task so far."""
         if self.source(sites) == "held-out":
-            return self._score_at_sites(model, task, sites)
+            return score_at_sites(model, task, sites)
         return self._score_test_images(model, task)
 
     def accuracy_alone(self, predictor: Predictor, task: Task, site: str) -> float | None:
@@ -152,22 +153,24 @@ class Evaluator:
         evaluation = classification.summary(classification.joined(predictions), task.names)
         return Outcome(torch.stack(tallies).sum(0), torch.stack(checksums).sum(0).tolist(), by_site, evaluation)
 
-    def _score_at_sites(self, model: Classifier, task: Task, sites: Federation) -> Outcome:
-        sites.roster.refresh()
-        by_site: dict[str, Tensor] = {}
 
-        def note_tally(contribution: Contribution) -> None:
-            # The partitions of one source hold out images in common, so none are a site's own.
-            if len(contribution.sites) == 1 and sites.roster.kind.own_images:
-                by_site[contribution.name] = contribution.answer["tally"]
+def score_at_sites(model: Classifier, task: Task, sites: Federation) -> Outcome:
+    """Have the sites score the model on every task so far, and add up their counts."""
+    sites.roster.refresh()
+    by_site: dict[str, Tensor] = {}
 
-        request = Hits.about(model, task, minimum_count=sites.minimum_scored)
-        totals = sites.total(request, list(sites.roster.nodes), observe=note_tally)
-        if not totals:
-            return _empty_outcome(task)
-        by_class = "confusion" in totals and totals["confusion"].any()
-        evaluation = classification.summary_of_sums(totals, task.names) if by_class else None
-        return Outcome(totals["tally"], totals["checksums"].tolist(), by_site, evaluation)
+    def note_tally(contribution: Contribution) -> None:
+        # The partitions of one source hold out images in common, so none are a site's own.
+        if len(contribution.sites) == 1 and sites.roster.kind.own_images:
+            by_site[contribution.name] = contribution.answer["tally"]
+
+    request = Hits.about(model, task, minimum_count=sites.minimum_scored)
+    totals = sites.total(request, list(sites.roster.nodes), observe=note_tally)
+    if not totals:
+        return _empty_outcome(task)
+    by_class = "confusion" in totals and totals["confusion"].any()
+    evaluation = classification.summary_of_sums(totals, task.names) if by_class else None
+    return Outcome(totals["tally"], totals["checksums"].tolist(), by_site, evaluation)
 
 
 def accuracies_of(tally: Tensor, emptied: Container[int] = ()) -> Accuracies:

@@ -1,7 +1,6 @@
 """From what the sites hold to a run's next stage, and whether they still hold it when the stage resumes."""
 
 import difflib
-from collections.abc import Callable
 from itertools import chain
 from statistics import median_high
 
@@ -26,13 +25,13 @@ from server_app.editing.names import check_new_classes
 from server_app.runs import migrations
 from server_app.runs.directory import RunDirectory
 from server_app.runs.state import Manifest, Stage, place_of
+from server_app.training import reconciling
 from server_app.training.evaluator import Evaluator
 from server_app.training.memory import most_images, require_memory
+from server_app.training.reconciling import REBUILD, Tasks, Work
 from server_app.training.trainer import Trainer
 from strategies.federation.loop import Federation
 from strategies.federation.roster import Roster
-
-Tasks = list[list[str]]
 
 CLASSES_SHOWN = 100
 CALIBRATION_FRACTIONS = {2000: 0.05, 200: 0.1}
@@ -41,47 +40,71 @@ HEAD_CALIBRATION_FRACTIONS = {200: 0.2}
 """The same where only the Gaussian head learns. These images enter it afterwards, so they cost no accuracy."""
 
 
-def plan_stage(settings: Settings, trainer: Trainer, evaluator: Evaluator) -> Stage:
-    """Return the stage that these settings and the connected sites' images give. It changes nothing of the run."""
+def find_work(settings: Settings, trainer: Trainer) -> Work | None:
+    """Return what these settings and the connected sites' images give a stage to do, or ``None`` if nothing."""
     run, roster = trainer.run, trainer.sites.roster
     _require_separate_classes(settings, run)
     _agree_on_names(roster, run.manifest.naming(settings))
-    tasks, domains = _plan_tasks(settings, run, roster, trainer.strategy.plan)
-    cells, all_tasks = Task(tasks, domains).cells, [*run.manifest.tasks, *tasks]
-    _warn_of_unrecorded(run, roster, tasks)
+    tasks, domains = _plan_tasks(settings, trainer)
+    if not run.finished_stages:
+        return Work(tasks, domains)
+    check_new_classes(run, tasks)
+    is_listed = settings.tasks.classes or settings.tasks.domains
+    sifted = bool(tasks) and not (is_listed or _is_too_small(trainer, registry(tasks)))
+    work = reconciling.find_work(trainer, tasks, domains, sifted=sifted)
+    if trainer.anew:
+        _say_what_is_lost(run, work)
+    return work
+
+
+def plan_stage(settings: Settings, trainer: Trainer, evaluator: Evaluator, work: Work) -> Stage:
+    """Return the stage that does this work. It changes nothing of the run."""
+    run, roster = trainer.run, trainer.sites.roster
+    stage = Stage(
+        settings=settings,
+        name=trainer.stage_name,
+        masked=trainer.sites.masked,
+        in_ledgers=True,
+        deployed=not roster.simulated,
+        anew=trainer.anew,
+        **vars(work),
+    )
+    if not work.learns:
+        earlier = run.manifest.since_last_backbone
+        stage.calibration = stage.held_back = min(each.held_back for each in earlier)
+        stage.too_small = all(each.too_small for each in earlier)
+        return stage
+    tasks = work.tasks
+    cells, all_tasks = Task(tasks, work.domains).cells, [*run.manifest.tasks, *tasks]
+    _warn_of_unrecorded(trainer, tasks)
     _require_swapped_classes(settings, all_tasks)
     images = most_images(roster.descriptions.values(), cells) if roster.simulated else 0
     require_memory(trainer.settings, trainer.model, images=images, tasks=len(all_tasks))
-    check_new_classes(run, tasks)
     _introduce_classes(settings, run, roster, tasks, evaluator.classes)
-    _require_two_classes(settings, registry([run.classes, *tasks]))
+    _require_two_classes(settings, registry([run.classes, *tasks]), is_later=bool(run.finished_stages))
     if scoring := evaluator.scoring_fraction(simulated=roster.simulated):
         split = DataSplit(scoring=scoring)
     else:
         split = _calibration_split(settings, trainer, registry(tasks))
-    return Stage(
-        settings=settings,
-        name=trainer.stage_name,
-        tasks=tasks,
-        domains=domains,
-        fingerprints=roster.kind.within(roster.kind.fingerprints(roster.descriptions), list(chain(*cells))),
-        calibration=split.calibration or split.head_calibration,
-        held_back=split.held_out,
-        masked=trainer.sites.masked,
-        too_small=_is_too_small(trainer, registry(tasks)),
-    )
+    stage.fingerprints = roster.kind.within(roster.kind.fingerprints(roster.descriptions), list(chain(*cells)))
+    stage.calibration, stage.held_back = split.calibration or split.head_calibration, split.held_out
+    stage.too_small = _is_too_small(trainer, registry(tasks))
+    return stage
 
 
 def require_same_images(run: RunDirectory, roster: Roster) -> None:
     """Refuse to resume if a class of an unfinished task is gone, or a simulated site's images of it have changed."""
     manifest, kind = run.manifest, roster.kind
+    if not manifest.stages[-1].learns:
+        return
     unfinished = manifest.cells[run.checkpoint.task :]
+    corrected = {name for _, name in manifest.stages[-1].corrections}
     advice = "Put it back as it was, or start a new run."
     held = set(chain(*(site.cells for site in roster.descriptions.values())))
     all_have_come = len(roster.descriptions) >= roster.federation.sites
     for cells in unfinished if all_have_come else []:
         present = {name for _, name in held.intersection(cells)}  # A task of several domains needs it in only one.
-        if gone := next((cell for cell in cells if cell[1] not in present), None):
+        if gone := next((cell for cell in cells if cell[1] not in present | corrected), None):
             new = difflib.get_close_matches(gone[1], {name for _, name in held} - set(registry(manifest.tasks)))
             renamed = f" Is it now {new[0]!r}?" if new else ""
             raise InputError(f"The class {path_of(gone)!r} is gone since the run began.{renamed} {advice}")
@@ -126,12 +149,12 @@ def _introduce_classes(settings: Settings, run: RunDirectory, roster: Roster, ta
         warn(warning)
 
 
-def _require_two_classes(settings: Settings, classes: list[str]) -> None:
+def _require_two_classes(settings: Settings, classes: list[str], *, is_later: bool) -> None:
     """Refuse a model of one class, or warn of it if the settings ask for just that."""
     if len(classes) > 1:
         return
     cause = f"There is only one class, {classes[0]!r}, so the model would give that answer for every image."
-    if settings.tasks.classes or settings.data.classes:
+    if settings.tasks.classes or settings.data.classes or is_later:
         warn(f"{cause} Its accuracy and its probabilities mean nothing until `extend` has added another.")
     else:
         raise InputError(f"{cause} Add images of another class, or set data.classes=1 and `extend` the run later.")
@@ -149,52 +172,80 @@ def _is_too_small(trainer: Trainer, classes: list[str]) -> bool:
     if not all(stage.too_small for stage in trainer.run.finished_stages):
         return False
     source = next(iter(roster.descriptions.values()))
-    sizes = [min(source.counts[name], source.persons.get(name, source.counts[name])) for name in classes]
-    return median_high(sizes) < (2 * minimum - 1 if len(roster.nodes) > 1 else minimum)
+    sizes = [min(count, source.persons.get(name, count)) for name in classes if (count := source.counts.get(name))]
+    return median_high(sizes or [0]) < (2 * minimum - 1 if len(roster.nodes) > 1 else minimum)
 
 
-def _plan_tasks(
-    settings: Settings, run: RunDirectory, roster: Roster, adapt: Callable[[Tasks], Tasks]
-) -> tuple[Tasks, Tasks]:
-    """Return each task's classes and domains. ``adapt`` is the strategy's."""
-    sites, known = roster.descriptions, registry(run.manifest.tasks)
+def _plan_tasks(settings: Settings, trainer: Trainer) -> tuple[Tasks, Tasks]:
+    """Return each task's classes and domains. A later stage may have none."""
+    run, roster, adapt = trainer.run, trainer.sites.roster, trainer.strategy.plan
+    sites, is_later = roster.descriptions, bool(run.finished_stages)
     offered = merge_names({name: list(site.counts) for name, site in sites.items()})
-    if run.finished_stages and roster.kind.own_images:
-        _require_something_new(settings, known, offered)
-    same_place = [stage for stage in run.finished_stages if stage.place == place_of(settings)]
+    if is_later:
+        _require_something_new("tasks.classes", registry(settings.tasks.classes or []), run.manifest.tasks, offered)
+    unrecorded = trainer.stages_without_ledgers
     if not settings.data.domains:
-        return adapt(plan_tasks(offered, settings, _classes_learnt_as_they_are(same_place, roster))), []
+        if settings.tasks.classes or not is_later:
+            return adapt(plan_tasks(offered, settings)), []
+        stay_dropped = set(run.dropped.values()).difference(run.classes) if trainer.anew else ()
+        wanted = set(offered).difference(_classes_of_earlier_releases(settings, unrecorded, roster), stay_dropped)
+        if not wanted:
+            return [], []
+        # The order of a shared source's classes is that of all of them, whichever are left to learn.
+        every = offered if roster.kind.own_images else next(iter(sites.values())).classes
+        return adapt(plan_tasks(every, settings, [name for name in every if name not in wanted])), []
     held = {name: list(site.domains) for name, site in sites.items()}
     require_distinct_domains(held, registry(run.manifest.domains))
     domains = merge_names(held)
+    _require_something_new("tasks.domains", settings.tasks.domains or [], run.manifest.domains, domains)
     classes = {each: registry([list(site.domains.get(each, ())) for site in sites.values()]) for each in domains}
-    learnt = [domain for stage in same_place for domain in registry(stage.domains)]
+    learnt = [domain for stage in unrecorded if stage.place == place_of(settings) for domain in registry(stage.domains)]
+    if is_later and not (set(domains).difference(learnt) or settings.tasks.domains):
+        return [], []
     tasks, task_domains = plan_domains(classes, settings, learnt)
     return adapt(tasks), adapt(task_domains)
 
 
-def _classes_learnt_as_they_are(stages: list[Stage], roster: Roster) -> list[str]:
-    """Return the classes of a divided source whose images are the very ones that these stages learnt.
+def _classes_of_earlier_releases(settings: Settings, stages: list[Stage], roster: Roster) -> list[str]:
+    """Return the classes of a shared source that these stages, which kept no ledger, may have learnt as they are.
 
-    Sites with images of their own need no such list, since they offer only what the run has not learnt.
+    Their checksums tell whether a class is the same. If it has changed in place, a sum of it would count some twice.
     """
     if roster.kind.own_images:
         return []
     now = roster.kind.fingerprints(roster.descriptions)
-    return [name for stage in stages for name, _ in stage.fingerprints.items() & now.items()]
+    same = {name for stage in stages for name, _ in stage.fingerprints.items() & now.items()}
+    here = [stage for stage in stages if stage.place == place_of(settings)]
+    in_place = {name for stage in here for name in stage.fingerprints.keys() & now}
+    if settings.method.get("head") != "gaussian" or not (changed := sorted(in_place - same)):
+        return sorted(same)
+    warn(
+        f"The images of {some_of(list(map(repr, changed)))} have changed since an earlier release learnt them, "
+        f"and are left out until it is known which are new. {REBUILD}"
+    )
+    return sorted(same | in_place)
 
 
-def _require_something_new(settings: Settings, known: list[str], offered: list[str]) -> None:
-    for name in registry(settings.tasks.classes or []):
-        if name in known and name not in offered:
-            raise InputError(f"tasks.classes names {name!r}, and no site has images of it that are left to learn.")
-    if not offered:
-        raise InputError("The sites hold no image that is left to learn.")
+def _require_something_new(key: str, listed: list[str], earlier: Tasks, offered: list[str]) -> None:
+    if spent := set(listed).intersection(registry(earlier)).difference(offered):
+        raise InputError(f"{key} names {min(spent)!r}, and no site has images of it that are left to learn.")
 
 
-def _warn_of_unrecorded(run: RunDirectory, roster: Roster, tasks: Tasks) -> None:
-    again = set(migrations.unrecorded_classes(run.finished_stages)) & set(registry(tasks))
-    if again and not roster.simulated:
+def _say_what_is_lost(run: RunDirectory, work: Work | None) -> None:
+    """Say which classes a new backbone would lose, before it sums anything."""
+    if not work:
+        raise InputError("The sites have no images left that a new backbone could learn from.")
+    say("The new backbone sums again what the sites still have. Pictures that they have deleted leave the model.")
+    if lost := [name for name in run.classes if name not in registry(work.tasks)]:
+        warn(
+            f"These classes are lost, for want of images: {', '.join(map(repr, lost))}. "
+            f"To go back afterwards: {run.command('undo')}"
+        )
+
+
+def _warn_of_unrecorded(trainer: Trainer, tasks: Tasks) -> None:
+    again = set(migrations.unrecorded_classes(trainer.stages_without_ledgers)) & set(registry(tasks))
+    if again and not trainer.sites.roster.simulated:
         cause = f"The release that learnt {min(again)!r} kept no record of its images, so any that remain count twice."
         warn(f"{cause} To leave old classes out, list the new ones in tasks.classes.")
 

@@ -2,27 +2,32 @@
 
 import time
 import uuid
+from functools import cached_property
 
 import torch
 from flwr.serverapp import Grid
 
 from can_flower.config import Settings
 from can_flower.config.conflicts import MIN_SITES
-from can_flower.console import say, warn
+from can_flower.console import say, some_of, warn
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError, suggestion
 from can_flower.head.exchanges import NoisyMoments
-from can_flower.messages import CALIBRATION
+from can_flower.messages import CALIBRATION, Payload
 from can_flower.models.classifier import Classifier
 from can_flower.models.predictor import serialise
+from can_flower.storage.instructions import INSTRUCTIONS, Instructions
+from can_flower.storage.ledger import settle
+from server_app.editing.edits import store
 from server_app.reports.report import write_report
 from server_app.runs import migrations
 from server_app.runs.directory import RunDirectory
 from server_app.runs.results import percent, write_results
-from server_app.training import planning
+from server_app.runs.state import Stage, place_of
+from server_app.training import planning, reconciling
 from server_app.training.alone import train_alone
-from server_app.training.evaluator import SHARED, Evaluator, Outcome, accuracies_of, accuracy_of
+from server_app.training.evaluator import DEPLOYED_HOLDOUT, SHARED, Evaluator, Outcome, accuracies_of, accuracy_of
 from server_app.training.memory import require_memory
 from server_app.training.trainer import Trainer
 from strategies.federation.roster import Roster
@@ -41,25 +46,35 @@ class Runner:
     A runtime reads ``settings``, ``compute`` and ``model`` to size its sites, and then gives ``drive`` a Grid.
     """
 
-    def __init__(self, run: RunDirectory, settings: Settings) -> None:
+    def __init__(self, run: RunDirectory, settings: Settings, *, anew: bool = False) -> None:
         name = run.manifest.stages[-1].name if run.in_progress else uuid.uuid4().hex
         self.run, self.requested = run, settings
-        self.trainer = trainer = Trainer(run, settings, name, time.monotonic())
+        self.trainer = trainer = Trainer(run, settings, name, time.monotonic(), anew=anew)
         self.settings, self.compute, self.model = trainer.settings, trainer.compute, trainer.model
         require_memory(self.settings, self.model)
-        self.evaluator = Evaluator(run, settings, self.compute)
         self.alone: dict[str, float | None] = {}
+        self.has_worked = False
+        self._held_out = self._first_scoring_fraction()
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.run, self.requested, self.compute)
 
     def drive(self, grid: Grid) -> None:
-        trainer, evaluator = self.trainer, self.evaluator
+        trainer = self.trainer
         self._introduce_server()
-        # Deployed sites need their split from the first message on. Simulated sites take theirs from the settings.
-        with trainer.connected(grid, DataSplit(scoring=evaluator.scoring_fraction(simulated=False))) as roster:
+        with trainer.connected(grid, DataSplit(scoring=self._held_out)) as roster:
             self._meet_sites(roster)
             if self.run.in_progress:
+                self._require_scores()
                 planning.require_same_images(self.run, roster)
+            elif work := planning.find_work(self.requested, trainer):
+                self._require_scores()
+                self.run.begin(planning.plan_stage(self.requested, trainer, self.evaluator, work))
             else:
-                self.run.begin(planning.plan_stage(self.requested, trainer, evaluator))
+                self._stand_still(roster)
+                return
+            self.has_worked, evaluator = True, self.evaluator
             if self.run.manifest.stages[-1].too_small:
                 say(TOO_SMALL.format(self.settings.method["minimum_count"]))
                 trainer.drop_minimum_count()
@@ -72,6 +87,51 @@ class Runner:
                 self._train_each_site_alone(roster, grid)
             for task, title in trainer.remaining_tasks("Task"):
                 self._learn(task, title)
+            self.run.forget_erased()
+            self._settle_instructions(roster)
+            self._say_what_changed()
+
+    def _first_scoring_fraction(self) -> float:
+        """Return the fraction that deployed sites hold out from the first message on. Simulated ones read the settings.
+
+        An ``extend`` that may find nothing to do goes by the last stage, and so opens no test image yet.
+        """
+        before, data = self.run.manifest.settings, self.requested.data
+        if not self.run.finished or place_of(before) != place_of(self.requested) or before.data.holdout != data.holdout:
+            return self.evaluator.scoring_fraction(simulated=False)
+        if data.holdout is not None:
+            return data.holdout
+        return DEPLOYED_HOLDOUT if self.run.checkpoint.evaluated_on == "held-out" else 0
+
+    def _stand_still(self, roster: Roster) -> None:
+        """Change nothing, but for the record of who is absent, what waits, and which ledgers count."""
+        trainer, checkpoint = self.trainer, self.run.checkpoint
+        trainer.progress.absent = trainer.absent_sites()
+        noted = {name: getattr(trainer.progress, name) for name in ("absent", "left_out", "ledgers", "history")}
+        if any(getattr(checkpoint, name) != value for name, value in noted.items()):
+            self.run.checkpoint = checkpoint.model_copy(update=noted, deep=True)
+            store(self.run, {}, Payload(checkpoint.values, trainer.strategy.state.bundles), in_passing=True)
+        self._settle_instructions(roster)
+        reconciling.say_what_waits(trainer)
+        if absent := trainer.progress.absent:
+            warn(f"Not here: {some_of(absent)}.")
+        say("There is nothing to do, so the model and the run's settings stay as they are.")
+
+    def _settle_instructions(self, roster: Roster) -> None:
+        """Do for simulated sites what deployed ones do when a run closes."""
+        instructions, run = Instructions(self.run.path / INSTRUCTIONS), self.run.manifest.run
+        if roster.simulated and instructions.folder.exists():
+            settle(instructions, run, self.run.ledgers.all())
+            if copies := instructions.copies(run):
+                warn(f"{len(copies):,} erased pictures are still in the model, since their site took no part.")
+
+    def _say_what_changed(self) -> None:
+        if self.trainer.first_task:
+            change = self.trainer.change
+            say(f"Changed: {change.added:,} added, {change.corrected:,} corrected, {change.erased:,} erased.")
+            if change.erased:
+                say("The models of earlier tasks are deleted, and this extend cannot be undone.")
+            reconciling.say_what_waits(self.trainer)
 
     def _introduce_server(self) -> None:
         self.trainer.strategy.summary()
@@ -90,6 +150,11 @@ class Runner:
             self._introduce_simulated_sites(roster)
         roster.kind.check_settings(self.settings)
         _check_bad_sites(self.settings, roster)
+        if self.run.finished_stages:
+            reconciling.meet_ledgers(self.trainer)
+
+    def _require_scores(self) -> None:
+        """Say so if there are no images to score on."""
         if self.evaluator.source(self.trainer.sites):
             return
         if self.settings.report.alone:
@@ -123,10 +188,19 @@ class Runner:
 
     def _learn(self, task: Task, title: str) -> None:
         trainer, journal = self.trainer, self.trainer.journal
-        trainer.learn(task, title)
+        stage = self.run.manifest.stages[-1]
+        if stage.amends and trainer.is_at_start:
+            trainer.amend(task)
+        if stage.learns:
+            trainer.learn(task, title)
+        else:
+            trainer.pass_over(task)
         model = self._calibrate_and_score(task)
+        if trainer.first_task and task.index + 1 == len(self.run.manifest.tasks):
+            self._count_waiting(stage)
         on_task, overall = trainer.progress.accuracy[-1][-1], trainer.progress.overall_accuracy[-1]
         journal.plot("accuracy", overall, task.index + 1)
+        trainer.change.accuracy, trainer.change.waiting = overall, trainer.progress.left_out.get("left_out")
         trainer.publish(task, model)
         write_results(self.run, "running")
         if self.settings.report.html:
@@ -136,6 +210,14 @@ class Runner:
         figures = f"accuracy {percent(on_task)} on this task, {percent(overall)} on all {classes} classes"
         say(f"{title}: {figures} ({sum(journal.seconds.values()):.0f} s)")
         self.compute.empty_cache()
+
+    def _count_waiting(self, stage: Stage) -> None:
+        """Have the sites count what is left, as the next stage would find it."""
+        if not self.trainer.head.minimum_count:
+            return
+        self.trainer.sites.roster.delivery.envelope.first_task = len(self.run.manifest.tasks)
+        if found := reconciling.backlog(self.trainer, stage.offered, stage.corrections):
+            reconciling.note_waiting(self.trainer, found)
 
     def _calibrate_and_score(self, task: Task) -> bytes:
         """Record the scores of the head's predictors, and return the model file of the first."""
@@ -156,7 +238,8 @@ class Runner:
         if self.run.manifest.stages[-1].held_back and self.settings.data.calibration != 0:
             tasks = planning.tasks_holding_out(self.run.manifest, sites.task.index)
             calibrate(predictor, sites, strategy.state, sites.roster.nodes, held_tasks=tasks)
-        elif not self.trainer.head.calibrates_itself:  # Training has made an earlier calibration stale.
+        elif self.run.manifest.stages[-1].learns and not self.trainer.head.calibrates_itself:
+            # Training has made an earlier calibration stale.
             strategy.state.values.pop(CALIBRATION, None)
             strategy.state.bundles.pop(CALIBRATION, None)
         return calibrated(predictor, strategy.state)

@@ -1,21 +1,21 @@
 """The training loop: a stage's tasks, rounds and checkpoints."""
 
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from flwr.serverapp import Grid
 
 from can_flower.config import Settings
 from can_flower.config.conflicts import resolved, why_unmasked
-from can_flower.console import track, warn
+from can_flower.console import now, say, track, warn
 from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
 from can_flower.head.exchanges import NoisyMoments
 from can_flower.imports import users_line
-from can_flower.messages import Bundle, Payload
+from can_flower.messages import DROPPED, MERGED, RETIRED, Bundle, Payload
 from can_flower.messages.envelope import Envelope
 from can_flower.methods.table import method_of
 from can_flower.models.classifier import Classifier
@@ -24,18 +24,23 @@ from can_flower.training.compute import Compute
 from server_app.runs import migrations
 from server_app.runs.directory import RunDirectory
 from server_app.runs.journal import Journal
+from server_app.runs.state import Change, Checkpoint, Stage
 from server_app.training import divergence
 from strategies.continual import ContinualStrategy
+from strategies.defence.suspects import SUSPECTS
 from strategies.federation.attempt import DivergedError
 from strategies.federation.delivery import Delivery
 from strategies.federation.loop import Federation
 from strategies.federation.roster import Roster
 from strategies.federation.site_kinds import with_site_count
 from strategies.heads import head_for
-from strategies.heads.state import ContributionLog
+from strategies.heads.amending import amend
+from strategies.heads.gaussian import GaussianHead
+from strategies.heads.state import ContributionLog, GaussianState
 
 QUIETLY_LEFT_OUT = 0.05
 """The fraction of a task's images that the Gaussian head may miss without a warning."""
+OUTLIVES_A_BACKBONE = ("records", RETIRED, MERGED, DROPPED, SUSPECTS)
 
 
 class Trainer:
@@ -53,12 +58,23 @@ class Trainer:
     sites: Federation
     journal: Journal
 
-    def __init__(self, run: RunDirectory, settings: Settings, stage_name: str, started: float) -> None:
+    def __init__(
+        self, run: RunDirectory, settings: Settings, stage_name: str, started: float, *, anew: bool = False
+    ) -> None:
         self.run, self.stage_name, self.started = run, stage_name, started
         self._requested = requested = with_site_count(settings)
         self.why_unmasked = why_unmasked(requested)
         self.settings = settings = resolved(requested)
         self.progress = run.checkpoint.model_copy(deep=True)
+        self.first_task = sum(len(stage.tasks) for stage in run.finished_stages)
+        self.anew = anew or (run.in_progress and run.manifest.stages[-1].anew)
+        if self.anew and self.is_at_start:
+            _forget_backbone(self.progress)
+        if not run.in_progress:
+            self.progress.taught = {}
+        self.expected: Collection[str] = ()
+        """The sites that the federation has, if the runtime knows."""
+        self.refused: set[str] = set()
         self.compute = Compute.choose(settings.training)
         self.method = method_of(settings)
         torch.manual_seed(seeds.derive_seed(settings.seed, "backbone"))
@@ -67,15 +83,41 @@ class Trainer:
         if self.progress.model:
             self.model.load(run.network(self.progress.model).tensors())
             self.strategy.state = Payload(self.progress.values, run.bundles())
+        elif self.anew:
+            self.strategy.state = Payload(self.progress.values)
         self.head = head_for(requested, self.strategy.state)
         self.weights = self.model.pack()
+
+    @property
+    def is_at_start(self) -> bool:
+        """Whether no checkpoint has anything of this stage yet."""
+        return self.progress.task == self.first_task and self.progress.round is None
+
+    @property
+    def stages_without_ledgers(self) -> list[Stage]:
+        """The earlier releases' stages that this one builds on."""
+        if self.anew or not self.first_task:
+            return []
+        return migrations.stages_without_ledgers(self.run.manifest, self.progress)
+
+    @property
+    def change(self) -> Change:
+        """This stage's entry in the history of the next checkpoint."""
+        history = self.progress.history
+        if not any(each.stage == self.stage_name for each in history):
+            kind = "backbone" if self.anew else "extend" if self.first_task else "run"
+            about = [self.settings.model.name] if self.anew else []
+            history.append(Change(kind=kind, stage=self.stage_name, about=about))
+        return next(each for each in history if each.stage == self.stage_name)
 
     @contextmanager
     def connected(self, grid: Grid, split: DataSplit) -> Iterator[Roster]:
         """Wait for the sites. When the block ends, the last checkpoint is on disk."""
         self.compute.activate()
         delivery = Delivery(grid, self._envelope(split), lambda: self.run.checkpoint.site_states)
+        delivery.ledgers, delivery.taught = self.progress.ledgers, self.progress.taught
         roster = Roster(delivery, self.progress.holders)
+        delivery.kept_ledgers = lambda: [] if roster.simulated else self.run.kept_ledgers()
         self.strategy.connect(roster)
         self.sites = self.strategy.sites
         self.journal = Journal(self.run.path, self.run.checkpoint, self.settings, delivery.traffic, self.started)
@@ -85,6 +127,9 @@ class Trainer:
             if not roster.simulated:
                 self.sites.close()
         except Exception as error:
+            if isinstance(error, InputError | FederationError) and not roster.simulated:
+                with suppress(Exception):  # The cause matters more.
+                    roster.abandon()
             if isinstance(error, InputError | FederationError) or not (place := users_line(error)):
                 raise
             raise FederationError(f"{error!r} at {place}") from error
@@ -108,6 +153,27 @@ class Trainer:
         for number in range(self.progress.task + 1, len(tasks) + 1):
             yield Task(tasks[:number], domains[:number]), f"{label} {number}/{len(tasks)}"
 
+    def amend(self, task: Task) -> None:
+        """Change the Gaussian head by the sites' corrections and erasures. The task's first checkpoint has it."""
+        corrections = [pair for pair in self.run.manifest.stages[-1].corrections if pair[1] in task.labels]
+        leaving = [name for name, site in self.sites.roster.descriptions.items() if site.leaving]
+        amended = amend(GaussianState(self.strategy.state), self.sites, task, corrections)
+        self.change.corrected, self.change.erased = amended.corrected, amended.erased
+        if amended.erased:
+            self.progress.erased_in = task.index
+            self.change.about = [name for name in leaving if name in self.sites.answered]
+        if amended.taken_out:
+            say(f"Taken out to hide the erased pictures: {amended.taken_out:,}. They come back with new ones.")
+
+    def pass_over(self, task: Task) -> None:
+        """Take a task that has no new images, and stands for an amendment, to where ``learn`` would have."""
+        self.sites.roster.task = task
+        if self.progress.round is None:
+            torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "head"))
+            self.model.head.grow(len(task.names))
+            self.progress.round = 0
+            self._checkpoint(self.model.pack())
+
     def learn(self, task: Task, title: str) -> None:
         """Take the task through its preparation, its rounds and the strategy's ``after_task``."""
         self.strategy.task = task
@@ -123,7 +189,10 @@ class Trainer:
 
     def predictors(self, task: Task) -> Iterable[Classifier]:
         """Return the models to score after a task, of which the first is the one to publish."""
+        if isinstance(self.head, GaussianHead) and not self.run.manifest.stages[-1].learns:
+            return [self.head.stored_model()]
         predictors = self.head.fit(self.model, task, self.sites, self.sites.roster.delivery.envelope.split)
+        self._count_added(self.head.added)
         if self.head.minimum_count and not self.sites.knows_counts:
             tally = self.head.tally
             self._count_left_out(task, tally["offered"], max(0, tally["offered"] - tally["summed"] - tally["aside"]), 1)
@@ -133,13 +202,29 @@ class Trainer:
         """Store the task's model file, and a checkpoint in which the task is finished."""
         self.progress.task = task.index + 1
         self.progress.round = None
+        self.progress.absent = self.absent_sites()
+        self.change.time = now()
         self.run.publish(task.index, model)
         self._checkpoint(self.model.pack())
         self.run.flush()
+        self.run.prune_ledgers()
+
+    def absent_sites(self) -> list[str]:
+        """Return the sites that are not here, and those that have images of this stage's tasks which did not count."""
+        roster, cells = self.sites.roster, self.run.manifest.cells
+        expected = set(self.expected)
+        if not (expected or roster.simulated) and len({*roster.descriptions, *self.refused}) < roster.federation.sites:
+            expected = {*self.progress.ledgers, *self.progress.absent}
+        absent = (expected - roster.descriptions.keys()) | self.refused
+        for index, taught in self.progress.taught.items() if roster.kind.own_images else ():
+            absent |= set(roster.holders_of(index, cells[index])).difference(taught)
+        return sorted(absent)
 
     def _envelope(self, split: DataSplit) -> Envelope:
+        stages = self.run.manifest.since_last_backbone
+        earlier = [] if self.anew else stages if self.run.finished else stages[:-1]
         # A noisy answer that was lost has cost its images all the same.
-        uncounted = {} if NoisyMoments.needed_by(self.settings) else ContributionLog(self.progress.values).uncounted()
+        unrecorded = [stage.name for stage in stages if not (stage.in_ledgers or NoisyMoments.needed_by(self.settings))]
         return Envelope(
             settings=self.settings,
             run=self.run.manifest.run,
@@ -147,8 +232,10 @@ class Trainer:
             declarations=self.method.digest,
             directory=str(self.run.path),
             stage=self.stage_name,
-            earlier_stages=migrations.recorded_stages(self.run.finished_stages),
-            uncounted=uncounted,
+            earlier_stages=migrations.recorded_stages(earlier),
+            uncounted=ContributionLog(self.progress.values).uncounted(unrecorded),
+            first_task=self.first_task,
+            merged=self.progress.values.get(MERGED, []),
             classes=self.run.manifest.classes_with(self.settings),
             aliases=self.run.manifest.aliases,
             split=split,
@@ -166,8 +253,16 @@ class Trainer:
         self.journal.charge("before_task")
         self._checkpoint(self.model.pack())
 
+    def _count_added(self, images: int) -> None:
+        self.change.added = (self.change.added or 0) + images
+
     def _count_left_out(self, task: Task, images: int, left_out: int, fewest: int) -> None:
-        """Tally the task's images, and those that the Gaussian head does not get. Warn if those are many."""
+        """Tally the task's images, and those that the Gaussian head does not get. Warn if those are many.
+
+        A later stage counts those that wait when it ends.
+        """
+        if self.first_task:
+            return
         if left_out > QUIETLY_LEFT_OUT * images:
             where = "the other sites have too few" if self.sites.masked else "their site has too few"
             where += " persons" * self.sites.roster.grouped
@@ -191,7 +286,9 @@ class Trainer:
         divergence.require_converging(tensors, figures["loss"], self.settings, f"task {task.index + 1}, round {number}")
         self.model.load(tensors)
         self.progress.round = number
-        where = {"task": task.index + 1, "round": number, "sites": self.strategy.accepted}
+        if number == 1 and not isinstance(self.head, GaussianHead):
+            self._count_added(figures["examples"])
+        where = {"time": now(), "task": task.index + 1, "round": number, "sites": self.strategy.accepted}
         self.journal.log_round(where | figures | {"seconds": self.journal.charge("rounds")})
         self.journal.plot(f"loss/task-{task.index + 1}", figures["loss"], number)
         self._checkpoint(weights)
@@ -215,6 +312,12 @@ class Trainer:
         if roster.simulated:
             return {}
         return {index: roster.holders_of(index, cells[index]) for index in range(self.progress.task, len(cells))}
+
+
+def _forget_backbone(progress: Checkpoint) -> None:
+    """Take out of a checkpoint all that was learnt with its backbone. The classes and the figures stay."""
+    progress.model, progress.ledgers = None, {}
+    progress.values = {key: each for key, each in progress.values.items() if key in OUTLIVES_A_BACKBONE}
 
 
 def _without_minimum(settings: Settings) -> Settings:

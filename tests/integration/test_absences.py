@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from can_flower.errors import InputError
 from can_flower.messages import decode
 from server_app.runs.directory import RunDirectory
 from tests import support
@@ -68,5 +67,4 @@ def test_extend_adds_them_after_the_last_task_and_only_once(config, tmp_path, pu
     support.extend(tmp_path / "run", grid=Sites(tmp_path))
 
     torch.testing.assert_close(gaussians(tmp_path / "run"), punctual, rtol=1e-4, atol=1e-6)
-    with pytest.raises(InputError, match="no image that is left to learn"):
-        support.extend(tmp_path / "run", grid=Sites(tmp_path))
+    assert len(support.extend(tmp_path / "run", grid=Sites(tmp_path))["tasks"]) == 4

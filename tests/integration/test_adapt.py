@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import ANSWER, decode
 from can_flower.models import low_rank
 from can_flower.models.classifier import Classifier
+from can_flower.storage.model_file import read_model
 from client_app.handlers.adaptation import prototype_loss
 from server_app.settings.reading import load_settings
 from tests import support
@@ -32,7 +32,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def backbone_after(run, task):
-    weights = load_file(run / f"tasks/{task}/model.safetensors")
+    weights = read_model(run / f"tasks/{task}/model.safetensors")[1]
     return {name.partition("network.")[2]: each for name, each in weights.items() if ".network." in name}
 
 

@@ -21,7 +21,7 @@ def test_more_of_an_old_class_keeps_its_label_and_counts(config, tmp_path):
     assert None not in results["accuracy"][1]
 
 
-def test_in_the_same_folder_only_classes_that_changed_are_learnt_again(config, tmp_path):
+def test_in_the_same_folder_only_classes_with_new_images_are_learnt(config, tmp_path):
     support.write_folders(tmp_path / "data", ["red", "green"])
     support.train(config, tmp_path / "run", f"data.path={tmp_path}/data", "tasks.count=1", "method.name=lwf")
     support.write_folders(tmp_path / "data", ["red", "blue"], seed=5)
@@ -43,7 +43,6 @@ def test_the_same_source_offers_only_what_is_left(config, reference, tmp_path):
         ("data.image_size=16", "cannot change data.image_size"),
         ("method.name=lwf", "cannot change method.name"),
         ("data.path=/no/such", "not a folder"),
-        ("seed=0", "no class that is left"),
         ("data.spellings=[[red,blue]]", "one class of 'red' and 'blue'"),
     ],
 )

@@ -92,8 +92,8 @@ def test_a_run_that_has_kept_the_minimum_keeps_it_for_a_small_extension(config, 
 
     support.extend(tmp_path / "run", unsplit(tmp_path / "new/train", ["blue"], 2))
 
-    assert class_counts(tmp_path / "run")["blue"] == 0
-    assert "so the model never predicts them" in capsys.readouterr().err
+    assert "blue" not in class_counts(tmp_path / "run")
+    assert "enough of their class have gathered for method.minimum_count=5" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("network", ["cnn", "patches-small"])
@@ -120,7 +120,7 @@ def test_one_class_is_refused_unless_more_are_to_follow(config, tmp_path, capsys
 
     support.train(config, tmp_path / "run", *settings, advised(message, "data.classes"))
     assert "mean nothing until `extend`" in capsys.readouterr().err
-    assert "Give data.path=NEW" in refusal(support.extend, tmp_path / "run")
+    support.extend(tmp_path / "run")
     support.extend(tmp_path / "run", unsplit(tmp_path / "new", ["blue"], 6))
 
     assert load_model(tmp_path / "run").classes == ["red", "blue"]
@@ -250,17 +250,17 @@ def test_a_changed_key_is_accepted_once_the_named_file_is_deleted(tmp_path):
     require_pinned(tmp_path, {"south": "22" * 32})
 
 
-def test_domains_are_learnt_once_they_are_spelt_alike_and_again_if_they_are_listed(config, tmp_path):
+def test_domains_are_learnt_once_they_are_spelt_alike_and_not_summed_again(config, tmp_path):
     for domain in ("day", "Day"):
         support.write_folders(tmp_path / "data" / domain, ["red", "green"], 9, 1)
-    settings = (*HEAD[:2], f"data.path={tmp_path}/data", "data.domains=true")
+    settings = (*HEAD[:2], f"data.path={tmp_path}/data", "data.domains=true", "method.minimum_count=1")
     assert "Rename one" in refusal(support.train, config, tmp_path / "run", *settings)
     (tmp_path / "data/Day").rename(tmp_path / "data/dusk")
 
     support.train(config, tmp_path / "run", *settings)
 
-    assert "or tasks.domains" in refusal(support.extend, tmp_path / "run")
-    assert len(support.extend(tmp_path / "run", "tasks.domains=[day]")["tasks"]) == 3
+    assert len(support.extend(tmp_path / "run")["tasks"]) == 2
+    assert "that are left to learn" in refusal(support.extend, tmp_path / "run", "tasks.domains=[day]")
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,16 @@ import math
 import os
 import shutil
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
+from can_flower import console
 from can_flower.errors import FederationError
+from can_flower.messages import decode
 from can_flower.storage.model_file import read_model
 from server_app.editing import classes
 from server_app.editing.edits import undo
@@ -28,7 +32,7 @@ MEAN_COLOUR = "from torch import nn\ndef build():\n    return nn.Sequential(nn.A
 
 class Failing(InProcessGrid):
     def deliver(self, message):
-        if message.metadata.message_type == "query.exchange":
+        if decode(message.content)[1]["exchange"] == "moments":
             raise FederationError("The link is down.")
         return super().deliver(message)
 
@@ -160,6 +164,7 @@ def test_a_fault_at_any_file_operation_leaves_the_old_run_or_the_new_one(small, 
         return run, next(calls)
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(console, "datetime", SimpleNamespace(now=lambda zone: datetime(2030, 1, 1, tzinfo=zone)))
     changed, operations = attempt(math.inf)
     outcomes = [(what_readers_see(run), content(run)) for run in (small, changed)]
     seen = []

@@ -14,6 +14,7 @@ from can_flower.models.classifier import Classifier
 from client_app.guard.policy import TEMPLATE
 from server_app.runs.directory import RunDirectory
 from strategies.federation.loop import Federation
+from strategies.federation.roster import Roster
 from tests import support
 from tests.support import grids
 from tests.support.trust import CLOSED_FORM, DEPLOYED, FOUR, Sites
@@ -154,7 +155,8 @@ def test_a_site_that_is_lost_after_its_answer_still_counts(config, tmp_path, nam
     assert len(sites.asked("moments")) == len(names)
 
 
-def test_a_site_that_is_asked_again_sends_the_same_reply_and_no_other(config, tmp_path):
+def test_a_site_that_is_asked_again_sends_the_same_reply_and_no_other(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(Roster, "abandon", lambda self: None)  # The sites are to think that the run goes on.
     sites = Guarded(tmp_path)
     sites.lose = lambda envelope: envelope["exchange"] == "unmask"
     with pytest.raises(FederationError, match="cannot be taken off"):

@@ -9,6 +9,7 @@ import pytest
 from can_flower.config import yaml_text
 from can_flower.errors import FederationError, InputError
 from can_flower.messages import decode, size_of
+from can_flower.messages.reports import Close
 from can_flower.methods.table import METHODS
 from client_app.guard import masks, peers
 from client_app.guard.policy import TEMPLATE, Policy, read_policy
@@ -68,9 +69,9 @@ def test_a_refusal_names_its_rule_on_both_sides_before_any_training(config, tmp_
     with pytest.raises(InputError, match=f"south: refused by its policy's {rule}"):
         support.train(config, tmp_path / "run", *overrides, grid=sites)
 
-    assert {message.metadata.message_type for message, _ in sites.exchanged} == {"query.describe"}
+    assert {message.metadata.message_type for message, _ in sites.exchanged} == {"query.describe", Close.kind}
     assert rule in capsys.readouterr().err
-    assert [rule in line["refused"] for line in sites.audit("south")] == [True]
+    assert [rule in line["refused"] for line in sites.audit("south")] == [True, True]
 
 
 @pytest.fixture(scope="module")
