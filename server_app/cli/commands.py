@@ -104,7 +104,10 @@ def resume(
 def extend(
     directory: Directory, overrides: Overrides = None, runtime: Simulation = None, federation: Federation = None
 ) -> None:
-    """Teach a finished run more tasks, such as data.path=NEW."""
+    """Make a finished run agree with the folders: new pictures, corrected labels and erasures.
+
+    With nothing to do it changes nothing. With model.name=NEW, closed-form sums all pictures again under that backbone.
+    """
     from server_app.settings.reading import parse_overrides
     from server_app.training import actions
 
@@ -152,8 +155,9 @@ def export(
 @app.command()
 def evaluate(
     directory: Directory,
-    folder: str,
+    folder: Annotated[str | None, Argument()] = None,
     overrides: Overrides = None,
+    federation: Federation = None,
     as_json: AsJson = False,
     domains: Domains = False,
     device: Device = "cpu",
@@ -163,23 +167,48 @@ def evaluate(
 
     DIR is a run, a run's tasks/N, or any folder with a model.safetensors.
     FOLDER holds <class>/ folders or a test split, or is an .npz file. Settings such as data.label say how to read it.
+    With --federation in place of FOLDER, the sites score the model on their own test pictures.
     """
     from server_app.reports.evaluation import text_lines
+
+    if kit := _kit(None, federation):
+        if domains or device != "cpu" or (folder and "=" not in folder):
+            raise InputError("--federation takes no FOLDER, --domains or --device, since the sites score the model.")
+        words = filter(None, [folder, *(overrides or []), backbone and f"model.name={backbone}"])
+        summary = _scored_at_sites(full_path(directory), list(words), kit)
+    elif folder:
+        summary = _scored_here(
+            full_path(directory), full_path(folder), _data_settings(overrides, domains), device, backbone
+        )
+    else:
+        raise InputError("evaluate needs a FOLDER of labelled images, or --federation KIT.")
+    print(json.dumps(summary, indent=1) if as_json else "\n".join(text_lines(summary)), flush=True)
+
+
+def _scored_at_sites(path: Path, overrides: list[str], kit: "Kit") -> dict[str, Any]:
+    from server_app.runtimes.deployed import runtime_of, site_count
+    from server_app.settings.reading import parse_overrides
+    from server_app.training.site_evaluation import evaluate_at_sites
+
+    with runtime_of(kit) as runtime:
+        return evaluate_at_sites(path, site_count(kit) | parse_overrides(overrides, Path.cwd()), runtime)
+
+
+def _scored_here(path: Path, images: Path, own: dict[str, Any], device: str, backbone: str | None) -> dict[str, Any]:
     from server_app.runs.directory import RunDirectory
     from server_app.training.folder_evaluator import describe_unknown, judge_folder
 
-    path, images = full_path(directory), full_path(folder)
     predictor = load_model(path, device, backbone)
     root = path.parent.parent if path.parent.name == "tasks" and path.name.isdecimal() else path
     manifest = RunDirectory.open(root).manifest if (root / "manifest.json").is_file() else None
-    summary = judge_folder(predictor, images, manifest, _data_settings(overrides, domains))
+    summary = judge_folder(predictor, images, manifest, own)
     # Class folders right at the top, or in the domains, show that no split was there to keep training images out.
-    unsplit = any(each.name in summary["confusion"] for each in images.glob("*/*" if domains else "*"))
+    unsplit = any(each.name in summary["confusion"] for each in images.glob("*/*" if own.get("domains") else "*"))
     if unsplit and manifest and images in (stage.settings.data.path for stage in manifest.stages):
         warn(f"The run was trained on {images}, so most of these images are not new to the model.")
     if unknown := summary["unknown_classes"]:
         warn(f"Counted apart, since the model lacks them: {describe_unknown(unknown, predictor.classes)}.")
-    print(json.dumps(summary, indent=1) if as_json else "\n".join(text_lines(summary)), flush=True)
+    return summary
 
 
 @app.command()
@@ -280,7 +309,10 @@ def classes(
 
 @app.command()
 def withdraw(directory: Directory, site: str, backbone: Backbone = None) -> None:
-    """Remove a site's share from a closed-form model whose shares were kept. This cannot be undone."""
+    """Remove a site's share from a closed-form model. This cannot be undone.
+
+    It is for a simulated run, or one with method.keep_shares. A deployed site can `leave` any other.
+    """
     from server_app.editing.withdrawal import withdraw
 
     withdraw(full_path(directory), site, backbone)

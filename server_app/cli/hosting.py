@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from can_flower.console import as_log
 from can_flower.errors import InputError
 from server_app.cli.commands import AsJson, ListOptions, full_path
 
@@ -86,7 +87,8 @@ def serve(kit: str, listen: Listen = None) -> None:
     from server_app.hosting import kits, serving
 
     address = Address.parse(listen, "--listen") if listen else None
-    serving.serve(kits.server_kit(_path(kit)), address)
+    with as_log():
+        serving.serve(kits.server_kit(_path(kit)), address)
 
 
 @app.command()
@@ -112,7 +114,8 @@ def join(
         "backbone": f"{_path(file)}:{function}" if file else backbone,
     }
     given = {name: value for name, value in options.items() if value is not None}
-    joining.join(Kit.open(_path(kit), server=False), _path(key) if key else None, given)
+    with as_log():
+        joining.join(Kit.open(_path(kit), server=False), _path(key) if key else None, given)
 
 
 @app.command()
@@ -129,7 +132,8 @@ def worker(socket: str) -> None:
     """Stay resident at a deployed site, and do the work of its SuperNode's messages."""
     from client_app.hosting.worker import serve
 
-    serve(full_path(socket))
+    with as_log():
+        serve(full_path(socket))
 
 
 def _parse_sites(words: Iterable[str]) -> dict[str, Path | None]:

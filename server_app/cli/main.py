@@ -16,7 +16,7 @@ import typer
 
 from can_flower.console import console, say
 from can_flower.errors import FederationError, InputError
-from server_app.cli import commands, hosting
+from server_app.cli import commands, hosting, living
 from server_app.runtimes import child
 
 FAILED, INTERRUPTED, BROKEN_PIPE = 1, 130, 141
@@ -27,6 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(commands.app)
+app.add_typer(living.app)
 app.add_typer(hosting.app)
 
 
