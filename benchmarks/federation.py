@@ -117,7 +117,7 @@ class Federation:
     def start(self, host: str, name: str, *words: object, config: object = "folders") -> subprocess.Popen[bytes]:
         """Run a command of the docs, with this federation's names in place of the example's, and more ``words``."""
         command = COMMANDS[name]
-        own = {"fl.example.org:8000": self.address, "kits/north": f"kits/{host}", "folders": config}
+        own = {"fl.example.org:8000": self.address, "kits/north": f"kits/{host}", "dinov2": config}
         own |= {"runs/birds": self.out, "0.0.0.0": "0.0.0.0" if self.isolated else "127.0.0.1"}
         for example, value in own.items():
             command = command.replace(f" {example}", f" {shlex.quote(str(value))}")
