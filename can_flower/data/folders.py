@@ -113,7 +113,9 @@ class PixelStore:
             os.fsync(output.fileno())
         write_atomically(self.marks, np.array(marks, MARK).tobytes())
         write_atomically(self.decoded, bytes(places[position] < 0 for position in read))
-        warnings = [*([] if self.bits else unused_bits(peaks)), *(duplicates.under_two_classes(files) if peaks else [])]
+        is_known = iter(place >= 0 for place in places)
+        unknown = {cell: [path for path in each if not next(is_known)] for cell, each in files.items()}
+        warnings = [*([] if self.bits else unused_bits(peaks)), *duplicates.under_two_classes(unknown)]
         if clipped:
             warnings.append(f"Values beyond data.bits={self.bits} are read as white, in {some_of(clipped)}.")
         return {"read": read, "skipped": skipped, "warnings": warnings}
