@@ -118,7 +118,7 @@ def large(out: Path, pictures: int) -> None:
         return decode(path, *rest, **named)
 
     def counted_pass(images: ImageSet, *rest: Any) -> Any:
-        passed.update((len(images.pixels), row) for row in images.rows.tolist())
+        passed.update((images.pixels.data_ptr(), row) for row in images.rows.tolist())
         return in_order(images, *rest)
 
     with patch.object(folders, "decode", counted_decode), patch.object(ImageSet, "in_order", counted_pass):
