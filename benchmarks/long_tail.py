@@ -58,7 +58,12 @@ def accuracy(pictures: Described, out: Path, seeds: int) -> None:
 def seconds(pictures: Described, out: Path, repeats: int) -> None:
     """Print the median times of default and unmasked runs, which take turns after one of each has warmed up."""
     long_tail(pictures, 10, out / "tail.npz")
-    common = {"data.path": out / "tail.npz", "federation.sites": max(SITES)}
+    for descriptor in ("layers", "features"):
+        common = {"data.path": out / "tail.npz", "federation.sites": max(SITES), "method.descriptor": descriptor}
+        _time_in_turns(pictures, common, out, repeats)
+
+
+def _time_in_turns(pictures: Described, common: dict[str, Any], out: Path, repeats: int) -> None:
     rows: dict[str, dict[str, Any]] = {"Default": {}, "Unmasked": {"federation.secure_sums": False}}
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in rows}
     for _, name in product(range(repeats + 1), rows):
@@ -67,7 +72,8 @@ def seconds(pictures: Described, out: Path, repeats: int) -> None:
         times[name].append((time.perf_counter() - wall, time.process_time() - processor))
     for column, clock in enumerate(("Wall clock", "CPU time")):
         default, unmasked = (median(each[column] for each in times[name][1:]) for name in rows)
-        print(f"{clock}: {default:.2f} s by default, and {unmasked:.2f} s unmasked: {default / unmasked:.2f}×")
+        figures = f"{default:.2f} s by default, and {unmasked:.2f} s unmasked: {default / unmasked:.2f}×"
+        print(f"{clock} with {common['method.descriptor']}: {figures}", flush=True)
 
 
 def main() -> None:
