@@ -4,10 +4,14 @@ import hashlib
 import json
 import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from warnings import catch_warnings
 
 import numpy as np
 from filelock import FileLock
@@ -22,10 +26,15 @@ from can_flower.data.pictures import TooBrightError, UnreadableError, decode, un
 from can_flower.data.tasks import Cell
 from can_flower.errors import InputError
 from can_flower.storage.files import write_atomically
+from can_flower.training.compute import available_cores
 
 CACHE_FORMAT = 4
 PARTS = (".json", ".pixels", ".marks", ".decoded")
 """A cached split's index, which is written last, its pixels, each row's mark, and whether each row is filled in."""
+DECODERS = 4
+"""Files that are decoded at once, at most. Each may take hundreds of MB."""
+
+Decoded = tuple[np.ndarray, int | None]
 
 
 def load(
@@ -91,13 +100,14 @@ class PixelStore:
         marks, skipped, peaks = [], [], []
         clipped: list[str] = []
         known_marks, paths = known.tolist(), [path for each in files.values() for path in each]
-        with self.pixels.open("wb") as output:
-            for position, path in enumerate(track(paths, "Reading pictures")):
-                if places[position] >= 0:
-                    marks.append(known_marks[places[position]])
+        new_paths = [path for path, place in zip(paths, places, strict=True) if place < 0]
+        with self.pixels.open("wb") as output, _in_threads(partial(self._decode, clipped=clipped), new_paths) as jobs:
+            for position, place in enumerate(track(places, "Reading pictures")):
+                if place >= 0:
+                    marks.append(known_marks[place])
                 else:
                     try:
-                        pixels, peak = self._decode(path, clipped)
+                        pixels, peak = next(jobs).result()
                     except InputError as error:
                         if not (self.secret or isinstance(error, UnreadableError)):
                             raise
@@ -117,7 +127,7 @@ class PixelStore:
         unknown = {cell: [path for path in each if not next(is_known)] for cell, each in files.items()}
         warnings = [*([] if self.bits else unused_bits(peaks)), *duplicates.under_two_classes(unknown)]
         if clipped:
-            warnings.append(f"Values beyond data.bits={self.bits} are read as white, in {some_of(clipped)}.")
+            warnings.append(f"Values beyond data.bits={self.bits} are read as white, in {some_of(sorted(clipped))}.")
         return {"read": read, "skipped": skipped, "warnings": warnings}
 
     def complete(self, paths: Sequence[Path], filled: np.ndarray, rows: np.ndarray) -> None:
@@ -135,7 +145,7 @@ class PixelStore:
             filled[rows] = True
             write_atomically(self.decoded, filled.tobytes(), durable=False)
 
-    def _decode(self, path: Path, clipped: list[str]) -> tuple[np.ndarray, int | None]:
+    def _decode(self, path: Path, clipped: list[str]) -> Decoded:
         """Decode a file. A secret one that has values beyond ``bits`` is added to ``clipped``."""
         try:
             return decode(path, self.size, self.bits)
@@ -144,6 +154,22 @@ class PixelStore:
                 raise
             clipped.append(str(path))
             return decode(path, self.size, self.bits, clip=True)
+
+
+@contextmanager
+def _in_threads(read: Callable[[Path], Decoded], paths: Sequence[Path]) -> Iterator[Iterator[Future[Decoded]]]:
+    """Yield a job for each file, in order. The next few are under way meanwhile, since decoders release the GIL."""
+
+    def jobs() -> Iterator[Future[Decoded]]:
+        begun = deque(pool.submit(read, path) for path in paths[:DECODERS])
+        for path in paths[DECODERS:]:
+            begun.append(pool.submit(read, path))
+            yield begun.popleft()
+        yield from begun
+
+    # Decoders that silence warnings at the same time would leave them silenced.
+    with catch_warnings(action="ignore"), ThreadPoolExecutor(min(DECODERS, available_cores())) as pool:
+        yield jobs()
 
 
 def _key_of(path: Path) -> int:
