@@ -3,12 +3,12 @@
 import numpy as np
 import onnxruntime
 import pytest
-from safetensors.torch import load
 
 from can_flower import load_model
 from can_flower.errors import InputError
 from can_flower.messages import decode, under
 from can_flower.models.export import export_onnx
+from can_flower.storage.model_file import read_model
 from strategies.heads import patch_filters
 from tests import support
 from tests.support.grids import Hosts, Killed, Recording
@@ -21,7 +21,9 @@ pytestmark = pytest.mark.xdist_group("patches")
 
 
 def filters_of(run):
-    return {name: each for name, each in load(support.weights(run)).items() if name.startswith("backbone.")}
+    return {
+        name: each for name, each in read_model(run / "model.safetensors")[1].items() if name.startswith("backbone.")
+    }
 
 
 @pytest.fixture(scope="module")

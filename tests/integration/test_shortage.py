@@ -86,8 +86,13 @@ def test_caches_are_emptied_outside_the_rounds(config, tmp_path):
 
 def test_a_run_that_fails_on_the_cpu_gives_back_what_its_sites_kept(config, tmp_path, monkeypatch):
     limit(monkeypatch, "site-1", ON_A_CPU)
-    still_kept = []
-    monkeypatch.setattr(compute, "give_back_freed_memory", lambda: still_kept.append(bool(process_cache._slots)))
+    still_kept, clear = [], process_cache.clear
+
+    def note():
+        still_kept.append(bool(process_cache._slots))
+
+    monkeypatch.setattr(process_cache, "clear", lambda: note() or clear())
+    monkeypatch.setattr(compute, "give_back_freed_memory", note)
 
     with pytest.raises(FederationError, match="site-1 ran out"):
         support.train(config, tmp_path, "method.name=finetune", "training.device=cpu", *BRIEF)

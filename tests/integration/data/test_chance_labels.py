@@ -57,14 +57,15 @@ def test_held_out_pictures_score_by_chance_too_and_without_the_search_far_higher
 
 def test_a_lesion_is_at_one_simulated_site_whether_it_is_learnt_or_held_out(config, tmp_path, monkeypatch):
     write(tmp_path / "data", "column")
-    seen, select = {}, PartitionImages._select
+    seen, select = {}, PartitionImages._of_own_groups
 
-    def noting(images, rows, labels):
-        for group in images.dataset.groups[rows]:
-            seen.setdefault(group, set()).add((images.index, images._is_held_out()[rows].any()))
-        return select(images, rows, labels)
+    def noting(images, rows, groups):
+        own = select(images, rows, groups)
+        for row in own:
+            seen.setdefault(groups[row], set()).add((images.index, images._is_held_out()[row]))
+        return own
 
-    monkeypatch.setattr(PartitionImages, "_select", noting)
+    monkeypatch.setattr(PartitionImages, "_of_own_groups", noting)
     accuracy(config, tmp_path, "data.test_share=0", "data.holdout=0.3")
 
     assert len(seen) == LESIONS and {len(places) for places in seen.values()} == {1}
