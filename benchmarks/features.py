@@ -7,7 +7,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from functools import cache
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
@@ -109,13 +108,6 @@ class Source(NamedTuple):
     def sizes(self) -> Overrides:
         """The setting that keeps an ``.npz``'s images from being scaled twice."""
         return {} if isinstance(self.pictures[0], Path) else {"data.image_size": len(self.pictures[0])}
-
-    def first(self, train: int, test: int) -> "Source":
-        """Return the first so many training and test pictures of each class."""
-        cells = product((("train", train), ("test", test)), np.unique(self.classes))
-        by_cell = [np.flatnonzero((self.parts == part) & (self.classes == name))[:most] for (part, most), name in cells]
-        rows = np.concatenate(by_cell)
-        return Source(self.parts[rows], self.classes[rows], [self.pictures[row] for row in rows])
 
 
 def described(path: Path, cache_folder: Path, preset: str = "dinov2", input_size: int | None = None) -> Described:
