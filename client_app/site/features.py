@@ -10,6 +10,7 @@ from torch import Tensor
 
 from can_flower.console import track
 from can_flower.data.images import ImageSet
+from can_flower.data.marks import places_in
 from can_flower.messages import Bundle
 from can_flower.models.descriptor import DescriptorOptions
 from can_flower.privacy.noise import bounded
@@ -71,9 +72,7 @@ class Features:
         partial_of(self._path).replace(self._path)
 
     def _look_up(self, images: ImageSet) -> Tensor:
-        rows = self.site.training_images.rows.cpu().numpy()
-        order = rows.argsort()
-        places = order[np.searchsorted(rows, images.rows.cpu().numpy(), sorter=order)]
+        places = places_in(images.rows.cpu().numpy(), self.site.training_images.rows.cpu().numpy())
         return move(torch.from_numpy(np.load(self._path, mmap_mode="r")[places]), images.compute.device)
 
 

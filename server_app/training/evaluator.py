@@ -184,6 +184,12 @@ def accuracies_of(tally: Tensor, emptied: Container[int] = ()) -> Accuracies:
     return Accuracies(by_task, overall, top_k, metrics.accuracy(in_task, counts, range(tasks)))
 
 
+def emptied_tasks(task: Task, retired: Iterable[str]) -> list[int]:
+    """Return the tasks so far whose classes have all been taken out of the model by edits."""
+    gone = set(retired)
+    return [index for index, names in enumerate(task.history) if gone.issuperset(names)]
+
+
 def accuracy_of(tally: Tensor) -> float | None:
     """Return the accuracy on all images of a tally, even if some task has none."""
     return metrics.accuracy(tally[1].tolist(), tally[0].tolist(), [-1])

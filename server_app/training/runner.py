@@ -27,7 +27,15 @@ from server_app.runs.results import percent, write_results
 from server_app.runs.state import Stage, place_of
 from server_app.training import planning, reconciling
 from server_app.training.alone import train_alone
-from server_app.training.evaluator import DEPLOYED_HOLDOUT, SHARED, Evaluator, Outcome, accuracies_of, accuracy_of
+from server_app.training.evaluator import (
+    DEPLOYED_HOLDOUT,
+    SHARED,
+    Evaluator,
+    Outcome,
+    accuracies_of,
+    accuracy_of,
+    emptied_tasks,
+)
 from server_app.training.memory import require_memory
 from server_app.training.trainer import Trainer
 from strategies.federation.roster import Roster
@@ -250,8 +258,7 @@ class Runner:
         With a predictor for each site, accuracies are their mean, and the figures by class are the first one's.
         """
         progress, first, retired = self.trainer.progress, outcomes[0], set(self.run.retired)
-        emptied = [index for index, names in enumerate(task.history) if retired.issuperset(names)]
-        accuracies = accuracies_of(torch.stack([each.tally for each in outcomes]).sum(0), emptied)
+        accuracies = accuracies_of(torch.stack([each.tally for each in outcomes]).sum(0), emptied_tasks(task, retired))
         if evaluation := first.evaluation:
             evaluation["classes"] = {name: each for name, each in evaluation["classes"].items() if name not in retired}
         progress.accuracy.append(accuracies.by_task)

@@ -16,7 +16,7 @@ from server_app.runs.directory import RunDirectory
 from server_app.runs.state import Change
 from server_app.settings.reading import OPERATIONAL, Layer, as_layer, build, changes
 from server_app.training.actions import Runtime, require_named_code
-from server_app.training.evaluator import Outcome, accuracies_of, score_at_sites
+from server_app.training.evaluator import Outcome, accuracies_of, emptied_tasks, score_at_sites
 from server_app.training.runner import Runner
 from server_app.training.trainer import Trainer
 from strategies.heads.calibrating import calibrate, calibrated
@@ -103,8 +103,7 @@ def _store(trainer: Trainer, model: Classifier | None, task: Task, outcome: Outc
     """Keep the figures of a mended model, and the model itself if it has a new calibration."""
     run, state = trainer.run, trainer.strategy.state
     checkpoint, last = run.checkpoint, task.index
-    emptied = [index for index, names in enumerate(task.history) if set(run.retired).issuperset(names)]
-    accuracies = accuracies_of(outcome.tally, emptied)
+    accuracies = accuracies_of(outcome.tally, emptied_tasks(task, run.retired))
     checkpoint.accuracy[last], checkpoint.overall_accuracy[last] = accuracies.by_task, accuracies.overall
     checkpoint.top_k_accuracy[last], checkpoint.task_id_accuracy[last] = accuracies.top_k, accuracies.given_task
     checkpoint.tested[last:] = [[*outcome.checksums]] if checkpoint.tested[last:] else []
