@@ -20,7 +20,8 @@ from can_flower.data.tasks import Task
 from can_flower.models.classifier import Classifier
 from can_flower.training.compute import Compute
 from server_app.runs.directory import RunDirectory
-from server_app.runs.transactions import MANIFEST, RESULTS
+from server_app.runs.state import MANIFEST
+from server_app.runs.transactions import RESULTS
 from server_app.runtimes import in_process
 from server_app.settings.reading import load_settings
 from server_app.training import actions

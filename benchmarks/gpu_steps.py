@@ -14,7 +14,7 @@ from benchmarks.workload import Workload
 from can_flower.config import TrainingSettings
 from can_flower.errors import InputError
 from can_flower.training.compute import Compute, available_cores
-from server_app.runs.transactions import MANIFEST
+from server_app.runs.state import MANIFEST
 from server_app.runtimes import in_process
 from server_app.settings.reading import build, parse_overrides, read_layers
 from server_app.training import actions

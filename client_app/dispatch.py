@@ -41,6 +41,7 @@ def respond(kind: str, content: RecordDict, node: dict[str, Any]) -> RecordDict 
 
 def _respond(node: Node, kind: str, envelope: Envelope, payload: Payload) -> RecordDict:
     if kind == Close.kind and node.state:  # Even for a run that the policy refuses.
+        decoded.keep_networks(node.state / envelope.run)
         decoded.clear(node.state / envelope.run)
     policy = read_policy(node.policy) if node.policy else None
     exchange = admission.admit(policy, kind, envelope)

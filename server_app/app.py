@@ -11,8 +11,10 @@ from flwr.serverapp import Grid, ServerApp
 from can_flower.console import say
 from can_flower.errors import FederationError, InputError
 from can_flower.hosting.flower.grid import CheckedGrid, HttpGrid
+from can_flower.hosting.kit import Kit
 from server_app.hosting.control import SERVED
 from server_app.hosting.named_grid import NamedGrid
+from server_app.hosting.offers import offer_run
 from server_app.runs.directory import note_refusal
 from server_app.settings.paths import absolute
 from server_app.settings.reading import load_settings, parse_overrides
@@ -48,6 +50,9 @@ def act(grid: Grid, action: str, config: str, out: str, overrides: str) -> None:
         actions.run(settings, path, lambda _: nullcontext(grid))
     elif action in ("resume", "extend"):
         carry_on = actions.resume if action == "resume" else actions.extend
-        carry_on(absolute(out, None, "out"), parse_overrides(pairs, None), lambda _: nullcontext(grid))
+        path = absolute(out, None, "out")
+        carry_on(path, parse_overrides(pairs, None), lambda _: nullcontext(grid))
     else:
         raise InputError(f"action must be run, resume or extend, not {action!r}.")
+    if kit := os.environ.get(SERVED):
+        offer_run(Kit.open(Path(kit), server=True), path)

@@ -115,15 +115,6 @@ def folder_name(folder: Path) -> str:
     return normal_name(folder.name)
 
 
-def stamp(path: Path) -> tuple[int, int, int] | None:
-    """Return a file's size, time of change and inode, or ``None`` for a broken link."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ino
-
-
 def subfolders(folder: Path) -> list[Path]:
     """List the folders in a folder, in order of name and without clutter."""
     return [path for entry in entries(folder) if (path := Path(entry.path)).is_dir()]

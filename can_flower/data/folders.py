@@ -20,12 +20,11 @@ from can_flower.console import printable, some_of, track
 from can_flower.data import duplicates, groups, resources
 from can_flower.data.dataset import Dataset, Files
 from can_flower.data.discovery import Listing
-from can_flower.data.files import stamp
 from can_flower.data.marks import MARK, NO_MARKS, NUMBER, file_key, mark_of, places_in
 from can_flower.data.pictures import TooBrightError, UnreadableError, decode, unused_bits
 from can_flower.data.tasks import Cell
 from can_flower.errors import InputError
-from can_flower.storage.files import write_atomically
+from can_flower.storage.files import stamp, write_atomically
 from can_flower.training.compute import available_cores
 
 CACHE_FORMAT = 4

@@ -10,11 +10,10 @@ import numpy as np
 from filelock import FileLock
 
 from can_flower.console import track
-from can_flower.data.files import stamp
 from can_flower.data.near_copies import SIDE
 from can_flower.data.pictures import decode
 from can_flower.errors import InputError
-from can_flower.storage.files import write_atomically
+from can_flower.storage.files import stamp, write_atomically
 
 
 def thumbnails_of(paths: Sequence[Path], bits: int | None, cache: Path | None) -> np.ndarray:

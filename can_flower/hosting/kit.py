@@ -21,6 +21,12 @@ SITE_KEY, POLICY, AUDIT, STATE = "site.key", "policy.yaml", "audit.jsonl", "stat
 PEERS, SIGNER_KEY = "peers.json", "peers.key"
 STATE_ELSEWHERE = "state.path"
 """Has the path of the state folder, if `join` was last given another than the kit's own."""
+DATA_FOLDER = "data.path"
+"""Has the path of the images that `join` was last given."""
+OFFER = "model.json"
+"""In a site's kit: what the server has said of the model beside it."""
+OFFERED_RUN = "run.path"
+"""In the server's kit: has the path of the run whose model the sites get."""
 SERVER = "server"
 LOOPBACK = "127.0.0.1"
 SECONDS_FOR_LOCK = 2
@@ -91,6 +97,11 @@ class Kit:
         """Return the state folder that the site's last `join` has used."""
         note = self.path / STATE_ELSEWHERE
         return Path(note.read_text()) if note.exists() else self.path / STATE
+
+    def data_folder(self) -> Path | None:
+        """Return the folder of images that the site's last `join` has used."""
+        note = self.path / DATA_FOLDER
+        return Path(note.read_text()) if note.exists() else None
 
     def trust(self) -> ssl.SSLContext:
         """Return a TLS context that trusts this federation's authority, and no other."""

@@ -19,7 +19,8 @@ from can_flower.errors import InputError
 from can_flower.models.backbones import input_side
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
-from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_model
+from can_flower.storage.edition import MODEL_FILE
+from can_flower.storage.model_file import model_bytes, read_model
 from can_flower.training.compute import choose_device
 
 BATCH_SIZE = 64

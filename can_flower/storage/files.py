@@ -63,6 +63,15 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def stamp(path: Path) -> tuple[int, int, int] | None:
+    """Return a file's size, time of change and inode, or ``None`` if it is not there."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
 def json_bytes(value: Any) -> bytes:
     """Encode a value as indented JSON in UTF-8. NaN and infinity are refused."""
     return f"{json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)}\n".encode()
@@ -83,7 +92,7 @@ def with_checksum(data: bytes) -> bytes:
     return data.replace(BLANK.encode(), f"sha256:{hashlib.sha256(data).hexdigest()}".encode(), 1)
 
 
-def require_intact(data: bytes, document: Mapping[str, Any], path: Path) -> None:
+def require_intact(data: bytes, document: Mapping[str, Any], path: Path | str) -> None:
     """Raise ``InputError`` if a file's checksum does not fit its bytes. Files of early releases have none, and pass.
 
     The checksum is found by its key or by its form, since damage may hit either.

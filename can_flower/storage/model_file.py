@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from can_flower.errors import InputError
+from can_flower.hosting.kit import SETTINGS
 from can_flower.messages import Bundle, Tensors
 from can_flower.storage import frozen
 from can_flower.storage.files import BundleStore, blank_checksum, require_intact, with_checksum
 
-MODEL_FILE = "model.safetensors"
 OBJECTS = "objects"
 """The folder of a run's bundles."""
 FORMAT = 1
@@ -38,8 +38,14 @@ def read_model(path: Path) -> tuple[dict[str, Any], Tensors]:
 def read_as_stored(path: Path) -> tuple[dict[str, Any], Tensors]:
     """Return what the file itself holds. It is read once, so a run may replace it meanwhile."""
     if not path.is_file():
-        raise InputError(f"There is no {path}. A run writes it when its first task is finished.")
-    data = path.read_bytes()
+        in_a_kit = "`join` receives it when a run has finished"
+        origin = in_a_kit if path.with_name(SETTINGS).exists() else "A run writes it when its first task is finished"
+        raise InputError(f"There is no {path}. {origin}.")
+    return parse_model(path.read_bytes(), path)
+
+
+def parse_model(data: bytes, path: Path | str) -> tuple[dict[str, Any], Tensors]:
+    """Return a model file's description and weights, or raise ``InputError``, which names it as ``path``."""
     try:
         description, weights = _parse(data)
         require_intact(data, description, path)

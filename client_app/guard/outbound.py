@@ -69,10 +69,10 @@ def failure(node: dict[str, Any], error: Exception, kind: str = "", envelope: di
     return Error(code, f"{node['name']}: {told}" if "name" in node else told)
 
 
-def log_instruction(path: Path | None, kind: str, **counts: int) -> None:
-    """Add a line for what the site's operator has asked for, if the site has an audit log."""
+def log_event(path: Path | None, kind: str, **details: int | str) -> None:
+    """Add a line for an operator's instruction or a delivered model, if the site has an audit log."""
     if path:
-        _append(path, {"kind": kind} | counts)
+        _append(path, {"kind": kind} | details)
 
 
 def _log(path: Path, kind: str, envelope: dict[str, Any], **outcome: Any) -> None:

@@ -88,6 +88,8 @@ def image_total(site: Site, request: ImageTotal) -> Tensors:
 @answers(Close)
 def close(site: Site, request: Close) -> None:
     """Delete the revisions and instructions that a finished run no longer needs. Its images are gone by now."""
+    if site.node.name:
+        say(f"The run {site.envelope.run[:8]} is done with this site for now.")
     if site.node.name and request.finished and not site.ledgers.is_lost:
         site.ledgers.prune()
         ledgers = [site.ledgers.own, *site.ledgers.store.all()]

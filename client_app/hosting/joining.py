@@ -63,6 +63,7 @@ def join(kit: Kit, key_file: Path | None, options: dict[str, Any]) -> None:
     with kit.lock("join"):
         if (state := Path(config["state"])) != kit.state_folder():
             write_atomically(kit.path / files.STATE_ELSEWHERE, str(state).encode())
+        write_atomically(kit.path / files.DATA_FOLDER, config["data"].encode())
         if (instructions := Instructions(state / INSTRUCTIONS)).come_back():
             say(f"{kit.name} had left, and now offers its pictures again.")
         elif instructions.is_away:
@@ -86,9 +87,12 @@ class JoinedSite:
         if not restarts:
             self._check_host()
         import client_app.dispatch  # noqa: F401, so that the first message does not wait for torch
+        from client_app.hosting.receiving import keep_receiving
 
         self._reach_server(patient=restarts > 0)
         threading.Thread(target=self._clear_abandoned, daemon=True).start()
+        state = Path(self.config["state"])
+        threading.Thread(target=keep_receiving, args=(self.kit, self.key, state), daemon=True).start()
         say(f"{self.kit.name} has joined {self.kit.address}, and waits for work.")
         run_supernode(str(self.kit.address), self.kit.authority(), self.key, self.config, answer)
 

@@ -13,7 +13,7 @@ from can_flower.messages.envelope import Envelope, MissingError, Receipt
 from can_flower.storage.files import BundleStore
 from can_flower.training.compute import Compute
 from client_app.guard.policy import Policy
-from client_app.site import process_cache
+from client_app.site import decoded, process_cache
 from client_app.site.kinds import kind_of
 from client_app.site.node import Node
 
@@ -60,7 +60,7 @@ class Site:
         """Store the bundles that travel once, or add them from the store, and make the models whole again."""
         bundles = dict(request.bundles)
         for name, digest in self.envelope.digests.items():
-            store = BundleStore(self.received.directory / name.encode().hex(), durable=False)
+            store = BundleStore(decoded.folder_of(self.received.directory, name), durable=False)
             if name in bundles:
                 store.keep_only([])
                 store.put(bundles[name])

@@ -12,13 +12,12 @@ from can_flower.config import DataSettings, Settings
 from can_flower.data import sources
 from can_flower.data.class_names import Naming
 from can_flower.data.dataset import Dataset
-from can_flower.data.files import stamp
 from can_flower.data.images import ImageSet
 from can_flower.data.marks import NUMBER, labelled, marks_in
 from can_flower.data.partition import partition, sites_of_groups, with_small_classes_whole
 from can_flower.data.tasks import Cell, Task, path_of, registry
 from can_flower.errors import InputError, RefusalError
-from can_flower.storage.files import file_digest
+from can_flower.storage.files import file_digest, stamp
 from can_flower.storage.instructions import Instructions, reading_of
 from can_flower.storage.ledger import ENTRY, UNKNOWN, State
 from can_flower.training.compute import Compute

@@ -19,7 +19,7 @@ from can_flower.hosting.kit import Kit
 from can_flower.storage.files import file_digest, write_atomically
 from can_flower.storage.instructions import INSTRUCTIONS, Erased, Instructions, reading_of
 from can_flower.storage.ledger import LEDGER, Ledger, LedgerStore, State, entries_of
-from client_app.guard.outbound import log_instruction
+from client_app.guard.outbound import log_event
 from client_app.guard.policy import read_policy
 
 WHAT_REMAINS = "Patch filters, a trained or adapted backbone, and copies of a run keep what they have learnt."
@@ -86,7 +86,7 @@ def erase(records: Records, places: Sequence[Path], group: str | None = None) ->
     for (run, picture), pixels in copies.items():
         write_atomically(records.instructions.copy_of(run, picture), pixels.tobytes())
     records.instructions.erase(erased)
-    log_instruction(records.audit, "erase", pictures=len(paths), in_a_model=len(learnt))
+    log_event(records.audit, "erase", pictures=len(paths), in_a_model=len(learnt))
     say(f"Pictures to erase: {len(paths):,}. No run will use them again, and their files may now be deleted.")
     if subtracted:
         say(
@@ -108,7 +108,7 @@ def erase(records: Records, places: Sequence[Path], group: str | None = None) ->
 def leave(records: Records) -> None:
     """Have all the site's pictures taken out of every run at its next ``extend``."""
     records.instructions.leave(run for run, ledgers in records.ledgers.items() if ledgers)
-    log_instruction(records.audit, "leave")
+    log_event(records.audit, "leave")
     say("This site now offers no picture. The next extend subtracts its total, so keep `join` running until then.")
     say("The server then sees that total: the count and the sum of features of each class, and their second moment.")
     if any(len(each.learnt) and not each.header.total for ledgers in records.ledgers.values() for each in ledgers):
@@ -120,7 +120,7 @@ def rebuild(records: Records, places: Sequence[Path]) -> None:
     """Declare these files as learnt, under the labels that they have now."""
     paths = _pictures_in(places, may_be_empty=True)
     records.instructions.declare(path.resolve() for path in paths)
-    log_instruction(records.audit, "rebuild", pictures=len(paths))
+    log_event(records.audit, "rebuild", pictures=len(paths))
     say(f"Files declared as learnt: {len(paths):,}. The next extend rebuilds the ledger from them. Any other is new.")
 
 

@@ -83,7 +83,7 @@ def run(
     from server_app.training import actions
 
     path = full_path(out) if out else actions.fresh_directory(Path.cwd(), settings)
-    with _runtime(runtime, kit) as chosen:
+    with _runtime(runtime, kit, path) as chosen:
         actions.run(settings, path, chosen)
 
 
@@ -96,7 +96,7 @@ def resume(
     from server_app.training import actions
 
     layer = parse_overrides(overrides or [], Path.cwd())
-    with _runtime(runtime, _kit(runtime, federation)) as chosen:
+    with _runtime(runtime, _kit(runtime, federation), full_path(directory)) as chosen:
         actions.resume(full_path(directory), layer, chosen)
 
 
@@ -116,7 +116,7 @@ def extend(
         from server_app.runtimes.deployed import site_count
 
         layer = site_count(kit) | layer
-    with _runtime(runtime, kit) as chosen:
+    with _runtime(runtime, kit, full_path(directory)) as chosen:
         actions.extend(full_path(directory), layer, chosen)
 
 
@@ -129,7 +129,10 @@ def predict(
     device: Device = "cpu",
     backbone: Backbone = None,
 ) -> None:
-    """Classify pictures, and print CSV."""
+    """Classify pictures, and print CSV.
+
+    DIR is a run or a site's kit. Many pictures that are unlike the model's own get a warning.
+    """
     from server_app.reports.predictions import write_predictions
 
     places = [Path(place).expanduser() for place in images]
@@ -165,7 +168,7 @@ def evaluate(
 ) -> None:
     """Score a model on labelled images: accuracy, each class, confusions and calibration.
 
-    DIR is a run, a run's tasks/N, or any folder with a model.safetensors.
+    DIR is a run, a run's tasks/N, a site's kit, or any folder with a model.safetensors.
     FOLDER holds <class>/ folders or a test split, or is an .npz file. Settings such as data.label say how to read it.
     With --federation in place of FOLDER, the sites score the model on their own test pictures.
     """
@@ -196,12 +199,14 @@ def _scored_at_sites(path: Path, overrides: list[str], kit: "Kit") -> dict[str, 
 
 def _scored_here(path: Path, images: Path, own: dict[str, Any], device: str, backbone: str | None) -> dict[str, Any]:
     from server_app.runs.directory import RunDirectory
+    from server_app.runs.editions import edition_in
     from server_app.training.folder_evaluator import describe_unknown, judge_folder
 
     predictor = load_model(path, device, backbone)
     root = path.parent.parent if path.parent.name == "tasks" and path.name.isdecimal() else path
     manifest = RunDirectory.open(root).manifest if (root / "manifest.json").is_file() else None
-    summary = judge_folder(predictor, images, manifest, own)
+    edition = edition_in(root if manifest else path)
+    summary = judge_folder(predictor, images, edition, own)
     # Class folders right at the top, or in the domains, show that no split was there to keep training images out.
     unsplit = any(each.name in summary["confusion"] for each in images.glob("*/*" if own.get("domains") else "*"))
     if unsplit and manifest and images in (stage.settings.data.path for stage in manifest.stages):
@@ -286,7 +291,8 @@ def classes(
     backbone: Backbone = None,
 ) -> None:
     """List the model's classes, or change them: rename OLD NEW, merge NAME OTHER ..., drop NAME."""
-    from can_flower.storage.model_file import MODEL_FILE, read_model
+    from can_flower.storage.edition import MODEL_FILE
+    from can_flower.storage.model_file import read_model
     from server_app.editing import classes
 
     path, words = full_path(directory), change or []
@@ -366,12 +372,12 @@ def _kit(runtime: RuntimeName | None, federation: str | None) -> "Kit | None":
     return server_kit(full_path(federation))
 
 
-def _runtime(name: RuntimeName | None, kit: "Kit | None") -> "AbstractContextManager[Runtime]":
+def _runtime(name: RuntimeName | None, kit: "Kit | None", run: Path) -> "AbstractContextManager[Runtime]":
     """Import only the chosen runtime, and return the block in which it may be used."""
     if kit:
-        from server_app.runtimes.deployed import runtime_of
+        from server_app.runtimes.deployed import delivering
 
-        return runtime_of(kit)
+        return delivering(kit, run)
     if name == RuntimeName.IN_PROCESS:
         from server_app.runtimes import in_process
 

@@ -12,7 +12,8 @@ from can_flower.errors import InputError
 from can_flower.head import gaussian
 from can_flower.messages import DROPPED, GAUSSIANS, MERGED
 from can_flower.methods.table import is_own_method, method_of
-from can_flower.storage.model_file import MODEL_FILE, model_bytes, read_as_stored
+from can_flower.storage.edition import MODEL_FILE
+from can_flower.storage.model_file import model_bytes, read_as_stored
 from server_app.editing import names
 from server_app.editing.edits import NOT_CALIBRATED_AGAIN, head_state, open_finished, record_edit, store, store_head
 from server_app.runs.directory import RunDirectory

@@ -15,8 +15,8 @@ from server_app.reports.report import write_report
 from server_app.runs.directory import RunDirectory, held, opened
 from server_app.runs.results import write_results
 from server_app.runs.spending import note_undone
-from server_app.runs.state import Change, Manifest, Stage, read_document
-from server_app.runs.transactions import MANIFEST, REPORT, UNDO, changing, files_of
+from server_app.runs.state import MANIFEST, Change, Manifest, Stage, read_document
+from server_app.runs.transactions import REPORT, UNDO, changing, files_of
 from strategies.heads.gaussian import GaussianHead
 
 NOT_CALIBRATED_AGAIN = (

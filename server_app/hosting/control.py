@@ -20,9 +20,9 @@ from server_app.hosting import renewal
 
 STATUS_ROUTE, RUN_ROUTE = "/can-flower/status", "/can-flower/run"
 SECONDS_TO_ANSWER = 60
-UNSEEN = {"online": False, "address": None, "last_seen": None, "problem": None}
+UNSEEN = {"online": False, "address": None, "last_seen": None, "problem": None, "model": None}
 SERVED = "CAN_FLOWER_SERVED"
-"""Set in the environment of each ServerApp that `serve` starts for `flwr run`."""
+"""Names the kit, in the environment of each ServerApp that `serve` starts for `flwr run`."""
 
 
 def write_address(kit: Kit, address: Address) -> None:
@@ -58,7 +58,7 @@ def show_status(kit: Kit, *, as_json: bool) -> None:
     """Print each site by name, and the runs. If no server answers, print what the kit says, and then raise."""
     registered = kit.sites()
     expires = renewal.expiry(kit)
-    live: dict[str, Any] = {"sites": {}, "runs": []}
+    live: dict[str, Any] = {"sites": {}, "runs": [], "model": None}
     try:
         live, failure = ask_status(kit), None
     except FederationError as error:
@@ -66,14 +66,18 @@ def show_status(kit: Kit, *, as_json: bool) -> None:
     sites = {name: live["sites"].get(name, UNSEEN) | {"key": keys.fingerprint(key)} for name, key in registered.items()}
     if as_json:
         server = {"server": str(kit.address), "serving": not failure, "certificate_expires": f"{expires:%Y-%m-%d}"}
-        print(json.dumps(server | {"sites": sites, "runs": live["runs"]}, indent=1, ensure_ascii=False))
+        present = {"sites": sites, "runs": live["runs"], "model": live["model"]}
+        print(json.dumps(server | present, indent=1, ensure_ascii=False))
     else:
         print(f"{kit.address} is {'not ' * bool(failure)}being served. Its certificate lasts until {expires:%Y-%m-%d}.")
         for name, site in sites.items():
             seen = f"  last seen {site['last_seen']} at {site['address']}" if site["last_seen"] else ""
+            model = f"  model {site['model'][:12]}" if site["model"] else ""
             state, problem = "online" if site["online"] else "offline", site["problem"]
-            line = f"{name:<{max(map(len, sites))}}  {state:<7}  key {site['key']}{seen}"
+            line = f"{name:<{max(map(len, sites))}}  {state:<7}  key {site['key']}{model}{seen}"
             print(on_one_line(f"{line}: {problem}" if problem else line))
+        if live["model"]:
+            print(f"The sites are offered the model {live['model'][:12]}.")
         for run in live["runs"]:
             print(on_one_line(f"Running: {run['directory'] or 'Flower run ' + run['id']}"))
     renewal.warn_of_expiry(kit, expires)

@@ -20,11 +20,13 @@ from starlette.types import Message, Receive, Scope, Send
 
 from can_flower.console import say
 from can_flower.hosting import greeting
+from can_flower.hosting.delivery import OFFER_ROUTE, PART_ROUTE, Holding, PartRequest
 from can_flower.hosting.flower import signatures, superlink
 from can_flower.hosting.greeting import Greeting, Welcome
 from can_flower.hosting.kit import LOOPBACK
 from server_app.hosting.control import RUN_ROUTE, STATUS_ROUTE
 from server_app.hosting.members import Member, Members
+from server_app.hosting.offers import Offers
 
 SECONDS_HELD = 10
 """A site waits at least twice as long for an answer."""
@@ -50,7 +52,8 @@ def user_of(client: tuple[str, int], server: tuple[str, int]) -> int | None:
 class Gate:
     """The ASGI app on both ports."""
 
-    def __init__(self, members: Members, control_port: int) -> None:
+    def __init__(self, members: Members, offers: Offers, control_port: int) -> None:
+        self.offers = offers
         self.members = members
         self.link = members.link
         self.control = (LOOPBACK, control_port)
@@ -74,7 +77,7 @@ class Gate:
         ahead = signatures.seconds_ahead(request.headers, member.key) if member else None
         if member is None or ahead is None:
             return refusal("This port serves only the sites whose keys are registered.")
-        if request.method != "POST" or route not in {greeting.ROUTE, *superlink.SITE_ROUTES}:
+        if request.method != "POST" or route not in {greeting.ROUTE, OFFER_ROUTE, PART_ROUTE, *superlink.SITE_ROUTES}:
             return refusal("A site may not ask for this.", 403)
         if timely := signatures.is_timely(ahead):
             request.state.claim(member.name)
@@ -88,6 +91,8 @@ class Gate:
             return refusal(f"A request on this route may have at most {limit:,} bytes.", 413)
         if route == greeting.ROUTE:
             return self._welcome(body, member, ahead)
+        if route in (OFFER_ROUTE, PART_ROUTE):
+            return await self._deliver(route, body, member)
         if route in (superlink.PULL, superlink.PUSH) and not superlink.speaks_for(route, body, member.node):
             return refusal("This is not the site's own request.")
         if route == superlink.ACTIVATE:
@@ -108,6 +113,19 @@ class Gate:
         return JSONResponse(
             Welcome(release=self.release, site=member.name, ahead=ahead, replaced=replaced).model_dump()
         )
+
+    async def _deliver(self, route: str, body: bytes, member: Member) -> Response:
+        """Answer with a part of the model, or with its offer once that is new to the site."""
+        try:
+            request = (PartRequest if route == PART_ROUTE else Holding).model_validate_json(body)
+        except ValidationError:
+            return refusal("This request is malformed.", 400)
+        if isinstance(request, PartRequest):
+            part = self.offers.part(request)
+            return refusal("That model is not offered.", 410) if part is None else Response(part)
+        member.holding = request
+        offer = await self.offers.newer_than(request.seen, SECONDS_HELD)
+        return Response(offer.model_dump_json(), media_type="application/json") if offer else Response(status_code=204)
 
     async def _hold(self, member: Member, receive: Receive) -> bool:
         """Keep a pull open until there is a message, and return whether it is still the site's latest.
@@ -141,7 +159,10 @@ class Gate:
             self._own_connections[client[1]] = client
         if route == STATUS_ROUTE:
             runs = [{"id": str(run), "directory": self._directories.get(run)} for run in self.link.runs()]
-            return JSONResponse({"sites": self.members.status(), "runs": runs})
+            await self.offers.follow()
+            sites, offer = self.members.status(), self.offers.offer
+            delivery = {"model": offer and offer.revision, "yet_to_see": self.members.yet_to_see(self.offers.digest)}
+            return JSONResponse({"sites": sites, "runs": runs} | delivery)
         if route == RUN_ROUTE:
             await self._open_run(request, send)
             return None

@@ -7,6 +7,7 @@ from typing import Any
 
 from can_flower.console import say, warn
 from can_flower.hosting import keys
+from can_flower.hosting.delivery import Holding
 from can_flower.hosting.flower import signatures
 from can_flower.hosting.flower.superlink import SuperLink
 from can_flower.hosting.greeting import Greeting
@@ -28,6 +29,12 @@ class Member:
     """When the `join` of that instance began, on this process's monotonic clock."""
     pulls: int = 0
     """How often the site has asked for a message."""
+    holding: Holding | None = None
+    """What it has last said of its model."""
+
+    @property
+    def model(self) -> str | None:
+        return self.holding.revision if self.holding else None
 
     def seen_at(self, address: str) -> None:
         self.address = address.removeprefix("::ffff:")
@@ -80,7 +87,12 @@ class Members:
         member.instance, member.started = greeting.instance, started
         return False
 
+    def yet_to_see(self, offer: str | None) -> list[str]:
+        """Return the sites that are online and ask for models, but have not yet taken or refused this offer."""
+        online = (each for each in self.by_identity.values() if each.online)
+        return [each.name for each in online if offer and each.holding and each.holding.seen != offer]
+
     def status(self) -> dict[str, dict[str, Any]]:
         self.refresh()
-        fields = ("online", "address", "last_seen", "problem")
+        fields = ("online", "address", "last_seen", "problem", "model")
         return {each.name: {field: getattr(each, field) for field in fields} for each in self.by_identity.values()}

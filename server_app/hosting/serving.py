@@ -17,6 +17,7 @@ from can_flower.hosting.supervisor import supervise
 from server_app.hosting import control
 from server_app.hosting.gate import Gate
 from server_app.hosting.members import Members
+from server_app.hosting.offers import Offers
 from server_app.hosting.port import Port
 from server_app.hosting.renewal import ServedCertificate, require_usable
 
@@ -38,7 +39,7 @@ def serve(kit: Kit, listen: Address | None) -> None:
     with kit.lock("serve"), _public_socket(kit.address, listen) as public, socket.create_server((LOOPBACK, 0)) as own:
         address = Address(*own.getsockname())
         control.write_address(kit, address)
-        os.environ.update({"FLWR_HOME": str(kit.path / files.FLOWER_HOME), control.SERVED: "1"})
+        os.environ.update({"FLWR_HOME": str(kit.path / files.FLOWER_HOME), control.SERVED: str(kit.path)})
         os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
         say(f"Serving {kit.address} on {Address(*public.getsockname()[:2])}, for {', '.join(sites) or 'no site yet'}.")
         supervise(
@@ -67,8 +68,9 @@ def _run_link(kit: Kit, public: socket.socket, own: socket.socket) -> None:
     """Run the SuperLink behind its gate, which is the only app that is given a socket."""
     authority, certificate, key = (kit.path / name for name in (files.AUTHORITY, files.CERTIFICATE, files.SERVER_KEY))
     members = Members(kit, SuperLink(authority, certificate, key))
+    gate = Gate(members, Offers(kit), own.getsockname()[1])
     config = uvicorn.Config(
-        Gate(members, own.getsockname()[1]),
+        gate,
         ssl_certfile=certificate,
         ssl_keyfile=key,
         proxy_headers=False,
@@ -80,19 +82,20 @@ def _run_link(kit: Kit, public: socket.socket, own: socket.socket) -> None:
     )
     config.load()
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-        runner.run(_serve_and_follow(Server(config), public, own, members))
+        runner.run(_serve_and_follow(Server(config), public, own, gate))
 
 
-async def _serve_and_follow(server: Server, public: socket.socket, own: socket.socket, members: Members) -> None:
-    """Serve, and follow the kit's sites and certificate without a restart."""
+async def _serve_and_follow(server: Server, public: socket.socket, own: socket.socket, gate: Gate) -> None:
+    """Serve, and follow the kit's sites, certificate and offered run without a restart."""
     assert server.config.ssl
-    certificate = ServedCertificate(members.kit, server.config.ssl)
+    certificate = ServedCertificate(gate.members.kit, server.config.ssl)
     serving = asyncio.create_task(server.serve([own]))
     while not (server.started or serving.done()):
         await asyncio.sleep(SECONDS_BETWEEN_LOOKS / 10)
     accepting = asyncio.create_task(Port(server).serve(public))
     while not (ended := [task for task in (serving, accepting) if task.done()]):
         certificate.follow()
+        await gate.offers.follow()
         await asyncio.sleep(SECONDS_BETWEEN_LOOKS)
-        members.refresh()
+        gate.members.refresh()
     await ended[0]

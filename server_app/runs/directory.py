@@ -17,6 +17,7 @@ from can_flower.data.tasks import registry
 from can_flower.errors import InputError
 from can_flower.messages import FEATURE_EXTRACTOR, RETIRED, TEACHER, Bundle, Payload
 from can_flower.storage import frozen
+from can_flower.storage.edition import MODEL_FILE
 from can_flower.storage.files import (
     BundleStore,
     file_digest,
@@ -24,14 +25,21 @@ from can_flower.storage.files import (
     write_json,
 )
 from can_flower.storage.ledger import LEDGER, LedgerStore
-from can_flower.storage.model_file import MODEL_FILE, OBJECTS, read_model, without_backbone, without_classes
+from can_flower.storage.model_file import OBJECTS, read_model, without_backbone, without_classes
 from server_app.runs import migrations
 from server_app.runs.journal import log_checksum
-from server_app.runs.state import FORMAT, Checkpoint, Manifest, Stage, read_document, write_document
-from server_app.runs.transactions import (
+from server_app.runs.state import (
     CHECKPOINT,
-    LOG,
+    FORMAT,
     MANIFEST,
+    Checkpoint,
+    Manifest,
+    Stage,
+    read_document,
+    write_document,
+)
+from server_app.runs.transactions import (
+    LOG,
     NAMED_BY_HASH,
     RESULTS,
     UNDO,

@@ -18,6 +18,7 @@ from can_flower.messages.envelope import Correction
 from can_flower.storage.files import blank_checksum, json_bytes, require_intact, with_checksum, write_atomically
 
 FORMAT = 1
+MANIFEST, CHECKPOINT = "manifest.json", "checkpoint.json"
 
 
 class Versioned(BaseModel):

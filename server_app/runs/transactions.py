@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from can_flower.storage.edition import MODEL_FILE
 from can_flower.storage.files import partial_of, sync_folder, write_atomically
 from can_flower.storage.ledger import LEDGER
-from can_flower.storage.model_file import MODEL_FILE
+from server_app.runs.state import CHECKPOINT, MANIFEST
 
-MANIFEST, CHECKPOINT = "manifest.json", "checkpoint.json"
 RESULTS, REPORT, LOG = "results.json", "report.html", "rounds.jsonl"
 PARTS = (MODEL_FILE, MANIFEST, CHECKPOINT, RESULTS, REPORT, LOG, "tasks", "objects", "sites", LEDGER, "tensorboard")
 """All that a run stores. A change leaves any other file in its directory alone."""

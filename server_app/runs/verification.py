@@ -8,23 +8,14 @@ from pathlib import Path
 
 from can_flower.console import say
 from can_flower.errors import InputError
+from can_flower.storage.edition import MODEL_FILE
 from can_flower.storage.files import file_digest
-from can_flower.storage.model_file import MODEL_FILE, read_as_stored
+from can_flower.storage.model_file import read_as_stored
 from server_app.reports.report import has_checksum, is_intact
 from server_app.runs.directory import LOCK_FILE, RunDirectory, held, model_after, require_run
 from server_app.runs.journal import log_checksum
-from server_app.runs.state import Checkpoint, Manifest, read_document
-from server_app.runs.transactions import (
-    CHECKPOINT,
-    LOG,
-    MANIFEST,
-    NAMED_BY_HASH,
-    REPORT,
-    RESULTS,
-    UNDO,
-    current,
-    files_of,
-)
+from server_app.runs.state import CHECKPOINT, MANIFEST, Checkpoint, Manifest, read_document
+from server_app.runs.transactions import LOG, NAMED_BY_HASH, REPORT, RESULTS, UNDO, current, files_of
 
 
 def verify(path: Path) -> None:

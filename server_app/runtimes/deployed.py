@@ -1,6 +1,7 @@
 """The deployed runtime, `--federation KIT`: a Grid from the command's own process onto the kit's SuperLink."""
 
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
@@ -8,18 +9,22 @@ from pathlib import Path
 import httpx
 
 from can_flower.config import Settings
-from can_flower.console import say
+from can_flower.console import say, some_of, warn
 from can_flower.errors import FederationError, InputError, ResumableError
 from can_flower.hosting.flower.grid import connect
 from can_flower.hosting.kit import Kit
 from can_flower.hosting.supervisor import bypass_proxies_for_this_host
+from can_flower.storage.edition import MODEL_FILE
+from can_flower.storage.files import file_digest
 from server_app.hosting import control, renewal
 from server_app.hosting.named_grid import NamedGrid
+from server_app.hosting.offers import offer_run
 from server_app.settings.reading import PRESETS, Layer, build, parse_overrides, read_layers
 from server_app.training.actions import Runtime
 from server_app.training.runner import Runner
 
 SECONDS_FOR_SERVE = 10
+SECONDS_FOR_DELIVERY = 120
 PROTECTED = {"federation.secure_sums": "auto", "federation.defence": "auto"}
 """A deployment has these even under a preset that switches them off for simulation."""
 
@@ -75,3 +80,23 @@ def runtime_of(kit: Kit) -> Iterator[Runtime]:
     except ResumableError as error:
         error.command += f" --federation {shlex.quote(str(kit.path))}"
         raise
+
+
+@contextmanager
+def delivering(kit: Kit, run: Path) -> Iterator[Runtime]:
+    """Yield the kit's runtime. Afterwards offer the run's model, and wait for the sites that are online to take it."""
+    with runtime_of(kit) as runtime:
+        yield runtime
+    offer_run(kit, run)
+    end = time.monotonic() + SECONDS_FOR_DELIVERY
+    try:
+        while (status := control.ask_status(kit))["yet_to_see"] and time.monotonic() < end:
+            time.sleep(0.2)
+    except FederationError as error:
+        warn(f"The sites get the model once the server is back. {error}")
+        return
+    revision = file_digest(run / MODEL_FILE)
+    if lacking := [name for name, site in status["sites"].items() if site["model"] != revision]:
+        warn(f"The model is not yet at: {some_of(lacking)}. `serve` goes on offering it.")
+    else:
+        say("Every site has the model in its kit.")

@@ -14,7 +14,7 @@ from can_flower.training.compute import available_cores
 from server_app.reports.comparison import Runs, write_comparison
 from server_app.runs.directory import RunDirectory, locked
 from server_app.runs.results import percent, results_of
-from server_app.runs.transactions import MANIFEST
+from server_app.runs.state import MANIFEST
 from server_app.runtimes import child
 from server_app.settings.reading import OPERATIONAL, changes
 from server_app.sweeps import tables

@@ -11,8 +11,7 @@ from can_flower.data.tasks import Task
 from can_flower.errors import FederationError, InputError
 from can_flower.models.predictor import Predictor, serialise
 from server_app.runs.directory import RunDirectory
-from server_app.runs.state import Stage
-from server_app.runs.transactions import MANIFEST
+from server_app.runs.state import MANIFEST, Stage
 from server_app.training.trainer import Trainer
 
 

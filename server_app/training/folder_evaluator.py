@@ -19,14 +19,14 @@ from can_flower.data.dataset import Dataset
 from can_flower.errors import InputError
 from can_flower.evaluation import classification
 from can_flower.models.predictor import BATCH_SIZE, Predictor
-from server_app.runs.state import Manifest
+from can_flower.storage.edition import Edition
 from server_app.settings.reading import source_of
 
 PIXELS_AT_ONCE = 2**22
 MOST_NAMED = 20
 
 
-def judge_folder(predictor: Predictor, path: Path, run: Manifest | None, own: Mapping[str, Any]) -> dict[str, Any]:
+def judge_folder(predictor: Predictor, path: Path, run: Edition, own: Mapping[str, Any]) -> dict[str, Any]:
     """Return the model's figures on these images, with the classes that it lacks and the files that were skipped.
 
     ``own`` has the ``data`` settings that say how to read them.
@@ -34,9 +34,9 @@ def judge_folder(predictor: Predictor, path: Path, run: Manifest | None, own: Ma
     if not path.exists():
         raise InputError(f"There is no {path}.")
     preprocessing = {"image_size": predictor.image_size, "bits": predictor.bits}
-    inherited = run.settings.data.model_dump(include={"spellings", "separate_copies", "split_lists"}) if run else {}
+    inherited = run.data.model_dump(include={"spellings", "separate_copies", "split_lists"})
     data = DataSettings.parse({**inherited, **own, "source": source_of(path), "path": path, **preprocessing}, "data.")
-    aliases = _aliases_in_model(predictor.classes, run.aliases if run else {})
+    aliases = _aliases_in_model(predictor.classes, run.aliases)
     naming = Naming(data.spellings, predictor.classes, aliases)
     labels = {name: label for label, name in enumerate(predictor.classes)}
     with tempfile.TemporaryDirectory(prefix="can-flower-") as cache:
@@ -66,10 +66,10 @@ def describe_unknown(unknown: Mapping[str, int], classes: Sequence[str]) -> str:
     return ", ".join(parts) + (f" and {len(unknown) - MOST_NAMED:,} more" if len(unknown) > MOST_NAMED else "")
 
 
-def _labelled(data: DataSettings, run: Manifest | None, own: Mapping[str, Any], cache: Path) -> Dataset:
+def _labelled(data: DataSettings, run: Edition, own: Mapping[str, Any], cache: Path) -> Dataset:
     """Load the images as the run has read its own, unless the user says otherwise or the folder does not fit that."""
     keys = {"label", "file", "group"} - own.keys()
-    if run and (chosen := run.settings.data.model_dump(include=keys, exclude_defaults=True)):
+    if chosen := run.data.model_dump(include=keys, exclude_defaults=True):
         with suppress(InputError):
             return sources.labelled(data.model_copy(update=chosen), cache)
     return sources.labelled(data, cache)

@@ -10,6 +10,7 @@ from can_flower import load_model
 from can_flower.data import class_names
 from can_flower.errors import InputError
 from can_flower.privacy import noise
+from can_flower.storage.edition import Edition
 from server_app.training.folder_evaluator import judge_folder
 from tests import support
 from tests.support.heads import class_counts
@@ -89,7 +90,9 @@ def test_extend_and_evaluate_find_a_class_by_any_spelling_and_it_keeps_its_name(
     results = support.extend(run, f"data.path={new}", "tasks.classes=[[ROBIN,2,jay]]")
 
     assert results["tasks"] == [["2.0", "Robin."], ["Robin.", "2.0", "jay"]]
-    summary = judge_folder(load_model(run), write(tmp_path / "t", ["ｒｏｂｉｎ", "2", "JAY"], "test", 2), None, {})
+    summary = judge_folder(
+        load_model(run), write(tmp_path / "t", ["ｒｏｂｉｎ", "2", "JAY"], "test", 2), Edition(time=""), {}
+    )
     assert (summary["images"], summary["accuracy"], summary["unknown_classes"]) == (18, 100, {})
     with pytest.raises(InputError, match=r"one class of 'jay' and '2\.0', but the model has both"):
         support.extend(run, "data.spellings=[[jay,2.0]]")

@@ -10,6 +10,7 @@ from can_flower.errors import InputError
 from server_app.cli import main
 from server_app.reports import evaluation
 from server_app.runs.directory import RunDirectory
+from server_app.runs.editions import edition_in
 from server_app.training.folder_evaluator import judge_folder
 from tests import support
 
@@ -123,8 +124,8 @@ def test_a_folder_is_read_in_the_runs_groups_where_it_fits_them(config, tmp_path
             support.write_class(tmp_path / "data" / person / name, support.pictures(name, 3, seed))
     run, settings = tmp_path / "run", ("data.group=top", "method.name=closed-form", "tasks.count=1")
     support.train(config, run, f"data.path={tmp_path}/data", "data.test_share=0", *settings)
-    model, manifest = load_model(run), RunDirectory.open(run).manifest
+    model, edition = load_model(run), edition_in(run)
 
-    scored = [judge_folder(model, tmp_path / folder, manifest, {})["images"] for folder in ("data", "plain")]
+    scored = [judge_folder(model, tmp_path / folder, edition, {})["images"] for folder in ("data", "plain")]
 
     assert scored == [12, 4]

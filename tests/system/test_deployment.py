@@ -48,7 +48,9 @@ def test_kits_lead_to_a_finished_and_extended_run_with_the_weights_of_an_in_proc
         assert first["evaluated_on"] == "held-out" and first["final_accuracy"] is not None
         assert not list(root.glob("*/kits/*/state/*/images/*")), "decoded images must not outlive the run"
         audit = (federation.kit("north") / "audit.jsonl").read_text().splitlines()
-        assert "train" in {json.loads(line)["kind"] for line in audit}
+        assert {"train", "model"} <= {json.loads(line)["kind"] for line in audit}
+        assert "Every site has the model" in said and "Received the model" in federation.log("north", "join")
+        assert support.weights(federation.kit("north")) == support.weights(federation.out)
         support.train(config, root / "twin/run", *FOLDERS.split(), grid=twins(root, "north", "south"))
 
         assert federation.shell("server", "remove", "can-flower federation remove kits --sites south").wait(60) == 0
@@ -59,6 +61,8 @@ def test_kits_lead_to_a_finished_and_extended_run_with_the_weights_of_an_in_proc
         assert "waits for the sites (1)" in federation.call("server", "extend", *overrides)
         support.extend(root / "twin/run", "federation.sites=1", *overrides, grid=twins(root, "north"))
 
+        assert support.weights(federation.kit("north")) == support.weights(federation.out)
+        assert support.weights(federation.kit("south")) != support.weights(federation.out)
         assert federation.processes["south", "join"].wait(120) == 2
         assert "does not accept south's key" in federation.log("south", "join")
         federation.processes["north", "join"].kill()
