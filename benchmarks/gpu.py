@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+CUDA_TESTS = ("tests/integration/devices/test_fast_path.py", "tests/contract/test_contract.py")
 STEPS = ("tests", "graph-tests", "speed-resnet18", "speed-graphs", "speed-cnn", "can", "can-plus", "paper")
 GRACE_SECONDS = 5
 """Between asking a step to stop and killing it."""

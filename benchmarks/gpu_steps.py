@@ -59,11 +59,11 @@ class Step:
 
     def tests(self) -> None:
         """The CUDA tests but the one that needs Ray. A rehearsal takes tests of the same files that need no GPU."""
-        files, graphs = ["tests/test_fast_path.py", "tests/methods/test_contract.py"], self.name == "graph-tests"
+        graphs = self.name == "graph-tests"
         chosen = ["-m", "cuda", "-k", "graph" if graphs else "not graph and not test_rays"]
         if self.device == "cpu":
             chosen = ["-m", "not cuda", "-k", "the_synthesis_loss" if graphs else "three_steps"]
-        code = pytest.main([*files, *chosen, "-v", "--tb=short", "-p", "no:cacheprovider"], plugins=[self])
+        code = pytest.main([*gpu.CUDA_TESTS, *chosen, "-v", "--tb=short", "-p", "no:cacheprovider"], plugins=[self])
         outcomes = list(self.record.get("outcomes", {}).values())
         if code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) or set(outcomes) != {"passed"}:
             sys.exit(f"{outcomes.count('passed')} of {len(outcomes)} tests passed, and pytest's code was {code:d}.")

@@ -1,5 +1,6 @@
 """``python -m benchmarks.gpu`` stops in time, keeps what it has, and goes on."""
 
+import re
 import subprocess
 import sys
 
@@ -41,6 +42,14 @@ def test_only_a_refused_step_is_tried_again_unasked(tmp_path):
     assert [(tmp_path / f"{name}.log").read_text().count("ran") for name in steps] == [1, 2, 4]
     assert statuses(tmp_path, steps) == ["done", "failed", "refused"]
     assert gpu.read(tmp_path, "broken")["cause"] == "the cause"
+
+
+def test_it_takes_every_file_that_has_cuda_tests():
+    marked = (
+        path for path in support.ROOT.glob("tests/**/test_*.py") if re.search(r"support\.CUDA\b", path.read_text())
+    )
+
+    assert {path.relative_to(support.ROOT).as_posix() for path in marked} == set(gpu.CUDA_TESTS)
 
 
 @pytest.mark.slow
