@@ -19,6 +19,11 @@ SMALLEST_VARIANCE = 0.01
 MEAN_LEAD = 40
 """By how much a class's mean image scores higher for its class than for the others, on average."""
 
+DIRECTIONS = 96
+IMAGES_FOR_A_DIRECTION = 5
+"""So that no main direction of the covariance is one image's own."""
+POWER_STEPS = 4
+
 NEVER = -1e30
 """The bias of a class for which there are no statistics."""
 
@@ -277,3 +282,24 @@ def discriminant(
         scale = MEAN_LEAD / (weight[seen] * offsets).sum(1).mean().clamp(min=1e-12)
         weight, bias = scale * weight, scale * bias
     return weight, torch.where(seen, bias, NEVER)
+
+
+def main_directions(gaussians: Gaussians) -> tuple[Tensor, Tensor]:
+    """Return each feature's deviation within classes, and orthonormal rows that span the main directions in its units.
+
+    They come from subspace iteration on the correlation matrix plus a ridge, from a start that never changes.
+    """
+    lower = lower_square(gaussians.scatter)
+    count = gaussians.counts.sum().clamp(min=1).item()
+    lower /= count
+    lower.diagonal().clamp_(min=0)
+    deviations = (lower.diagonal() + _ridge(lower, SMALLEST_VARIANCE)).sqrt()
+    lower /= deviations
+    lower /= deviations[:, None]
+    lower.diagonal().add_(0.1).div_(2)  # The lower triangle and its transpose then add up to that matrix.
+    spare = count - (gaussians.counts > 0).sum().item()
+    wanted = max(0, min(DIRECTIONS, len(lower) // 4, int(spare // IMAGES_FOR_A_DIRECTION)))
+    basis = torch.randn(len(lower), wanted, generator=torch.Generator().manual_seed(0)).to(lower)
+    for _ in range(POWER_STEPS):
+        basis = torch.linalg.qr(lower @ basis + lower.T @ basis).Q
+    return deviations, basis.T

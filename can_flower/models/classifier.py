@@ -14,6 +14,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from can_flower.config import HUGGING_FACE, TIMM, ModelSettings, Published, Settings, is_own_backbone
 from can_flower.errors import InputError
 from can_flower.evaluation.calibration import Calibration, softened
+from can_flower.evaluation.drift import Variation
 from can_flower.messages import Bundle, under
 from can_flower.models.backbones import FROM_SCRATCH, Backbone, Deepened, Joined
 from can_flower.models.descriptor import Descriptor, DescriptorOptions, described_width
@@ -85,6 +86,7 @@ class Classifier(nn.Module):
         if self.frozen:
             self.backbone.requires_grad_(False)
         self.head = LinearHead(self.width)
+        self.variation: Variation | None = None
 
     @classmethod
     def initial(cls, settings: Settings) -> Self:
@@ -130,6 +132,8 @@ class Classifier(nn.Module):
                 part.require_fit(under(f"{name}.", weights))
         weights = move_all(weights, self.head.weight.device)
         self.head.load(under("head.", weights))
+        variation = under("variation.", weights)
+        self.variation = Variation.shaped_like(variation) if variation else None
         self.load_state_dict(weights)
         return self
 

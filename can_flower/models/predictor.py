@@ -16,6 +16,7 @@ from can_flower.config import Preprocessing, Settings, is_own_backbone
 from can_flower.data.images import INFERENCE_PIXELS, normalisation
 from can_flower.data.pictures import read_picture, resize, to_pixels
 from can_flower.errors import InputError
+from can_flower.evaluation import drift
 from can_flower.models.backbones import input_side
 from can_flower.models.classifier import Classifier
 from can_flower.models.committee import assemble
@@ -61,8 +62,7 @@ class Predictor(nn.Module):
 
     def answers(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Return probabilities and novelty for images that have the model's size, as floats from 0 to 255."""
-        features = self._features(pixels)
-        return self.model.probabilities(self.model.head(features)), self.model.head.novelty(features)
+        return self._answers(self._features(pixels))
 
     @property
     def threshold(self) -> float:
@@ -91,23 +91,54 @@ class Predictor(nn.Module):
         threshold = self.threshold
         return [novelty > threshold for novelty in self.novelty(images)]
 
-    @torch.no_grad()
+    def drift(self, images: Pictures) -> str | None:
+        """Say how a batch of 20 or more pictures is unlike those that the model knows, or return ``None``."""
+        features = self.features(images)
+        return self.drift_of(features[:: drift.sample_step(len(features))])
+
     def examine(self, images: Pictures, k: int) -> list[tuple[Ranked, float]]:
         """Return each image's k likeliest classes and its novelty, in one pass."""
         if k < 1:
             raise InputError(f"The number of likeliest classes must be at least 1, not {k}.")
-        pixels = [self._pixels(image) for image in ([images] if isinstance(images, str | PathLike) else images)]
+        return self.judge(self.features(images), k)
+
+    @property
+    def batch_size(self) -> int:
+        """How many images go through the network at once."""
         most = INFERENCE_PIXELS["cuda" if self.scale.is_cuda else "cpu"] // max(1, input_side(self.model)) ** 2
-        size = min(BATCH_SIZE, most)
-        answers = []
-        for start in range(0, len(pixels), size):
-            batch = torch.from_numpy(np.stack(pixels[start : start + size]))
-            probabilities, novelty = self.answers(self._resized(batch))
-            best, labels = (each[:, :k].tolist() for each in probabilities.sort(descending=True, stable=True))
-            for own_labels, own_best, own_novelty in zip(labels, best, novelty.tolist(), strict=True):
-                ranked = [(self.classes[label], each) for label, each in zip(own_labels, own_best, strict=True)]
-                answers.append((ranked, own_novelty))
-        return answers
+        return min(BATCH_SIZE, most)
+
+    @torch.no_grad()
+    def features(self, images: Pictures) -> Tensor:
+        """Return what the head sees of each image."""
+        pixels = [self._pixels(image) for image in ([images] if isinstance(images, str | PathLike) else images)]
+        size = self.batch_size
+        batches = (torch.from_numpy(np.stack(pixels[start : start + size])) for start in range(0, len(pixels), size))
+        rows = [self._features(self._resized(batch)) for batch in batches]
+        return torch.cat(rows) if rows else self.scale.new_empty(0, self.model.width)
+
+    @torch.no_grad()
+    def judge(self, features: Tensor, k: int) -> list[tuple[Ranked, float]]:
+        """Return the k likeliest classes and the novelty for each row of features."""
+        probabilities, novelty = self._answers(features)
+        best, labels = (each[:, :k].tolist() for each in probabilities.sort(descending=True, stable=True))
+        names = ([self.classes[label] for label in own] for own in labels)
+        ranked = (list(zip(own_names, own_best, strict=True)) for own_names, own_best in zip(names, best, strict=True))
+        return list(zip(ranked, novelty.tolist(), strict=True))
+
+    @torch.no_grad()
+    def drift_of(self, features: Tensor) -> str | None:
+        """Do what ``drift`` does, given the features of at most ``MOST_PICTURES`` of the batch."""
+        if len(features) < drift.FEWEST_PICTURES:
+            return None
+        probabilities, novelty = self._answers(features)
+        labels, calibration, variation = probabilities.argmax(1), self.model.calibration, self.model.variation
+        unknown = (novelty > calibration.threshold).float().mean().item() if calibration else None
+        is_shifted = variation is not None and drift.is_shifted(variation.unexplained(features, labels), labels)
+        return drift.Drift(unknown, is_shifted).warning
+
+    def _answers(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model.probabilities(self.model.head(features)), self.model.head.novelty(features)
 
     def _features(self, pixels: Tensor) -> Tensor:
         return self.model.backbone((pixels * self.scale + self.offset).permute(0, 3, 1, 2))

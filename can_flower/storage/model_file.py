@@ -17,6 +17,8 @@ from can_flower.storage.files import BundleStore, blank_checksum, require_intact
 OBJECTS = "objects"
 """The folder of a run's bundles."""
 FORMAT = 1
+BY_CLASS = ("head.", "variation.means")
+"""The tensors with a row for each class."""
 
 
 def model_bytes(description: dict[str, Any], weights: Tensors) -> bytes:
@@ -60,7 +62,7 @@ def without_classes(model: bytes, names: Collection[str]) -> bytes:
     """Return the model file without these classes, and without their rows of the head."""
     description, weights = _parse(model)
     labels = [label for label, name in enumerate(description["classes"]) if name not in names]
-    head = {name: rows[labels] for name, rows in weights.items() if name.startswith("head.")}
+    head = {name: rows[labels] for name, rows in weights.items() if name.startswith(BY_CLASS)}
     return model_bytes(description | {"classes": [description["classes"][label] for label in labels]}, weights | head)
 
 

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
+import torch
+
 from can_flower.console import warn
 from can_flower.data.files import find_pictures
 from can_flower.data.pictures import read_picture
 from can_flower.errors import InputError
+from can_flower.evaluation.drift import sample_step
 from can_flower.models.predictor import BATCH_SIZE, Predictor
 
 
@@ -39,6 +42,7 @@ def write_predictions(
     if not paths:
         raise InputError(f"There are no images in {', '.join(map(str, places))}.")
     faults, written = [], 0
+    sample, step = [], sample_step(len(paths))
     output.write(csv_line(["path", "class", "probability", *(("novelty", "unknown") if unknown else ())]))
     for start in range(0, len(paths), BATCH_SIZE):
         pictures = []
@@ -50,11 +54,15 @@ def write_predictions(
                     faults.append(str(error))
                 else:
                     warn(f"skipped {error}")
-        answers = predictor.examine([pixels for _, pixels in pictures], top)
+        features = predictor.features([pixels for _, pixels in pictures])
+        sample.append(features[-written % step :: step].clone())
+        answers = predictor.judge(features, top)
         for (path, _), (ranked, novelty) in zip(pictures, answers, strict=True):
             novelty_cells = [] if threshold is None else [f"{novelty:.6f}", str(novelty > threshold).lower()]
             for name, probability in ranked:
                 output.write(csv_line([as_text(str(path)), as_text(name), f"{probability:.4f}", *novelty_cells]))
         written += len(pictures)
+    if drift := predictor.drift_of(torch.cat(sample)):
+        warn(drift)
     if faults or not written:
         raise InputError("\n".join(faults) or "None of the images could be read.")

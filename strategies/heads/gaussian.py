@@ -16,6 +16,7 @@ from can_flower.data.split import DataSplit
 from can_flower.data.tasks import Task
 from can_flower.errors import InputError
 from can_flower.evaluation.calibration import set_aside_count
+from can_flower.evaluation.drift import Variation
 from can_flower.head import gaussian, shrinkage
 from can_flower.head.exchanges import HeadOptions, Moments, NoisyMoments, OwnMoments
 from can_flower.head.gaussian import Gaussians
@@ -80,18 +81,18 @@ class GaussianHead(Head):
             gaussians = self._add(request.model_copy(update=aside | {"part": "aside"}), federation, calibrating)
             if self.options.shrinkage == "auto":
                 self._try_shrinkages(fitted, gaussian.difference(gaussians, fitted))
-            predictor = self._discriminant(solved, fitted)
+            predictor = self._discriminant(solved, self._usable(fitted))
             calibrate(predictor, federation, self.run_state, calibrating, minimum_count=request.minimum_count, **aside)
         self._require_classes(gaussians, task, federation.roster)
         self.state.feature_extractor = request.feature_extractor
-        return [self._discriminant(solved, gaussians)]
+        return [self._published(solved, gaussians)]
 
     def stored_model(self) -> Classifier:
         """Return the model that the stored Gaussians give, without asking any site."""
         extractor, gaussians = self.state.feature_extractor, self.state.gaussians
         assert extractor and gaussians
         solved = assemble(self.settings, {"descriptor": self.state.descriptor}, extractor.tensors())
-        return calibrated(self._discriminant(solved, gaussians), self.run_state)
+        return calibrated(self._published(solved, gaussians), self.run_state)
 
     def _feature_extractor(self, model: Classifier, federation: Federation) -> Classifier:
         """Return the model's backbone as the head sees it, with patch filters that the first task has fitted."""
@@ -210,12 +211,22 @@ class GaussianHead(Head):
                 raise InputError(roster.too_few(self.options.minimum_count, named))
             warn(roster.too_few(self.options.minimum_count, named, ", so the model never predicts them"))
 
-    def _discriminant(self, solved: Classifier, gaussians: Gaussians) -> Classifier:
-        """Put the Gaussians' discriminant on the feature extractor."""
+    def _published(self, solved: Classifier, gaussians: Gaussians) -> Classifier:
+        """Return the discriminant, with what it takes to notice a batch of pictures that are unlike the known ones."""
+        gaussians = self._usable(gaussians)
+        solved.variation = Variation(gaussians.means, *gaussian.main_directions(gaussians)).to(solved.head.weight)
+        return self._discriminant(solved, gaussians)
+
+    def _usable(self, gaussians: Gaussians) -> Gaussians:
+        """Return the Gaussians without their noise and without the dropped classes."""
         if variance := self.state.noise_variance:
             gaussians = gaussian.denoised(gaussians, deviation=math.sqrt(variance))
         for label in self.state.dropped:
             gaussians = gaussian.without(gaussians, label=label)
+        return gaussians
+
+    def _discriminant(self, solved: Classifier, gaussians: Gaussians) -> Classifier:
+        """Put the Gaussians' discriminant on the feature extractor."""
         amount = self.options.shrinkage
         if amount == "auto":
             amount = shrinkage.chosen(self.state.expected_errors)
