@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
 
 from can_flower.config import normal_name
@@ -113,6 +114,14 @@ def folder_name(folder: Path) -> str:
     if any("\ud800" <= character <= "\udfff" for character in folder.name):
         raise InputError(f"The name of the class folder {folder} is not UTF-8. Rename it.")
     return normal_name(folder.name)
+
+
+def free_name(wanted: Path, taken: set[str]) -> Path:
+    """Return this path, with a number after its stem if a file is there or the stem is ``taken``, and take that."""
+    names = chain([wanted], (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2)))
+    path = next(each for each in names if not (each.stem.casefold() in taken or os.path.lexists(each)))
+    taken.add(path.stem.casefold())
+    return path
 
 
 def subfolders(folder: Path) -> list[Path]:

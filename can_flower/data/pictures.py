@@ -79,6 +79,10 @@ class BeyondBitsError(ValueError):
     """``data.bits`` is too low for these values."""
 
 
+class Within(int):
+    """A size that a picture is shrunk to fit, and keeps its proportions."""
+
+
 def is_scan(path: Path) -> bool:
     """Return whether a picture is read by pydicom, and not by Pillow."""
     return path.suffix.lower() not in PILLOW_SUFFIXES and dicom.is_dicom(path)
@@ -137,7 +141,11 @@ def to_pixels(image: Image.Image, size: int, bits: int | None = None, ceiling: i
         image = Image.fromarray(255 - grey if zero_is_white else grey)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return resize(torch.from_numpy(np.array(image.convert("RGB")))[None], size)[0].numpy()
+    image = image.convert("RGB")
+    if isinstance(size, Within):
+        image.thumbnail((size, size))
+        return np.array(image)
+    return resize(torch.from_numpy(np.array(image))[None], size)[0].numpy()
 
 
 def resize(pixels: Tensor, size: int) -> Tensor:

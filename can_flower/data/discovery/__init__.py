@@ -8,6 +8,7 @@ from can_flower.console import some_of
 from can_flower.data import split_rules
 from can_flower.data.class_names import Naming, describe_joined
 from can_flower.data.discovery import grouping
+from can_flower.data.discovery.filing import Filing, Plan
 from can_flower.data.discovery.reading import Reading
 from can_flower.data.discovery.sides import Sides
 from can_flower.data.discovery.survey import survey
@@ -15,6 +16,8 @@ from can_flower.data.files import entries, folder_name, scan
 from can_flower.data.split_rules import SplitRequest
 from can_flower.data.tasks import Cell
 from can_flower.errors import InputError
+
+__all__ = ["ADVICE", "Filing", "Listing", "Plan", "filing_of", "find_split"]
 
 ADVICE = "They go in a folder for each class, or beside a CSV table of file names and labels."
 
@@ -72,6 +75,11 @@ def find_split(
     listing.files = dict(sorted(listing.files.items()))
     listing.warnings += [f"Not used: {some_of(listing.unused)}."] if listing.unused else []
     return listing
+
+
+def filing_of(root: Path, data: DataSettings, naming: Naming, *, secret: bool = False) -> Filing:
+    """Read a folder as a run would, in order to add pictures to it or change their classes."""
+    return Filing(root, _readings(root, "train", data, Listing(), secret), naming)
 
 
 def _readings(

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from can_flower.config import normal_name
 from can_flower.data import split_rules
-from can_flower.data.discovery.layouts import inside
+from can_flower.data.discovery.holders import inside
 from can_flower.data.files import Folder
 
 UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}-")

@@ -11,6 +11,7 @@ from can_flower.data import groups
 from can_flower.data.class_names import Naming, key
 from can_flower.data.discovery import layouts
 from can_flower.data.discovery.folder_rows import for_each_picture
+from can_flower.data.discovery.holders import HOLDERS, inside
 from can_flower.data.discovery.index import PictureIndex
 from can_flower.data.discovery.parts import describe_missing, parts_of
 from can_flower.data.discovery.reading import Reading
@@ -34,8 +35,8 @@ def tables_in(folder: Folder) -> list[Path]:
     Deeper down, JSON must be named for labels or a split, since a run's directory may lie there.
     """
     others = [each for each in folder.folders if not each.all_pictures or kind_of(each.name)]
-    holders = [each for each in folder.filled if each.name.lower() in layouts.HOLDERS and len(folder.filled) > 1]
-    places = dict.fromkeys([folder, *others, *map(layouts.inside, others), *holders])
+    holders = [each for each in folder.filled if each.name.lower() in HOLDERS and len(folder.filled) > 1]
+    places = dict.fromkeys([folder, *others, *map(inside, others), *holders])
     deeper = [below for each in others if not each.all_pictures for below in each.walk() if below is not each]
     paths = [path for place in deeper for path in place.others if is_named_for_labels(path) or ".json" not in path.name]
     return list(filter(is_table, [*(path for place in places for path in place.others), *paths]))
@@ -50,7 +51,7 @@ class Labelling:
         self.by_folder = reading.labels()
         self.classes = set(self.by_folder.values())
         self.is_split = any(part.kind for part in reading.parts)
-        are_holders = all(kind_of(name) or name.lower() in layouts.HOLDERS for name in self.classes)
+        are_holders = all(kind_of(name) or name.lower() in HOLDERS for name in self.classes)
         self.has_classes = len(self.classes) > 1 and not are_holders
         """Whether the folders tell some pictures from others."""
         self.tables: list[Table] = []

@@ -7,13 +7,12 @@ from can_flower.config import MAXIMUM_CLASSES, DataSettings, normal_name
 from can_flower.console import some_of
 from can_flower.data import split_rules
 from can_flower.data.discovery import masks
+from can_flower.data.discovery.holders import HOLDERS, inside
 from can_flower.data.discovery.reading import Part, Reading
 from can_flower.data.files import Folder, folder_name
 from can_flower.data.split_rules import is_plain, kind_of
 from can_flower.errors import ChoiceError, InputError
 
-HOLDERS = {*masks.IMAGES, "unlabelled", "unlabeled"}
-"""Names of folders that hold pictures without being a class."""
 ANNOTATIONS = "val/val_annotations.txt"
 GROUP_FOLDER = re.compile(r"(patient|subject|participant|case|lesion|specimen|slide|burst)[\W_]*(id)?[\W_]*\d+", re.I)
 NUMBERED_FOLDER = re.compile(r"(?!class|label|cat|grade|stage|type|level)[^\W\d_]+[\W_]*\d+", re.I)
@@ -82,17 +81,6 @@ def shared_subfolders(reading: Reading) -> list[str]:
     names = sorted(set().union(*inner.values()))
     are_shared = len(inner) > 1 and len(names) > 1 and all(len(each) == len(names) for each in inner.values())
     return names if are_shared and all(names) and not all(map(NUMBERED_FOLDER.fullmatch, names)) else []
-
-
-def inside(folder: Folder) -> Folder:
-    """Step into a folder's only subfolder if that is ``images/``, or repeats a split's name as archives do.
-
-    A folder named "train" that holds pictures itself is a class, not a split.
-    """
-    if len(folder.filled) != 1 or ((only := folder.filled[0]).name == "train" and only.pictures):
-        return folder
-    doubled = only.name.lower() == folder.name.lower() and kind_of(folder.name)
-    return only if doubled or only.name.lower() in HOLDERS else folder
 
 
 def subfolder(path: Path, depth: int, label: str = "") -> str:

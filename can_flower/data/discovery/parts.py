@@ -52,7 +52,7 @@ def describe_missing(table: Table, naming: Naming) -> list[str]:
 def _part(table: Table, split: str, rows: list[tuple[Path, str]]) -> Part:
     """Make a part in order of path, so that the rows' order changes nothing. A picture of two classes is left out."""
     is_named_so = split in ("", table.path.stem.lower(), table.sheet.name.lower())
-    part = Part(str(table) if is_named_so else f"{table} ({split})", split, table=table.path)
+    part = Part(str(table) if is_named_so else f"{table} ({split})", split, table=table)
     classes: dict[Path, list[str]] = {}
     for path, label in sorted(rows):
         classes.setdefault(path, []).append(label)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from can_flower.data import split_rules
+from can_flower.data.discovery.tables import Table
 from can_flower.errors import InputError
 
 
@@ -17,7 +18,7 @@ class Part:
     labels: dict[Path, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """What was passed over."""
-    table: Path | None = None
+    table: Table | None = None
 
     @property
     def kind(self) -> str:

@@ -111,12 +111,17 @@ def _as_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _separated(path: Path, text: str, is_known: Callable[[str], bool]) -> list[Line]:
-    """Parse delimited text, with the delimiter that most lines have. In a plain list, a name may have spaces."""
+def delimiter_of(path: Path, text: str) -> str | None:
+    """Return the delimiter that most lines have, or ``None`` for a plain list with spaces."""
     sample = [re.sub('"[^"]*"', "", line) for line in text[:100_000].splitlines() if line.strip()]
     counts = {mark: sum(mark in line for line in sample) for mark in "\t;,|"}
     mark = max(counts, key=counts.__getitem__)
-    if 2 * counts[mark] < len(sample) and path.suffix.lower() == ".txt":
+    return None if 2 * counts[mark] < len(sample) and path.suffix.lower() == ".txt" else mark
+
+
+def _separated(path: Path, text: str, is_known: Callable[[str], bool]) -> list[Line]:
+    """Parse delimited text. In a plain list, a name may have spaces."""
+    if not (mark := delimiter_of(path, text)):
         return [Line(at, _words(line.strip(), is_known)) for at, line in enumerate(text.splitlines(), start=1)]
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=mark, skipinitialspace=True, strict=True)
     lines = [Line(0, [])]

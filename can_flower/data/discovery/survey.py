@@ -7,6 +7,7 @@ from pathlib import Path
 from can_flower.config import DataSettings
 from can_flower.console import some_of
 from can_flower.data.discovery import layouts, masks
+from can_flower.data.discovery.holders import HOLDERS
 from can_flower.data.discovery.labelling import Labelling, tables_in
 from can_flower.data.discovery.reading import Reading
 from can_flower.data.files import Folder
@@ -55,11 +56,7 @@ def _by_folders(homes: list[Folder], data: DataSettings, secret: bool) -> Readin
     reading = next(filter(None, outermost), None) or next(
         filter(None, innermost), Reading("", homes[0].path, has_class_folders=False)
     )
-    if (
-        reading.layout == "<class>/"
-        and reading.base != homes[0].path
-        and reading.base.name.lower() not in layouts.HOLDERS
-    ):
+    if reading.layout == "<class>/" and reading.base != homes[0].path and reading.base.name.lower() not in HOLDERS:
         reading.doubts.append(f"The folders in {reading.base} are the classes. If it is one class, put it in train/.")
     return reading
 
@@ -106,7 +103,7 @@ def _account(top: Folder, reading: Reading) -> None:
             beside = {path.parent for path in part.labels}
             unlisted = [path for folder in top.walk() if folder.path in beside for path in folder.pictures]
             unlisted = [path for path in unlisted if not (path in split or path in reading.known)]
-            part.notes += [f"{path}: not in {part.table.name}" for path in unlisted]
+            part.notes += [f"{path}: not in {part.table.path.name}" for path in unlisted]
             reading.known.update(unlisted)
     if first := train or test:
         first.notes += top.faults()

@@ -53,6 +53,8 @@ class Table:
         self.headings = ", ".join(repr(column.heading) for column in self.columns[:20] if column.heading)
         self.roles: dict[str, str] = {}
         """What each column in use holds."""
+        self.taken: dict[str, list[Column]] = {}
+        """The columns that hold the files, with any folders after them, the splits, and the classes."""
         self.labels: list[str] | None = None
         self.files = self._take("files", self._file_column(index, data.file)).cells
         self._add_folders(index)
@@ -80,6 +82,7 @@ class Table:
 
     def label_by(self, column: Column) -> None:
         self.roles["classes"], self.labels = str(column), column.cells
+        self.taken["classes"] = [column]
         self.groups = [each for each in self.groups if each is not column]
 
     def label_plainly(self) -> None:
@@ -96,6 +99,7 @@ class Table:
             usual = plainest
         if usual:
             self.label_by(max(usual, key=lambda column: any(map(_is_text, column.cells))))
+            self.taken["classes"] = usual
 
     @property
     def usual_columns(self) -> list[Column]:
@@ -112,6 +116,7 @@ class Table:
 
     def _take(self, role: str, column: Column) -> Column:
         self.roles[role] = f"{column} and {self.roles[role]}" if role in self.roles else str(column)
+        self.taken.setdefault(role, []).append(column)
         self.columns.remove(column)
         return column
 
@@ -200,6 +205,7 @@ class Table:
                 raise ChoiceError(f"{cause}. To learn one column, set data.label=COLUMN.")
         if all(marked) or len(flags) == len({*self.columns} - {*self.groups}):
             self.roles["classes"] = f"{ONE_HOT} {some_of(flags)}"
+            self.taken["classes"] = flags
             self.labels = [names[0] if names else "" for names in marked]
         return self.labels is not None
 
