@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from operator import length_hint
 from typing import TypeVar
@@ -28,6 +29,7 @@ _bars = Progress(
 ITEMS_SHOWN = 5
 
 _is_log = False
+_warnings = ContextVar[list[str]]("warnings")
 
 
 def now() -> str:
@@ -63,6 +65,17 @@ def say(text: str, style: str | None = None) -> None:
 
 def warn(text: str) -> None:
     say(f"Warning: {text}", "yellow")
+    _warnings.get([]).append(text)
+
+
+@contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Yield a list that also gets this thread's warnings, for a user who is not at the terminal."""
+    token = _warnings.set([])
+    try:
+        yield _warnings.get()
+    finally:
+        _warnings.reset(token)
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

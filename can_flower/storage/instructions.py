@@ -51,6 +51,14 @@ class Instructions:
             every[each.digest] = each.model_copy(update={"pictures": hashes})
         write_json(self._erased, [each.model_dump() for each in every.values()])
 
+    def spare(self, digests: Collection[str]) -> None:
+        """Take back the erasure of the files with these hashes. A run that has followed it will learn them anew."""
+        every = self.erased()
+        write_json(self._erased, [each.model_dump() for each in every if each.digest not in digests])
+        for picture in (picture for each in every if each.digest in digests for picture in each.pictures.values()):
+            for copy in self.folder.glob(f"*/{picture}.pixels"):
+                copy.unlink()
+
     def copy_of(self, run: str, picture: int) -> Path:
         """Return where an erased picture's pixels are kept until this run has subtracted it."""
         return self.folder / run / f"{picture}.pixels"

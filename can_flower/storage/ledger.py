@@ -6,7 +6,7 @@ kill on either side counts nothing twice, and ``undo`` goes back by naming the o
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
@@ -81,6 +81,8 @@ class Ledger:
 
     header: Header = field(default_factory=Header)
     entries: np.ndarray = field(default_factory=lambda: np.empty(0, ENTRY))
+    revision: str = field(default="", compare=False)
+    """Its hash, if it is just as it was read."""
 
     @property
     def learnt(self) -> np.ndarray:
@@ -104,7 +106,7 @@ class Ledger:
 
     def without(self, removed: np.ndarray) -> "Ledger":
         """Return the ledger without the marked entries."""
-        return replace(self, entries=self.entries[~removed])
+        return Ledger(self.header, self.entries[~removed])
 
 
 class LedgerStore:
@@ -122,7 +124,7 @@ class LedgerStore:
         if not (bundle := self.revisions.get(revision)):
             return None
         parts = {name: each.numpy().tobytes() for name, each in bundle.tensors().items()}
-        ledger = Ledger(Header.model_validate_json(parts["header"]), np.frombuffer(parts["entries"], ENTRY))
+        ledger = Ledger(Header.model_validate_json(parts["header"]), np.frombuffer(parts["entries"], ENTRY), revision)
         return ledger if not ledger.header.total or self.totals.path(ledger.header.total).exists() else None
 
     def put(self, ledger: Ledger) -> str:

@@ -69,6 +69,13 @@ class Account:
                     spent[cell] += release.cost
         return max(spent.values(), default=0)
 
+    def most_spent_on_an_image(self) -> float:
+        """Return the highest cost that any image has paid so far."""
+        most = 0.0
+        for name, release in self.releases.items():
+            most = max(most, self.spent_on_images(self.images_of(name), release.reading).max(initial=0))
+        return most
+
     def spent_on_images(self, hashes: np.ndarray, reading: str) -> np.ndarray:
         """Under another reading an image cannot be known again, so such a release counts for every image."""
         spent = np.zeros(len(hashes))

@@ -1,7 +1,5 @@
 """Entering in a site's ledger what an answer teaches the run."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from can_flower.data.images import ImageSet
@@ -72,7 +70,7 @@ def _with_held_out(site: Site, ledger: Ledger) -> Ledger:
     entries = site.images.entries(site.images.newly_held_out(site.task), site.task)
     entries["state"], entries["batch"] = State.HELD_OUT, len(ledger.header.batches) - 1
     new = entries[~np.isin(entries["picture"], ledger.entries["picture"])]
-    return replace(ledger, entries=np.concatenate([ledger.entries, new]))
+    return Ledger(ledger.header, np.concatenate([ledger.entries, new]))
 
 
 def _with_present_files(entries: np.ndarray, marks: np.ndarray) -> np.ndarray:
