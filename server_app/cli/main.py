@@ -16,7 +16,7 @@ import typer
 
 from can_flower.console import console, say
 from can_flower.errors import FederationError, InputError
-from server_app.cli import commands, hosting, living
+from server_app.cli import commands, hosting, living, web
 from server_app.runtimes import child
 
 FAILED, INTERRUPTED, BROKEN_PIPE = 1, 130, 141
@@ -29,6 +29,7 @@ app = typer.Typer(
 app.add_typer(commands.app)
 app.add_typer(living.app)
 app.add_typer(hosting.app)
+app.add_typer(web.app)
 
 
 def main() -> NoReturn:
