@@ -423,7 +423,7 @@ class TrainingSettings(Section):
     fold_batch_norm: bool = True
     """Fold BatchNorm into the convolutions of teachers and experts."""
     tf32: bool = True
-    """TensorFloat-32, on CUDA."""
+    """TensorFloat-32 in convolutions, on CUDA. Matrix products in float32 always have full precision."""
     autotune: bool = True
     """cuDNN's search for the fastest kernels. On a GPU it also pads short batches, so some images come twice in an
     epoch."""

@@ -52,9 +52,10 @@ class Compute:
         """Apply the choices that hold for the whole process, and make the GPU this thread's current one."""
         torch.set_num_threads(self.threads)
         keep_freed_memory()
+        torch.set_float32_matmul_precision("highest")  # A second moment of rounded products changes the head's answers.
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.training.tf32
+            torch.backends.cudnn.allow_tf32 = self.training.tf32
             torch.backends.cudnn.benchmark = self.training.autotune
         return self
 

@@ -80,16 +80,24 @@ def _as_yaml_value(value: Any, key: str, depth: int = 0) -> Any:
 
 @contextmanager
 def _torch_state_restored() -> Iterator[None]:
-    """Put torch's thread count, random state and GPU flags back after the block."""
-    threads, matmul, cudnn = torch.get_num_threads(), torch.backends.cuda.matmul, torch.backends.cudnn
-    flags = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
+    """Put torch's thread count, random state and precisions back after the block.
+
+    Only torch's newer flags can always be read. The older ones are set to agree, since torch refuses a mixture.
+    """
+    backends, threads = torch.backends, torch.get_num_threads()
+    cudnn: Any = backends.cudnn
+    operations: list[Any] = [backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+    precisions, benchmark = [each.fp32_precision for each in operations], cudnn.benchmark
+    on_gpu, on_cpu, convolutions, _ = precisions
     try:
         with in_process.forked_generators(), torch.enable_grad():
             yield
     finally:
         torch.set_num_threads(threads)
-        if flags != (matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark):
-            matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = flags
+        torch.set_float32_matmul_precision("medium" if on_cpu == "bf16" else "high" if on_gpu == "tf32" else "highest")
+        cudnn.allow_tf32, cudnn.benchmark = convolutions == "tf32", benchmark
+        for operation, precision in zip(operations, precisions, strict=True):
+            operation.fp32_precision = precision
 
 
 def _run_in_child(settings: Settings, path: Path) -> None:

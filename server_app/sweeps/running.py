@@ -71,12 +71,14 @@ def stored_run(trial: Trial, out: Path) -> RunDirectory | None:
 
 
 def _slots(trials: list[Trial], jobs: int | None) -> SimpleQueue[dict[str, str]]:
-    """Return the environment of each run that goes at once. The GPUs are dealt out in turn."""
-    gpus = torch.cuda.device_count() if any(trial.settings.training.device != "cpu" for trial in trials) else 0
+    """Return the environment of each run that goes at once. The GPUs are dealt out in turn, unless the runs name theirs."""
+    named = {device for trial in trials if (device := trial.settings.training.device).startswith("cuda:")}
+    wants_any = not named and any(trial.settings.training.device != "cpu" for trial in trials)
+    gpus = torch.cuda.device_count() if wants_any else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
     threads = max((trial.settings.training.threads or 1 for trial in trials), default=1)
     slots: SimpleQueue[dict[str, str]] = SimpleQueue()
-    for index in range(jobs or gpus or max(1, available_cores() // threads)):
+    for index in range(jobs or len(named) or gpus or max(1, available_cores() // threads)):
         slots.put({"CUDA_VISIBLE_DEVICES": visible[index % gpus]} if gpus else {})
     return slots
 

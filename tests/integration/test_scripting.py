@@ -10,6 +10,7 @@ import torch
 
 import can_flower
 from can_flower.errors import FederationError, InputError
+from can_flower.head import gaussian
 from server_app.runs.directory import RunDirectory
 from tests import support
 
@@ -95,3 +96,20 @@ def test_importing_the_package_is_light():
     script = "import can_flower, sys; print(*{'torch', 'flwr', 'ray', 'server_app'} & sys.modules.keys())"
 
     assert subprocess.check_output([sys.executable, "-c", script], cwd=support.ROOT) == b"\n"
+
+
+@pytest.mark.parametrize("backend", [torch.backends.cuda, torch.backends.mkldnn], ids=["TF32", "bfloat16"])
+def test_a_scripts_lower_precision_reaches_no_sum_and_is_there_afterwards(config, tmp_path, monkeypatch, backend):
+    lower, in_sums = "tf32" if backend is torch.backends.cuda else "bf16", set()
+
+    def measure(*arguments, real=gaussian.measure):
+        in_sums.add(backend.matmul.fp32_precision)
+        return real(*arguments)
+
+    monkeypatch.setattr(gaussian, "measure", measure)
+    backend.matmul.fp32_precision = lower
+    try:
+        can_flower.run(config, {"method.name": "closed-form"}, out=tmp_path, runtime="in-process")
+        assert (in_sums, backend.matmul.fp32_precision) == ({"ieee"}, lower)
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -189,6 +189,15 @@ def test_runs_are_dealt_over_the_visible_gpus(read, monkeypatch):
     assert [slots.get()["CUDA_VISIBLE_DEVICES"] for _ in range(slots.qsize())] == ["4", "7", "4"]
 
 
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:2"])
+def test_runs_that_name_a_gpu_take_it_one_at_a_time_and_still_see_it(read, monkeypatch, device):
+    monkeypatch.setattr(running.torch.cuda, "device_count", lambda: 4)
+
+    slots = running._slots(read("methods: [can, lwf]", {"training.device": device}).trials, jobs=None)
+
+    assert [slots.get() for _ in range(slots.qsize())] == [{}]
+
+
 def test_a_sweep_skips_resumes_and_carries_on_past_a_failure(config, reference, tmp_path, capsys):
     from tests.integration.test_resume import Dying, Killed
 
