@@ -441,6 +441,9 @@ class ReportSettings(Section):
     """Also write ``tensorboard/``. It needs the extra ``tensorboard``."""
     top_k: Fixed[Count] = 5
     """The k of top-k accuracy."""
+    last_rounds: Operational[Whole] = 0
+    """Score so many of the last task's final rounds, for ``last_rounds_accuracy``. It takes the global model's trained
+    head, and test images."""
     alone: bool = False
     """In simulation, also train each site alone, for comparison."""
 

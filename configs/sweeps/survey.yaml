@@ -1,8 +1,8 @@
 title: The survey's benchmark, Table XII
-note: The survey averages its last ten rounds and does not name its optimiser or augmentation. It scores Tiny-ImageNet by top-10.
+note: The survey's final accuracy is the mean of its last ten rounds. It does not name its optimiser or augmentation. It scores Tiny-ImageNet by top-10.
 base: survey-cifar100
 seeds: [0, 1]
-figures: [final_accuracy, average_accuracy, final_top_k_accuracy]
+figures: [final_accuracy, last_rounds_accuracy, average_accuracy, final_top_k_accuracy]
 methods:
   FedAvg: {method.name: cache}
   Re-Fed: {method.name: re-fed}

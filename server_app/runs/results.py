@@ -39,6 +39,7 @@ def results_of(run: RunDirectory, status: str, error: str | None = None) -> dict
         "overall_accuracy": checkpoint.overall_accuracy,
         "final_accuracy": checkpoint.overall_accuracy[-1] if checkpoint.overall_accuracy else None,
         "average_accuracy": metrics.mean(checkpoint.overall_accuracy),
+        "last_rounds_accuracy": metrics.mean(checkpoint.last_rounds),
         "forgetting": metrics.forgetting(checkpoint.accuracy, tested),
         "evaluation": checkpoint.evaluation,
         "sites": checkpoint.sites,
@@ -103,6 +104,8 @@ def show_results(results: dict[str, Any]) -> None:
     console.print(table)
     final, average, forgetting = (percent(results[key]) for key in ("final_accuracy", "average_accuracy", "forgetting"))
     say(f"Final accuracy {final}, average accuracy {average}, forgetting {forgetting}.", "bold")
+    if (last_rounds := results.get("last_rounds_accuracy")) is not None:
+        say(f"Over the last rounds {percent(last_rounds)}.")
     if source == "held-out" and results["final_accuracy"] is None:
         say("A task has no score if it has fewer held-out images than method.minimum_count. data.holdout adds more.")
     with_task_id, top_k = percent(results["final_task_id_accuracy"]), percent(results["final_top_k_accuracy"])

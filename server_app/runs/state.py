@@ -147,6 +147,8 @@ class Checkpoint(Versioned):
     """The deployed sites known to have images of each unfinished task, over which a resume counts the quorum."""
     accuracy: list[list[float | None]] = []
     overall_accuracy: list[float | None] = []
+    last_rounds: list[float | None] = []
+    """The overall accuracy after each round of the present task that was scored."""
     top_k_accuracy: dict[int, float | None] = {}
     task_id_accuracy: dict[int, float | None] = {}
     """Both by task. A run of release 0.1 lacks them for the tasks that it learnt."""

@@ -25,6 +25,7 @@ HARMLESS = (*OPERATIONAL, "data.download")
 
 HEADINGS = {
     "final_accuracy": "Final accuracy",
+    "last_rounds_accuracy": "Over the last rounds",
     "average_accuracy": "Average accuracy",
     "forgetting": "Forgetting",
     "final_task_id_accuracy": "Given the task",

@@ -71,7 +71,7 @@ def stored_run(trial: Trial, out: Path) -> RunDirectory | None:
 
 
 def _slots(trials: list[Trial], jobs: int | None) -> SimpleQueue[dict[str, str]]:
-    """Return the environment of each run that goes at once. The GPUs are dealt out in turn, unless the runs name theirs."""
+    """Return the environment of each run that goes at once. GPUs are dealt out in turn, unless runs name theirs."""
     named = {device for trial in trials if (device := trial.settings.training.device).startswith("cuda:")}
     wants_any = not named and any(trial.settings.training.device != "cpu" for trial in trials)
     gpus = torch.cuda.device_count() if wants_any else 0

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -40,6 +41,7 @@ from server_app.training.memory import require_memory
 from server_app.training.trainer import Trainer
 from strategies.federation.roster import Roster
 from strategies.federation.site_kinds import Folders
+from strategies.heads.base import TrainedHead
 from strategies.heads.calibrating import calibrate, calibrated
 
 TOO_SMALL = (
@@ -200,7 +202,7 @@ class Runner:
         if stage.amends and trainer.is_at_start:
             trainer.amend(task)
         if stage.learns:
-            trainer.learn(task, title)
+            trainer.learn(task, title, self._round_scorer(task))
         else:
             trainer.pass_over(task)
         model = self._calibrate_and_score(task)
@@ -218,6 +220,16 @@ class Runner:
         figures = f"accuracy {percent(on_task)} on this task, {percent(overall)} on all {classes} classes"
         say(f"{title}: {figures} ({sum(journal.seconds.values()):.0f} s)")
         self.compute.empty_cache()
+
+    def _round_scorer(self, task: Task) -> Callable[[], float | None] | None:
+        """Return what scores the global model in the last task's final rounds, if the settings ask for that."""
+        sites = self.trainer.sites
+        if not (self.settings.report.last_rounds and task.index + 1 == len(self.run.manifest.tasks)):
+            return None
+        if not (isinstance(self.trainer.head, TrainedHead) and self.evaluator.source(sites) == "test"):
+            warn("No round is scored: report.last_rounds needs test images, and a global model with a trained head.")
+            return None
+        return lambda: accuracy_of(self.evaluator.outcome(self.model, task, sites).tally)
 
     def _count_waiting(self, stage: Stage) -> None:
         """Have the sites count what is left, as the next stage would find it."""

@@ -1,7 +1,7 @@
 """The training loop: a stage's tasks, rounds and checkpoints."""
 
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
@@ -174,15 +174,19 @@ class Trainer:
             self.progress.round = 0
             self._checkpoint(self.model.pack())
 
-    def learn(self, task: Task, title: str) -> None:
-        """Take the task through its preparation, its rounds and the strategy's ``after_task``."""
+    def learn(self, task: Task, title: str, score: Callable[[], float | None] | None = None) -> None:
+        """Take the task through its preparation, its rounds and the strategy's ``after_task``.
+
+        ``score`` gives the accuracy of the global model, and is called after each of ``report.last_rounds``.
+        """
         self.strategy.task = task
         self.sites.begin(task)
         self.journal.charge("describe")
         if self.progress.round is None:
             self._prepare(task)
         for number in track(range((self.progress.round or 0) + 1, self.strategy.rounds + 1), title):
-            self._round(task, number)
+            is_scored = number > self.strategy.rounds - self.settings.report.last_rounds
+            self._round(task, number, score if is_scored else None)
         self.run.flush()  # Several exchanges may follow, and the sites must keep this checkpoint's state through all.
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "after"))
         self.strategy.after_task()
@@ -249,6 +253,7 @@ class Trainer:
         torch.manual_seed(seeds.derive_seed(self.settings.seed, task.index, "head"))
         self.model.head.grow(len(task.names))
         self.strategy.before_task()
+        self.progress.last_rounds = []
         self.progress.round = 0
         self.journal.charge("before_task")
         self._checkpoint(self.model.pack())
@@ -275,7 +280,7 @@ class Trainer:
         for key, count in (("images", images), ("left_out", left_out)):
             self.progress.left_out[key] = self.progress.left_out.get(key, 0) + count
 
-    def _round(self, task: Task, number: int) -> None:
+    def _round(self, task: Task, number: int, score: Callable[[], float | None] | None) -> None:
         transport = self.settings.federation.transport
         sent = self.weights if transport == "float32" else self.model.pack(transport)
         try:
@@ -291,6 +296,9 @@ class Trainer:
         where = {"time": now(), "task": task.index + 1, "round": number, "sites": self.strategy.accepted}
         self.journal.log_round(where | figures | {"seconds": self.journal.charge("rounds")})
         self.journal.plot(f"loss/task-{task.index + 1}", figures["loss"], number)
+        if score:
+            self.progress.last_rounds.append(score())
+            self.journal.charge("evaluation")
         self._checkpoint(weights)
 
     def _checkpoint(self, weights: Bundle) -> None:
