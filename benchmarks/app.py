@@ -69,7 +69,7 @@ def order(pictures: Described, seed: int, scratch: Path) -> list[float]:
 
 def drift(pictures: Described, learnt: tuple[str, ...], scratch: Path) -> dict[str, float]:
     """Return the percentage of flagged batches from each domain, of pictures that the model has not learnt."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(2)
     is_train = np.isin(pictures.parts, learnt) & (random.random(len(pictures.parts)) < 0.6)
     pictures.write_folders(np.flatnonzero(is_train), scratch / "site")
     pictures.run(ONE_SITE | {"data.path": str(scratch / "site")}, scratch / "run")

@@ -11,7 +11,7 @@ from torch.nn import functional
 FEWEST_PICTURES, MOST_PICTURES = 20, 512
 """A smaller batch is not judged, and a larger one by so many at even steps."""
 MOST_UNKNOWN = 0.5
-MOST_AGREEMENT = 0.008
+MOST_AGREEMENT = 0.007
 STANDARD_ERRORS = 4
 """An agreement also has to be so far from zero, which few pictures or few features reach by chance."""
 

@@ -31,7 +31,7 @@ def test_the_main_direction_is_that_of_the_correlated_features_in_their_own_unit
 
 @pytest.mark.parametrize(("shifted_feature", "flagged"), [(None, False), (0, False), (1, True)])
 def test_a_batch_is_shifted_only_in_a_direction_in_which_known_pictures_do_not_vary(shifted_feature, flagged):
-    # A shift of 3 beside 99 features of noise gives cosines of 9/108, ten times the threshold.
+    # A shift of 3 beside 99 features of noise gives cosines of 9/108, twelve times the threshold.
     random, labels = torch.Generator().manual_seed(0), torch.arange(50) % 5
     means = 10 * torch.randn(5, 100, generator=random)
     features = means[labels] + torch.randn(50, 100, generator=random)
