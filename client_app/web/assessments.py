@@ -1,6 +1,7 @@
 """What the model makes of each of a site's pictures, worked out a few at a time."""
 
 import mmap
+import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,7 +86,7 @@ class Features:
             try:
                 decoded[picture.key] = read_picture(picture.path, predictor.image_size, predictor.bits)
             except InputError as error:
-                if picture.path.exists():  # Otherwise it has just been filed.
+                if os.path.lexists(picture.path):  # Otherwise it has just been filed.
                     self.faults[picture.key] = str(error)
         if not decoded:
             return

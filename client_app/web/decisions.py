@@ -75,8 +75,9 @@ class Decisions:
         except OSError as error:
             raise InputError(f"Cannot change {error.filename or self.data}: {error.strerror}.") from None
 
-    def file(self, kind: Kind, plan: Plan, check: Callable[[], object]) -> None:
-        """Move the pictures and write the tables. If that or ``check`` fails, all is as it was."""
+    @contextmanager
+    def filing(self, kind: Kind, plan: Plan) -> Iterator[None]:
+        """Move the pictures and write the tables. If that or the block fails, all is as it was."""
         for path in (*(source for source, target in plan.places.items() if source != target), *plan.tables):
             if path.is_symlink():
                 raise InputError(f"{path} is a link, which is not moved or rewritten.")
@@ -88,7 +89,7 @@ class Decisions:
                     self._prune(source.parent)
             for path, content in plan.tables.items():
                 _replace(path, content)
-            check()
+            yield
 
     def keep(self, pictures: Sequence[Path]) -> None:
         """Note that these pictures' labels are right."""

@@ -4,8 +4,8 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -14,7 +14,7 @@ from can_flower.config import DataSettings
 from can_flower.console import noting_warnings, warn
 from can_flower.data import discovery
 from can_flower.data.class_names import Naming
-from can_flower.data.discovery import Filing
+from can_flower.data.discovery import Filing, Plan
 from can_flower.data.files import scan
 from can_flower.data.marks import file_key
 from can_flower.errors import InputError
@@ -44,7 +44,6 @@ class Shelves:
     """The pictures in each place by their ids, and in the order of those, which is as good as random."""
 
     pictures: Mapping[Place, dict[str, Picture]]
-    filing: Filing | None = None
     decisions: list[Decision] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What is not shown, and why."""
@@ -102,7 +101,7 @@ class Desk:
         return picture
 
     def work(self) -> bool:
-        """Do a little in the background, and return whether there was anything to do."""
+        """Do a little in the background, and return whether that has got anywhere."""
         if not self._shelves:
             return False
         shelves, assessments = self._current()
@@ -121,26 +120,28 @@ class Desk:
             assessments.assess(unread[start : start + DECODED_AT_ONCE])
             if time.monotonic() > now + 1:
                 break
-        return bool(pending)
+        return not all(map(assessments.is_pending, pending))
 
     def decide(self, kind: Kind, labels: Mapping[str, str | None]) -> list[str]:
         """Carry out a decision on the pictures with these ids, and return any warnings."""
         decisions, served = self._writable(), self.models.current()
         with self._changing, decisions.locked(), noting_warnings() as warnings:
-            before = self._filing(served)
+            filing = self._filing(served)
             pictures = {self.find(identifier): label for identifier, label in labels.items()}
-            paths = [each.path for each in pictures]
             if any((each.label is None) != (kind == "label") for each in pictures):
                 raise InputError("Only pictures in the inbox can be labelled, and only the others reviewed.")
-            if any(each.label and before.train.get(each.path) != each.label for each in pictures):
+            if any(each.label and filing.train.get(each.path) != each.label for each in pictures):
                 raise StaleError("A picture's label has changed since the page showed it. Look again.")
             if kind in ("keep", "erase"):
-                (decisions.keep if kind == "keep" else decisions.erase)(paths)
+                (decisions.keep if kind == "keep" else decisions.erase)([each.path for each in pictures])
             else:
-                names = {label: before.class_of(label or "") for label in set(pictures.values())}
-                plan = before.plan({each.path: names[label] for each, label in pictures.items()}, self.inbox)
-                decisions.file(kind, plan, lambda: before.require_as_planned(plan, self._filing(served)))
-            self._list(served)
+                names = {label: filing.class_of(label or "") for label in set(pictures.values())}
+                plan = filing.plan({each.path: names[label] for each, label in pictures.items()}, self.inbox)
+                with decisions.filing(kind, plan):
+                    filing.require_as_planned(plan, self._filing(served))
+                self._reshelve(pictures, plan)
+            assert self._shelves
+            self._shelves = replace(self._shelves, decisions=decisions.made())
             return warnings
 
     def undo(self, number: int) -> list[str]:
@@ -186,7 +187,7 @@ class Desk:
         with self._changing:
             started, notes = time.monotonic(), list[str]()
             pictures: dict[Place, dict[str, Picture]] = {"inbox": {}, "train": {}, "test": {}}
-            filing, decisions = None, []
+            decisions = []
             try:
                 if self.inbox:
                     top = scan(self.inbox)
@@ -198,9 +199,18 @@ class Desk:
                     pictures |= {"train": self._shelf(filing.train, notes), "test": self._shelf(filing.test, notes)}
             except (InputError, OSError) as error:
                 notes.append(str(error))
-            self._shelves = Shelves(pictures, filing, decisions, notes)
+            self._shelves = Shelves(pictures, decisions, notes)
             self._listed_at = time.monotonic()
             self._listing_seconds = self._listed_at - started
+
+    def _reshelve(self, pictures: Iterable[Picture], plan: Plan) -> None:
+        """Put the pictures of a decision where they are now, which is quicker than listing the folders again."""
+        assert self._shelves
+        shelves = {place: dict(each) for place, each in self._shelves.pictures.items()}
+        for picture in pictures:
+            del shelves["inbox" if picture.label is None else "train"][picture.id]
+        shelves["train"] |= self._shelf(plan.classes, [])
+        self._shelves = replace(self._shelves, pictures=shelves)
 
     def _shelf(self, labels: Mapping[Path, str | None], notes: list[str]) -> dict[str, Picture]:
         if len(labels) > MOST_PICTURES:

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,8 @@ class ModelFolder:
         self.folder, self._load, self._edition = folder, load, edition
         self.served: Served | None = None
         self._stamps: object = None
+        self._loaded: object = None
+        """The stamp of the model file that is served."""
 
     def current(self) -> Served:
         if not self.served:
@@ -51,15 +53,16 @@ class ModelFolder:
         stamps = [stamp(path) for path in (self.folder / MODEL_FILE, *sorted(self.folder.glob("*.json")))]
         if stamps == self._stamps or not stamps[0]:
             return
-        self._stamps, old = stamps, self.served
-        revision, edition = file_digest(self.folder / MODEL_FILE), self._edition()
-        predictor = old.predictor if old and old.revision == revision else self._load()
-        if stamp(self.folder / MODEL_FILE) != stamps[0]:
+        self._stamps, old, edition = stamps, self.served, self._edition()
+        if old and stamps[0] == self._loaded:
+            self.served = old if edition == old.edition else replace(old, edition=edition)
+            return
+        revision, predictor = file_digest(self.folder / MODEL_FILE), self._load()
+        if stamp(self.folder / MODEL_FILE) != stamps[0]:  # It was replaced between the two readings.
             return self.follow()
         extractor = old.extractor if old and _extract_alike(old.predictor, predictor) else object()
-        self.served = Served(predictor, revision, edition, extractor)
-        if not old or old.revision != revision:
-            say(f"Serving the model {revision[:12]}, with {len(predictor.classes):,} classes.")
+        self.served, self._loaded = Served(predictor, revision, edition, extractor), stamps[0]
+        say(f"Serving the model {revision[:12]}, with {len(predictor.classes):,} classes.")
 
 
 @dataclass

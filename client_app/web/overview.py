@@ -62,8 +62,8 @@ def _ledger(records: Records | None, edition: Edition) -> tuple[dict[int, str], 
 
 def _by_class(assessed: Assessed) -> list[Mapping[str, Any]]:
     """Count each class's pictures and right answers, the worst class first."""
-    pictures = Counter(picture.label for picture, _ in assessed)
-    right = Counter(picture.label for picture, each in assessed if each.top[0][0] == picture.label)
+    pictures = Counter(picture.label or "" for picture, _ in assessed)
+    right = Counter(each.top[0][0] for picture, each in assessed if each.top[0][0] == picture.label)
     worst_first = sorted(pictures, key=lambda name: (right[name] / pictures[name], name))
     return [{"class": name, "pictures": pictures[name], "right": right[name]} for name in worst_first]
 

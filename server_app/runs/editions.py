@@ -5,7 +5,7 @@ from pathlib import Path
 
 from can_flower.data.tasks import registry
 from can_flower.hosting.delivery import Offer
-from can_flower.hosting.kit import SETTINGS, Kit
+from can_flower.hosting.kit import OFFER, SETTINGS, Kit
 from can_flower.messages import MERGED
 from can_flower.storage.edition import MODEL_FILE, Edition
 from server_app.runs.migrations import with_splits_as_made
@@ -14,7 +14,7 @@ from server_app.runs.state import CHECKPOINT, MANIFEST, Checkpoint, Manifest, re
 
 def edition_in(folder: Path) -> Edition:
     """Return the edition of a folder's model. A model that stands alone has only the time of its file."""
-    if (folder / SETTINGS).exists():
+    if (folder / SETTINGS).exists() and (folder / OFFER).exists():
         return Offer.taken_by(Kit.open(folder, server=False)).edition
     alone = Edition(time=_written(folder / MODEL_FILE))
     if not (folder / MANIFEST).exists():

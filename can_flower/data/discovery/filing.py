@@ -12,7 +12,7 @@ from can_flower.data import split_rules
 from can_flower.data.class_names import Naming
 from can_flower.data.discovery.holders import HOLDERS
 from can_flower.data.discovery.reading import Reading
-from can_flower.data.discovery.rewriting import Cells, rewritten
+from can_flower.data.discovery.rewriting import rewritten
 from can_flower.data.discovery.tables import Table
 from can_flower.data.files import CLUTTER, free_name
 from can_flower.errors import InputError
@@ -163,7 +163,7 @@ class Filing:
             added.append({files.position: as_text} | split | spelt[classes[path]])
         return rewritten(table.sheet, changed, added)
 
-    def _class_cells(self, table: Table, name: str) -> Cells:
+    def _class_cells(self, table: Table, name: str) -> dict[int, str]:
         """Return the cells that give a row this class: as another row has them, or else the name alone."""
         columns = table.taken["classes"]
         for row, label in enumerate(table.labels or ()):

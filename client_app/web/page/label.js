@@ -1,7 +1,7 @@
 // Label: the inbox. A label is sent only for what a person has confirmed, just as it stood on the screen.
 
 const INBOX_PAGE = 48;
-const inbox = { onlyUnknown: false, drift: null, sortedAt: "", current: null, loads: 0 };
+const inbox = { onlyUnknown: false, drift: null, sortedAt: "", fetchedAt: "", current: null, loads: 0 };
 const inboxCards = () => [...byId("inbox").querySelectorAll(".card")];
 const isSelected = (card) => card.ariaSelected === "true";
 const inboxVersion = () => JSON.stringify([state.model.revision, state.places.inbox]);
@@ -94,7 +94,7 @@ async function loadInbox(append = false) {
   byId("inbox").append(...fresh.map(inboxGroup));
   if (!inboxCards().length) byId("inbox").append(emptyInbox());
   if (!inbox.current?.isConnected && document.activeElement !== byId("class-name")) moveTo(inboxCards()[0], { preventScroll: true });
-  inbox.drift = drift;
+  Object.assign(inbox, { drift, fetchedAt: version });
   byId("unknown").textContent = `Unknown (${unknown.toLocaleString("en")})`;
   showInboxState();
 }
@@ -183,6 +183,6 @@ views.label = {
   // Cards never move by themselves. While the page is not full, more are added.
   async update() {
     showInboxState();
-    if (inbox.sortedAt !== inboxVersion() && inboxCards().length < INBOX_PAGE / 2) await loadInbox(true);
+    if (inbox.fetchedAt !== inboxVersion() && inboxCards().length < INBOX_PAGE / 2) await loadInbox(true);
   },
 };

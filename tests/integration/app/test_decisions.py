@@ -7,12 +7,16 @@ import os
 import shutil
 from itertools import count
 
+import numpy as np
 import openpyxl
 import pytest
 
 from can_flower import load_model
 from can_flower.config import DataSettings
 from can_flower.data.discovery import find_split
+from can_flower.data.marks import HASH
+from can_flower.messages import Bundle
+from client_app.guard.account import Account, Release
 from client_app.web import audit
 from tests import support
 from tests.integration.app.conftest import contents
@@ -122,6 +126,21 @@ def test_a_picture_that_has_changed_since_it_was_shown_is_not_labelled(app, root
     shutil.copy(root / "inbox/007.png", root / "inbox/000.png")
 
     assert app.decide("label", {root / "inbox/000.png": "pink"}).status_code == 409
+
+
+def test_files_that_cannot_be_read_are_named_and_hold_up_no_others(app, root):
+    (root / "inbox/empty.png").touch()
+    (root / "inbox/broken.png").symlink_to("gone.png")
+    (root / "inbox/notes.txt").touch()
+
+    state = app.get("/page/state")
+
+    assert (state["places"]["inbox"]["unreadable"], state["notes"]) == (
+        2,
+        ["Files in the inbox that are no pictures: 1."],
+    )
+    assert "empty.png" in state["places"]["inbox"]["faults"]
+    assert sum(map(len, app.get("/page/inbox", count=50)["groups"])) == 8
 
 
 def test_a_record_cannot_move_a_file_outside_the_folders(app, root):
@@ -321,3 +340,12 @@ def test_the_audit_log_is_put_in_words(tmp_path):
             "2 times, 3 MB",
         ),
     ]
+
+
+def test_the_budget_is_that_of_the_picture_which_has_paid_most(tmp_path):
+    account = Account(tmp_path)
+    for name, (cost, pictures) in {"a": (1, [b"1", b"2"]), "b": (2, [b"2"]), "c": (2.5, [b"3"])}.items():
+        account.note_images(name, np.array(pictures, HASH))
+        account.store(name, Release(run="", stage="", reading="", cells=[], cost=cost), Bundle(b""))
+
+    assert Account(tmp_path).most_spent_on_an_image() == 1 + 2
