@@ -86,10 +86,10 @@ def test_a_run_resumes_exactly_while_a_reply_is_under_way(config, tmp_path, monk
     settings = (f"method.name={method}", "tasks.count=2", *SLOW, "federation.staleness=3")
     whole = support.train(config, tmp_path / "whole", *settings)
 
-    def stop(trainer, task, number, proceed=Trainer._round):
+    def stop(trainer, task, number, score, proceed=Trainer._round):
         if (task.index, number) == (1, 2):
             raise grids.Killed
-        proceed(trainer, task, number)
+        proceed(trainer, task, number, score)
 
     with monkeypatch.context() as patch, pytest.raises(grids.Killed):
         patch.setattr(Trainer, "_round", stop)

@@ -123,11 +123,11 @@ def test_resume_names_a_change_to_the_images(config, sites, tmp_path, monkeypatc
 def test_a_run_that_is_stopped_while_a_site_trains_alone_resumes_there(config, sites, tmp_path, monkeypatch):
     learnt, proceed = [], Trainer.learn
 
-    def learn(trainer, task, title):
+    def learn(trainer, task, title, *score):
         learnt.append(title)
         if len(learnt) == 2:
             raise KeyboardInterrupt
-        proceed(trainer, task, title)
+        proceed(trainer, task, title, *score)
 
     monkeypatch.setattr(Trainer, "learn", learn)
     overrides = [*sites[:2], "tasks.classes=[[red],[green,pink]]", "method.name=closed-form", "report.alone=true"]

@@ -13,6 +13,7 @@ from can_flower.training import compute
 def held():
     return psutil.Process().memory_info().rss // 2**20
 
+compute.give_back_freed_memory()  # What the imports have left would otherwise count.
 start = held()
 for step in (lambda: None, compute.keep_freed_memory):
     step()
