@@ -136,7 +136,9 @@ class Replay:
         classes = len(self.job.task.names)
         offsets = torch.zeros(classes, device=self.job.compute.device)
         if self.job.settings.training.logit_adjustment:
-            replayed = self.buffer.class_counts(classes) * (len(self.data) / len(self.buffer))
+            batch_size = self.job.settings.training.batch_size
+            for_each_real = (self.options.replay_batch_size or batch_size) / batch_size
+            replayed = self.buffer.class_counts(classes) * (for_each_real * len(self.data) / len(self.buffer))
             offsets = (self.data.class_counts(classes) + replayed).log1p()
         offsets[self.job.task.old_count :] += self.options.head_margin
         return offsets

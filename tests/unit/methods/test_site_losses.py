@@ -70,6 +70,15 @@ def test_target_adds_twenty_five_times_the_distillation_without_t_squared(histor
     assert loss_of("target", history, **options) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize(("replay_batch_size", "of_an_old_class"), [(0, 4), (4, 2)])
+def test_the_head_term_is_adjusted_by_how_often_each_class_comes(replay_batch_size, of_an_old_class):
+    # An epoch has 4 real images of each new class, in one batch of 8, and 8 or 4 replayed ones of two old classes.
+    options = {"training.logit_adjustment": True, "replay_batch_size": replay_batch_size}
+    learner = learner_of("can", bundles={"buffer": images_of([0, 1]).pack()}, **options)
+
+    assert learner.replay._head_offsets.tolist() == pytest.approx([log(1 + of_an_old_class)] * 2 + [log(5)] * 2)
+
+
 # The real images project to 1, 2 and 4, and their classes' anchors are 1, 1 and 2: the mean square is 5/3.
 BOUND = 5 / 3 - 0.015
 # The replayed ones project to 3 and 1. The teacher's 1 and 2 become 2 and 4 under its own projector.
