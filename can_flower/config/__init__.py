@@ -27,7 +27,7 @@ MAXIMUM_CLASSES = 10_000
 TIMM = "timm/"
 HUGGING_FACE = "hf/"
 PRETRAINED = rf"({TIMM}[\w.]+|{HUGGING_FACE}[\w.-]+/[\w.-]+(@[\w.-]+)?)"
-OUR_NETWORKS = ("cnn", "cnn6", "resnet18", "resnet18-imagenet", "acgan")
+OUR_NETWORKS = ("cnn", "cnn6", "resnet7", "resnet18", "resnet18-imagenet", "acgan")
 PATCH_NETWORKS = ("patches", "patches-small")
 
 
@@ -335,9 +335,9 @@ def is_own_backbone(name: object) -> bool:
 
 class ModelSettings(Section):
     name: Fixed[str] = "resnet18"
-    """The backbone: ``cnn``, ``cnn6``, ``resnet18``, ``resnet18-imagenet``, ``acgan``, ``patches``, ``patches-small``,
-    a pretrained ``hf/ORG/NAME``, ``hf/ORG/NAME@REVISION`` or ``timm/NAME``, several of those joined by ``+``, or your
-    own ``FILE.py:FUNCTION``."""
+    """The backbone: ``cnn``, ``cnn6``, ``resnet7``, ``resnet18``, ``resnet18-imagenet``, ``acgan``, ``patches``,
+    ``patches-small``, a pretrained ``hf/ORG/NAME``, ``hf/ORG/NAME@REVISION`` or ``timm/NAME``, several of those joined
+    by ``+``, or your own ``FILE.py:FUNCTION``."""
     weights: Fixed[Path | None] = None
     """Safetensors weights for a backbone that is not built in. Unset, the server fetches a pretrained network's from
     huggingface.co."""
@@ -395,6 +395,11 @@ class TrainingSettings(Section):
     lr: Positive = 0.04
     """SGD's rate at the start of each task. A pretrained network needs less. A run stops as diverged when a round's
     loss passes 50 and a weight of the head passes 20."""
+    muon_lr: Weight = 0
+    """Above 0, convolutions are trained by Muon, which starts at this rate and follows the schedule. It is for networks
+    that start untrained. Methods with an optimiser of their own do not use it."""
+    later_lr: Positive = 1
+    """A factor on both rates in every task after the first."""
     final_lr: Weight = 0.001
     """The rate at which the cosine schedule ends."""
     schedule: Literal["cosine", "constant", "steps"] = "cosine"

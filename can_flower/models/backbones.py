@@ -99,6 +99,25 @@ def six_layer_cnn() -> Staged:
     return Staged(stages, [32, 64, 128, 256])
 
 
+class Residual(nn.Sequential):
+    """Layers whose output is added to their input."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps + super().forward(maps)
+
+
+def resnet7() -> Staged:
+    """Six convolutions, for 32×32 on a CPU. The last only widens the features, which later classes gain from."""
+
+    def stage(inputs: int, outputs: int) -> nn.Module:
+        pooled, kept = convolution(inputs, outputs).insert(1, nn.MaxPool2d(2)), convolution(outputs, outputs)
+        return nn.Sequential(pooled.append(nn.ReLU(inplace=True)), Residual(*kept, nn.ReLU(inplace=True)))
+
+    stem = nn.Sequential(nn.Conv2d(3, 48, 4, 2, 1, bias=False), nn.BatchNorm2d(48), nn.ReLU(inplace=True))
+    widened = convolution(192, 768, kernel=1).append(nn.ReLU(inplace=True))
+    return Staged([stem, stage(48, 96), stage(96, 192), widened], [48, 96, 192, 768])
+
+
 def resnet18(*, large_stem: bool = False) -> Staged:
     """ResNet-18: for small images with a 3×3 stem, or with a 7×7 stem and a max-pool that quarter the side."""
     stem = (convolution(3, 64, 2, kernel=7) if large_stem else convolution(3, 64)).append(nn.ReLU(inplace=True))
@@ -187,6 +206,7 @@ class Joined(Backbone):
 FROM_SCRATCH: dict[str, Callable[[int], Backbone]] = {
     "cnn": lambda _: small_cnn(),
     "cnn6": lambda _: six_layer_cnn(),
+    "resnet7": lambda _: resnet7(),
     "resnet18": lambda _: resnet18(),
     "resnet18-imagenet": lambda _: resnet18(large_stem=True),
     "acgan": AcganBody,

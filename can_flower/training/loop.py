@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,17 @@ from torch.optim.sgd import sgd
 from can_flower.config import TrainingSettings
 from can_flower.data.images import Batch, ImageSet
 from can_flower.models.backbones import input_side
+from can_flower.training import muon
 from can_flower.training.compute import Compute
 from can_flower.training.graphs import Graphed
 
 
-def learning_rate(training: TrainingSettings, finished_rounds: int) -> float:
+def learning_rate(training: TrainingSettings, finished_rounds: int, task: int = 0) -> float:
     """Return the learning rate of a round. The schedule starts again with each task."""
+    return _scheduled(training, finished_rounds) * (training.later_lr if task else 1)
+
+
+def _scheduled(training: TrainingSettings, finished_rounds: int) -> float:
     if training.schedule == "constant":
         return training.lr
     if training.schedule == "steps":
@@ -31,6 +36,8 @@ def train(
 ) -> float:
     """Take one SGD step per batch, starting without momentum, and return the mean loss.
 
+    With ``training.muon_lr``, the convolutions take Muon's steps instead, at a rate in proportion to ``lr``.
+
     This calls torch's functional SGD, because building a ``torch.optim.SGD`` imports
     the compiler stack, which costs each new process seconds.
     """
@@ -39,6 +46,8 @@ def train(
     rule |= {"dampening": 0, "nesterov": False, "maximize": False}
     model.train().zero_grad()  # A step that ran out of memory may have left gradients in a model that is kept warm.
     momenta: dict[Tensor, Tensor] = {each: torch.zeros_like(each) for each in model.parameters() if each.requires_grad}
+    filters = set(muon.filters_of(model) if training.muon_lr else ())
+    muon_lr, dtype = lr * training.muon_lr / training.lr, torch.bfloat16 if compute.bfloat16 else torch.float32
 
     def step(batch: Batch) -> tuple[Tensor]:
         with compute.autocast():
@@ -48,9 +57,13 @@ def train(
         with torch.no_grad():
             if training.clip:
                 nn.utils.clip_grad_norm_(parameters, training.clip, foreach=True)
-            gradients: list[Any] = [each.grad for each in parameters]
-            buffers: list[Tensor | None] = [momenta[each] if training.momentum else None for each in parameters]
-            sgd(parameters, gradients, buffers, foreach=not training.fused, fused=training.fused, **rule)
+            for each in parameters:
+                if each in filters:
+                    muon.step(each, cast(Tensor, each.grad), momenta[each], muon_lr, dtype)
+            others = [each for each in parameters if each not in filters]
+            gradients: list[Any] = [each.grad for each in others]
+            buffers: list[Tensor | None] = [momenta[each] if training.momentum else None for each in others]
+            sgd(others, gradients, buffers, foreach=not training.fused, fused=training.fused, **rule)
         for each in parameters:
             each.grad = None
         return (value.detach(),)

@@ -111,7 +111,7 @@ class Learner:
     def round_lr(self) -> float:
         """This round's learning rate, or outside a round the last round's."""
         settings = self.settings.training
-        return loop.learning_rate(settings, (self.job.round or settings.rounds) - 1)
+        return loop.learning_rate(settings, (self.job.round or settings.rounds) - 1, self.task.index)
 
     def round_answer(self) -> Tensors:
         """Return what the method's own subclass of ``Train`` declares besides the weights, after ``train``."""

@@ -217,7 +217,7 @@ class UpdateScreen(Screen):
         number = self.round or settings.training.rounds
         # A late reply was trained at the rate of an earlier round.
         earliest = max(0, min(number, settings.training.rounds) - 1 - settings.federation.staleness)
-        rate = learning_rate(settings.training, earliest)
+        rate = learning_rate(settings.training, earliest, self.task.index)
         norms = {site: sizes.update_norms(update, start, rate) for site, update in updates.items()}
         busy = {site: norms[site] for site, update in updates.items() if abs(update.loss) >= sizes.IDLE_LOSS}
         earlier = defence.state.values.get(PEAKS, {})

@@ -94,5 +94,5 @@ class CfedStrategy(ContinualStrategy):
             return review_loss(student(torch.cat(turns)), torch.cat(targets), self.options)
 
         batches = images.epochs(self.options.server_epochs, settings, random)
-        train(student, loss, batches, learning_rate(settings.training, self.round - 1), compute)
+        train(student, loss, batches, learning_rate(settings.training, self.round - 1, self.task.index), compute)
         return student.state_dict()

@@ -155,7 +155,7 @@ def test_a_run_says_why_sites_with_few_images_give_no_accuracy(config, tmp_path,
         (["model.name=timm/resnet18", "model.weights=/no/such.safetensors"], "/no/such.safetensors does not hold"),
         (
             ["model.name=resnet50"],
-            "cnn, cnn6, resnet18, resnet18-imagenet, acgan, FILE.py:FUNCTION, hf/ORG/NAME or timm/NAME, not 'resnet50'",
+            "resnet7, resnet18, resnet18-imagenet, acgan, FILE.py:FUNCTION, hf/ORG/NAME or timm/NAME, not 'resnet50'",
         ),
     ],
 )

@@ -55,7 +55,8 @@ class CanLearner(Learner):
         job = self.job
         endless = chain.from_iterable(self.batches() for _ in count())
         batches = islice(endless, self.options.profile_steps)
-        loop.train(self.model, self.loss, batches, job.settings.training.lr, job.compute)
+        lr = job.settings.training.lr * job.settings.training.later_lr
+        loop.train(self.model, self.loss, batches, lr, job.compute)
         probe = ImageSet.unpack(request.probe, job.compute)
         right = loop.outputs(self.model, probe).argmax(1) == probe.labels if len(probe) else probe.labels
         by_task = right.split(request.probe_sizes)

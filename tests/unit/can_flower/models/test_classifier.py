@@ -36,12 +36,13 @@ def test_resnet18_has_the_size_of_the_cifar_variant():
     assert sum(each.numel() for each in Classifier(Settings()).parameters()) == expected
 
 
-@pytest.mark.parametrize("name", ["cnn", "cnn6", "resnet18"])
-def test_folding_batch_norm_changes_no_output(name):
+@pytest.mark.parametrize(("name", "left"), [("cnn", 0), ("cnn6", 0), ("resnet7", 4), ("resnet18", 0)])
+def test_folding_batch_norm_changes_no_output(name, left):
+    """Those after a pooling stay, and so do those of a ``Residual``, which is no plain sequence."""
     model, images = classifier(3, Settings(model={"name": name})), torch.randn(4, 3, 8, 8)
     model(3 * images + 1)
 
     frozen = freeze(model, CPU)
 
-    assert not any(isinstance(module, nn.BatchNorm2d) for module in frozen.modules())
+    assert sum(isinstance(module, nn.BatchNorm2d) for module in frozen.modules()) == left
     torch.testing.assert_close(frozen(images), model.eval()(images), rtol=1e-4, atol=1e-4)
