@@ -98,6 +98,20 @@ def test_a_stock_superlink_and_supernodes_give_the_same_weights(config, tmp_path
 
 
 @pytest.mark.slow
+def test_flwr_run_under_serve_leaves_the_model_in_the_kit(config, tmp_path_factory):
+    with Federation(tmp_path_factory.mktemp("hosts")) as federation:
+        federation.set_up(["north"])
+        support.write_folders(federation.root / "north/images", ["red", "green"], test=0)
+        federation.start_site("north")
+
+        said = federation.flower_run("run", config, f"{ALONE} method.name=closed-form")
+
+        assert support.results(federation.out)["status"] == "finished", said
+        wait_for((federation.kit("north") / "model.json").exists, "the model", 60)
+        assert support.weights(federation.kit("north")) == support.weights(federation.out)
+
+
+@pytest.mark.slow
 def test_flwr_run_under_serve_binds_a_name_to_its_key(config, tmp_path_factory):
     with Federation(tmp_path_factory.mktemp("hosts")) as federation:
         federation.set_up(["north"])
