@@ -38,6 +38,7 @@ RUNS = [
     pytest.param([*TRAINED, "model.name=hf/tiny/resnet", "model.frozen=true"], id="frozen", marks=slow),
     pytest.param([*TRAINED, "method.patches=true", "method.descriptor=stages"], id="drift of patches", marks=slow),
     pytest.param(["method.name=can-plus", "model.name=resnet18", "training.fused=false"], id="resnet18", marks=slow),
+    pytest.param([*TRAINED, "model.name=resnet7", "training.muon_lr=0.01"], id="Muon", marks=slow),
     pytest.param([CLOSED, "privacy.epsilon=100"], id="private", marks=slow),
     pytest.param([*TRAINED, "federation.secure_sums=true", "federation.sites=3"], id="masked", marks=slow),
 ]
