@@ -116,6 +116,12 @@ def folder_name(folder: Path) -> str:
     return normal_name(folder.name)
 
 
+def lies_within(path: Path, *roots: Path | None) -> bool:
+    """Return whether a path, with its links followed, is in one of those folders that are given."""
+    real = path.resolve()
+    return any(real.is_relative_to(root.resolve()) for root in roots if root)
+
+
 def free_name(wanted: Path, taken: set[str]) -> Path:
     """Return this path, with a number after its stem if a file is there or the stem is ``taken``, and take that."""
     names = chain([wanted], (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2)))

@@ -52,7 +52,7 @@ def load(
     """
     files = _with_known(listing, known)
     listed = [(cell, path) for cell, paths in files.items() for path in paths]
-    keys = np.array([_key_of(path) for _, path in listed], NUMBER)
+    keys = np.array([key_of_file(path) for _, path in listed], NUMBER)
     contents = json.dumps([CACHE_FORMAT, size, bits, [(cell, str(path)) for cell, path in listed]])
     key = hashlib.sha256(contents.encode() + keys.tobytes()).hexdigest()
     index_path, pixels_path, marks_path, decoded_path = (cache / f"{key}{part}" for part in PARTS)
@@ -171,7 +171,8 @@ def _in_threads(read: Callable[[Path], Decoded], paths: Sequence[Path]) -> Itera
         yield jobs()
 
 
-def _key_of(path: Path) -> int:
+def key_of_file(path: Path) -> int:
+    """Return the ``file_key`` of a file as it is now."""
     return file_key(path.name, stamp(path))
 
 
@@ -186,7 +187,7 @@ def _with_known(listing: Listing, known: np.ndarray) -> dict[Cell, list[Path]]:
     if not (len(known) and listing.drawn):
         return listing.files
     files = {cell: list(paths) for cell, paths in listing.files.items()}
-    is_known = np.isin([_key_of(path) for path in listing.drawn], known["file"])
+    is_known = np.isin([key_of_file(path) for path in listing.drawn], known["file"])
     for (path, cell), was_trained_on in zip(listing.drawn.items(), is_known, strict=True):
         if was_trained_on:
             files.setdefault(cell, []).append(path)

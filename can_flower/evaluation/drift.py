@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -38,27 +38,21 @@ class Variation(nn.Module):
         return residuals - residuals @ self.directions.T @ self.directions
 
 
-class Drift(NamedTuple):
-    """The signs by which a batch differs from known pictures."""
+def warning(unknown: float | None, is_shifted: bool) -> str | None:
+    """Say how a batch is unlike the known pictures, if it is.
 
-    unknown: float | None
-    """The fraction of the pictures that are like no class, if the model has a threshold for that."""
-    is_shifted: bool
-    """Whether pictures of different classes all depart from their classes in one new direction."""
-
-    @property
-    def warning(self) -> str | None:
-        """Say how the batch is unlike the known pictures, if it is."""
-        if self.unknown is not None and self.unknown >= MOST_UNKNOWN:
-            sign = f"{self.unknown:.0%} are like no class"
-        elif self.is_shifted:
-            sign = "they all differ in the same way, as with another camera or background"
-        else:
-            return None
-        return (
-            f"These pictures are unlike those that the model was calibrated on: {sign}. "
-            "It may be wrong more often than its probabilities say. Label some of them, and extend the run."
-        )
+    ``unknown`` is the fraction that is like no class, if the model has a threshold for that.
+    """
+    if unknown is not None and unknown >= MOST_UNKNOWN:
+        sign = f"{unknown:.0%} are like no class"
+    elif is_shifted:
+        sign = "they all differ in the same way, as with another camera or background"
+    else:
+        return None
+    return (
+        f"These pictures are unlike those that the model was calibrated on: {sign}. "
+        "It may be wrong more often than its probabilities say. Label some of them, and extend the run."
+    )
 
 
 def agreement(residuals: Tensor, labels: Tensor) -> tuple[float, float]:

@@ -21,7 +21,7 @@ MEAN_LEAD = 40
 
 DIRECTIONS = 96
 IMAGES_FOR_A_DIRECTION = 5
-"""So that no main direction of the covariance is one image's own."""
+"""So that the main directions do not span the images' own residuals. An outlier can still dominate one."""
 POWER_STEPS = 4
 
 NEVER = -1e30

@@ -93,8 +93,7 @@ class Predictor(nn.Module):
 
     def drift(self, images: Pictures) -> str | None:
         """Say how a batch of 20 or more pictures is unlike those that the model knows, or return ``None``."""
-        features = self.features(images)
-        return self.drift_of(features[:: drift.sample_step(len(features))])
+        return self.drift_of(self.features(images))
 
     def examine(self, images: Pictures, k: int) -> list[tuple[Ranked, float]]:
         """Return each image's k likeliest classes and its novelty, in one pass."""
@@ -128,14 +127,15 @@ class Predictor(nn.Module):
 
     @torch.no_grad()
     def drift_of(self, features: Tensor) -> str | None:
-        """Do what ``drift`` does, given the features of at most ``MOST_PICTURES`` of the batch."""
+        """Do what ``drift`` does, given the features of the batch or of a sample of it."""
         if len(features) < drift.FEWEST_PICTURES:
             return None
+        features = features[:: drift.sample_step(len(features))]
         probabilities, novelty = self._answers(features)
         labels, calibration, variation = probabilities.argmax(1), self.model.calibration, self.model.variation
         unknown = (novelty > calibration.threshold).float().mean().item() if calibration else None
         is_shifted = variation is not None and drift.is_shifted(variation.unexplained(features, labels), labels)
-        return drift.Drift(unknown, is_shifted).warning
+        return drift.warning(unknown, is_shifted)
 
     def _answers(self, features: Tensor) -> tuple[Tensor, Tensor]:
         return self.model.probabilities(self.model.head(features)), self.model.head.novelty(features)

@@ -17,7 +17,6 @@ from can_flower.console import printable
 from can_flower.data.folders import DECODERS
 from can_flower.data.pictures import SUFFIXES, read_picture
 from can_flower.errors import InputError
-from can_flower.evaluation.drift import sample_step
 from can_flower.models.predictor import Predictor, Ranked
 from client_app.web.inference import Batcher, ModelFolder
 
@@ -68,11 +67,10 @@ def routes(models: ModelFolder, batcher: Batcher) -> APIRouter:
             judged = iter(predictor.judge(features[-1], top or 1))
             for each in decoded:
                 answers.append({"error": each} if isinstance(each, str) else _answer(predictor, *next(judged), top))
-        every = torch.cat(features)
         return {
             "predictions": [{"file": _name(file)} | each for file, each in zip(files, answers, strict=True)],
             "revision": served.revision,
-            "drift": predictor.drift_of(every[:: sample_step(len(every))]),
+            "drift": predictor.drift_of(torch.cat(features)),
         }
 
     @router.get("/model", dependencies=[TOKEN])

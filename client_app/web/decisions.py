@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field
 
 from can_flower.console import now, warn
 from can_flower.data.discovery import Plan
-from can_flower.data.files import free_name
+from can_flower.data.files import free_name, lies_within
 from can_flower.errors import InputError
 from can_flower.storage.files import file_digest, sync_folder, write_atomically
 from client_app.guard.outbound import log_event
@@ -158,9 +158,8 @@ class Decisions:
 
     def _require_own(self, decision: Decision) -> None:
         """Refuse a decision on any file outside the folders that were given, whoever has written its record."""
-        roots = [root.resolve() for root in (self.data, self.inbox) if root]
         for path in (*(each for pair in decision.places for each in pair), *(path for path, _ in decision.tables)):
-            if not any(map(path.resolve().is_relative_to, roots)):
+            if not lies_within(path, self.data, self.inbox):
                 advice = f"Start `app` with the folders that it had then, or delete {self._record(decision.number)}"
                 raise InputError(f"{path} is outside this site's folder and inbox. {advice}.")
 

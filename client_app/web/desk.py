@@ -15,10 +15,9 @@ from can_flower.console import noting_warnings, warn
 from can_flower.data import discovery
 from can_flower.data.class_names import Naming
 from can_flower.data.discovery import Filing, Plan
-from can_flower.data.files import scan
-from can_flower.data.marks import file_key
+from can_flower.data.files import lies_within, scan
+from can_flower.data.folders import key_of_file
 from can_flower.errors import InputError
-from can_flower.storage.files import stamp
 from client_app.site.instructing import Records
 from client_app.web.assessments import Assessments, Picture
 from client_app.web.decisions import Decision, Decisions, Kind
@@ -96,7 +95,7 @@ class Desk:
         """Return a listed picture, if it still lies within the folders that were given."""
         places = self._shelves.pictures.values() if self._shelves else ()
         picture = next((each[identifier] for each in places if identifier in each), None)
-        if not (picture and picture.key == _key_of(picture.path) and self._is_within(picture.path)):
+        if not (picture and picture.key == key_of_file(picture.path) and self._is_within(picture.path)):
             raise StaleError("A picture has been moved or changed since the page showed it. Look again.")
         return picture
 
@@ -219,17 +218,12 @@ class Desk:
         within = [path for path in labels if (self._is_within(path) if path.is_symlink() else folders[path.parent])]
         if outside := len(labels) - len(within):
             notes.append(f"Pictures that are not shown, since links lead to them out of the folders: {outside:,}.")
-        pictures = (Picture(_id_of(path), path, _key_of(path), labels[path]) for path in within)
+        pictures = (Picture(_id_of(path), path, key_of_file(path), labels[path]) for path in within)
         return {each.id: each for each in sorted(pictures)}
 
     def _is_within(self, path: Path) -> bool:
-        real = path.resolve()
-        return any(real.is_relative_to(root.resolve()) for root in (self.data, self.inbox) if root)
+        return lies_within(path, self.data, self.inbox)
 
 
 def _id_of(path: Path) -> str:
     return hashlib.blake2b(os.fsencode(path), digest_size=10).hexdigest()
-
-
-def _key_of(path: Path) -> int:
-    return file_key(path.name, stamp(path))

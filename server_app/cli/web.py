@@ -47,6 +47,7 @@ def open_desk(
     path: Path, data: Path | None = None, inbox: Path | None = None, device: str = "cpu", backbone: str | None = None
 ) -> tuple["Desk", "Kit | None"]:
     """Open a run's or a kit's model and the site's folders, and take back any decision that was cut short."""
+    from can_flower.data.files import lies_within
     from can_flower.hosting.kit import SETTINGS, Kit
     from can_flower.storage.edition import MODEL_FILE
     from client_app.web.desk import Desk
@@ -69,15 +70,11 @@ def open_desk(
     for option, folder in {"--data": data, "--inbox": inbox}.items():
         if folder and not folder.is_dir():
             raise InputError(f"{option}: {folder} is not a folder.")
-    if data and inbox and (_is_within(inbox, data) or _is_within(data, inbox)):
+    if data and inbox and (lies_within(inbox, data) or lies_within(data, inbox)):
         raise InputError(f"--inbox must lie apart from {data}, or a run would take its pictures for labelled ones.")
     desk = Desk(models, Batcher(), data, inbox, partial(_records, path, kit), deployed=bool(kit))
     desk.recover()
     return desk, kit
-
-
-def _is_within(inner: Path, outer: Path) -> bool:
-    return inner.resolve().is_relative_to(outer.resolve())
 
 
 def _records(path: Path, kit: "Kit | None") -> "Records | None":

@@ -155,9 +155,9 @@ class Filing:
         last = max(row for row, path in rows if path in self.train)
         files = table.taken["files"][0]
         split = {each.position: each.cells[last] for each in table.taken.get("splits", ())}
+        has_folders = re.search(r"[/\\]", files.cells[last])
         added = []
         for path in (path for path in classes if path not in self.train):
-            has_folders = re.search(r"[/\\]", files.cells[last])
             cell = Path(os.path.relpath(path, table.path.parent)).as_posix() if has_folders else path.name
             as_text = f"./{cell}" if re.match("[=+@-]", cell) else cell
             added.append({files.position: as_text} | split | spelt[classes[path]])
