@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from can_flower.config import Count, Fixed, Section
 
 BLOCKS = 4
+LABEL_SCALE = 2
+"""The deviation of a label's first code. From much smaller ones, the mean of the sites' flows ignores the label."""
 
 
 class FlowOptions(Section):
@@ -28,7 +30,7 @@ class Coupling(nn.Module):
         self.halves = [len(order) // 2, len(order) - len(order) // 2]
         self.first = nn.Linear(self.halves[0], width)
         self.last = nn.Linear(width, 2 * self.halves[1])
-        self.by_class = nn.Parameter(torch.randn(classes, width) / math.sqrt(self.halves[0]))
+        self.by_class = nn.Parameter(LABEL_SCALE * torch.randn(classes, width))
         blocks = ((nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)) for _ in range(2))
         self.residuals = nn.ModuleList(nn.Sequential(*layers) for layers in blocks)
 
@@ -65,10 +67,7 @@ class Flow(nn.Module):
         self.blocks = nn.ModuleList(Coupling(torch.from_numpy(order), width, classes) for order in orders)
 
     def forward(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the latents, and log p(features
-
-        label).
-        """
+        """Return the latents, and the log-likelihood of the features given their labels."""
         total = features.new_full((len(features),), -self.dimensions / 2 * math.log(2 * math.pi))
         for block in self.blocks:
             features, log_determinant = block(features, labels)
