@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from can_flower.config import Fixed, Positive, Section, Settings
+from can_flower.config import Fixed, Positive, Section, Settings, Weight
 from can_flower.data.images import Batch, normalisation
 from can_flower.messages import Tensors
 from can_flower.messages.exchange import Expected, Reveals, checked, like
@@ -30,6 +30,11 @@ class GanOptions(Section):
     """Images in each generated batch."""
     adam_lr: Positive = 2e-4
     """Adam's peak learning rate, in place of SGD."""
+    fake_label_weight: Weight = 0
+    """The weight with which the discriminator learns the labels of its generator's images. The authors' is 1."""
+    energy_weight: Weight = 30
+    """The weight of the energy score, which keeps the generator's images varied and of their class. The authors
+    have none."""
 
 
 class ConditionalGenerator(nn.Module):
@@ -107,6 +112,20 @@ def consistency_loss(
     return alike + kl_divergence(global_any, local_any).mean() + functional.cross_entropy(global_any, labels)
 
 
+def energy_score(fake: Batch, genuine: Batch) -> Tensor:
+    """Return E‖g − x‖ − ½·E‖g − h‖ over pairs of one class, in root mean squares of pixels.
+
+    It is least when generated images g and h are distributed like genuine ones x (Gneiting and Raftery, JASA 2007,
+    Eq. 22). Each class of ``fake`` must come twice in it, and once in ``genuine``.
+    """
+    rows = fake.images.flatten(1)
+    to_genuine = fake.labels[:, None] == genuine.labels
+    to_fake = (fake.labels[:, None] == fake.labels).fill_diagonal_(False)
+    attraction = (torch.cdist(rows, genuine.images.flatten(1)) * to_genuine).sum(1) / to_genuine.sum(1)
+    repulsion = (torch.cdist(rows, rows) * to_fake).sum(1) / to_fake.sum(1)
+    return (attraction - repulsion / 2).mean() / math.sqrt(rows.shape[1])
+
+
 class Acgan(NamedTuple):
     """An auxiliary-classifier GAN with its two optimisers."""
 
@@ -114,35 +133,42 @@ class Acgan(NamedTuple):
     parts: GanParts
     discriminator_optimiser: torch.optim.Optimizer
     generator_optimiser: torch.optim.Optimizer
+    options: GanOptions
 
-    def step(
-        self, genuine: Sequence[Batch], fake_labels: Tensor, guides: Sequence[Batch] = (), guide_weight: float = 0
-    ) -> Tensor:
+    def step(self, genuine: Sequence[Batch], guides: Sequence[Batch] = (), guide_weight: float = 0) -> Tensor:
         """Train the discriminator, in one pass over all images, and then the generator.
 
-        ``genuine`` has the batches that count as real, with equal weights. ``guides`` has the three generated
-        batches of ``consistency_loss``, or none.
+        ``genuine`` has the batches that count as real, with equal weights. The fakes take their labels from them, so
+        that a class's frequency does not give them away. ``guides`` has the three generated batches of
+        ``consistency_loss``, or none.
         """
+        pairs = math.ceil(self.options.gan_batch_size / 2 / len(genuine))
+        fake_labels = torch.cat([each.labels[:pairs] for each in genuine]).repeat(2)
         fake = self.parts.generator(fake_labels)
         batches = [*genuine, Batch(fake.detach(), fake_labels), *guides]
         images = torch.cat([each.images for each in batches])
         sizes = [len(each.labels) for each in batches]
         features = self.model.backbone(images).split(sizes)
-        real = [self._loss(rows, batch.labels, 1) for rows, batch in zip(features, genuine, strict=False)]
-        loss = torch.stack(real).mean() + self._loss(features[len(genuine)], fake_labels, 0)
+        real = [self._loss(rows, batch.labels, real=1) for rows, batch in zip(features, genuine, strict=False)]
+        unreal = self._loss(features[len(genuine)], fake_labels, real=0, label_weight=self.options.fake_label_weight)
+        loss = torch.stack(real).mean() + unreal
         if guides:
             logits = [self.model.head(rows) for rows in (features[0], *features[-3:])]
             loss = loss + guide_weight * consistency_loss(*logits, guides[-1].labels)  # type: ignore[call-arg]
         descend(self.discriminator_optimiser, loss)
-        # In evaluation mode, a batch of fakes alone does not enter BatchNorm's statistics.
-        was_training = self.model.training
-        self.model.eval()
-        descend(self.generator_optimiser, self._loss(self.model.backbone(fake), fake_labels, 1))
-        self.model.train(was_training)
+        self._train_generator(Batch(fake, fake_labels), Batch(*map(torch.cat, zip(*genuine, strict=True))))
         return loss.detach()
 
-    def _loss(self, features: Tensor, labels: Tensor, real: float) -> Tensor:
+    def _train_generator(self, fake: Batch, genuine: Batch) -> None:
+        """Take the generator's step. In evaluation mode, a batch of fakes does not enter BatchNorm's statistics."""
+        was_training = self.model.training
+        self.model.eval()
+        loss = self._loss(self.model.backbone(fake.images), fake.labels, real=1)
+        descend(self.generator_optimiser, loss + self.options.energy_weight * energy_score(fake, genuine))
+        self.model.train(was_training)
+
+    def _loss(self, features: Tensor, labels: Tensor, *, real: float, label_weight: float = 1) -> Tensor:
         """Return the real-or-fake loss against the target ``real``, plus the cross-entropy of the labels."""
         realness = self.parts.judge(features)
         adversarial = functional.binary_cross_entropy_with_logits(realness, torch.full_like(realness, real))
-        return adversarial + functional.cross_entropy(self.model.head(features), labels)
+        return adversarial + label_weight * functional.cross_entropy(self.model.head(features), labels)

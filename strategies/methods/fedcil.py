@@ -1,7 +1,8 @@
 """FedCIL (Qi et al., ICLR 2023) on the server: after averaging, it consolidates on the sites' generators."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from can_flower.methods.fedcil import BETAS, Acgan, ConditionalGenerator, GanOpt
 from can_flower.models.classifier import Classifier
 from strategies.continual import ContinualStrategy
 
+BATCHES_AT_ONCE = 10
+"""A generator normalises by its batch's statistics, which the few images that it adds to one batch would not give."""
+
 SiteGenerator = tuple[ConditionalGenerator, Sequence[int]]
 """A site's generator, and the classes that it has learnt."""
 
@@ -25,6 +29,14 @@ def balanced_batch(generators: Sequence[SiteGenerator], count: int, device: torc
     makers = knows.float().multinomial(1)[:, 0].to(device)
     parts = [generators[maker][0].batch(labels[makers == maker]) for maker in makers.unique().tolist()]
     return Batch(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def balanced_batches(generators: Sequence[SiteGenerator], size: int, device: torch.device) -> Iterator[Batch]:
+    """Yield such batches without end."""
+    while True:
+        images, labels = balanced_batch(generators, BATCHES_AT_ONCE * size, device)
+        for rows in torch.randperm(len(labels), device=device).split(size):
+            yield Batch(images[rows], labels[rows])
 
 
 class FedcilStrategy(ContinualStrategy):
@@ -55,10 +67,10 @@ class FedcilStrategy(ContinualStrategy):
         trained = [each for each in (*model.parameters(), *parts.judge.parameters()) if each.requires_grad]
         adam = partial(torch.optim.Adam, lr=options.adam_lr, betas=BETAS)
         # BatchNorm's statistics must stay those of real images.
-        gan = Acgan(model.eval(), parts, adam(trained), adam(parts.generator.parameters()))
-        for _ in range(options.consolidation_steps):
-            genuine = [balanced_batch(group, options.gan_batch_size, device) for group in (current, frozen) if group]
-            gan.step(genuine, genuine[0].labels)
+        gan = Acgan(model.eval(), parts, adam(trained), adam(parts.generator.parameters()), options)
+        streams = [balanced_batches(group, options.gan_batch_size, device) for group in (current, frozen) if group]
+        for genuine in islice(zip(*streams, strict=True), options.consolidation_steps):
+            gan.step(genuine)
         self.state.bundles[COMPANION] = Bundle.of(parts.state_dict())
         return model.state_dict()
 

@@ -35,19 +35,17 @@ class FedcilLearner(Learner):
             self.state |= prefixed("past/", under("last/", self.state))
         options = self.options
         parts = self.companion
-        device = self.job.compute.device
         classes = sorted({*self.past_classes, *self.data.labels.tolist()})
         guide = copy.deepcopy(parts.generator) if self.job.round != 1 and options.consistency_weight else None
         discriminator = [*self.model.parameters(), *parts.judge.parameters()]
         discriminator_optimiser = KeptAdam(self, "judge", discriminator, options.adam_lr, betas=BETAS)
         generator_optimiser = KeptAdam(self, "generator", parts.generator.parameters(), options.adam_lr, betas=BETAS)
-        gan = Acgan(self.model.train(), parts, discriminator_optimiser, generator_optimiser)
+        gan = Acgan(self.model.train(), parts, discriminator_optimiser, generator_optimiser, options)
         losses = []
         for batch in self.batches():
             genuine = [batch, self.replayed()] if self.past_classes else [batch]
             guides = self._guides(guide, batch) if guide else []
-            fake_labels = draw_labels(classes, options.gan_batch_size, device)
-            losses.append(gan.step(genuine, fake_labels, guides, options.consistency_weight))
+            losses.append(gan.step(genuine, guides, options.consistency_weight))
         discriminator_optimiser.keep()
         generator_optimiser.keep()
         self.state |= parts.generator.state_dict(prefix="last/generator/")
@@ -79,4 +77,7 @@ class FedcilLearner(Learner):
         """Generate the three batches of ``consistency_loss``. ``guide`` is the global generator."""
         size = self.options.gan_batch_size
         labels = draw_labels(range(len(self.task.names)), size, self.job.compute.device)
-        return [guide.batch(batch.labels[:size]), guide.batch(labels), self.companion.generator.batch(labels)]
+        alike = batch.labels[:size]
+        # In one pass, so that the task's few classes do not decide the generator's BatchNorm statistics alone.
+        images = guide.batch(torch.cat([alike, labels])).images.split([len(alike), size])
+        return [Batch(images[0], alike), Batch(images[1], labels), self.companion.generator.batch(labels)]

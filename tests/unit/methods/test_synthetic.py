@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch import nn
 
+from can_flower.data.images import Batch
 from can_flower.errors import InputError
 from can_flower.messages import ANSWER, COMPANION, Bundle
 from can_flower.messages.training import Update
 from can_flower.methods import mfcl
 from can_flower.methods.af_fcl import Flow
 from can_flower.methods.dddr import Diffusion, DiffusionOptions, Embeddings
-from can_flower.methods.fedcil import ConditionalGenerator, GanOptions, GanParts, consistency_loss
+from can_flower.methods.fedcil import Acgan, ConditionalGenerator, GanOptions, GanParts, consistency_loss, energy_score
 from can_flower.methods.lander import TextEncoder, bounding_loss, class_words
 from can_flower.models.generator import Generator, GeneratorSettings
 from can_flower.replay.losses import adversarial_loss, loss_weights
@@ -20,7 +21,7 @@ from client_app.learners.methods.af_fcl import replay_weights
 from client_app.learners.methods.dddr import contrastive_loss
 from strategies.federation.totals import aggregate
 from strategies.methods.dddr import mean_of_holders
-from strategies.methods.fedcil import balanced_batch
+from strategies.methods.fedcil import balanced_batch, balanced_batches
 from strategies.methods.lander import LanderOptions, NoisyLayer
 from strategies.methods.mfcl import diversity_loss, smoothness_loss, statistics_divergence
 from strategies.methods.target import TargetSynthesis
@@ -328,6 +329,49 @@ def test_consolidation_is_uniform_over_the_classes_however_they_are_held():
 
     counts = batch.labels.bincount().tolist()  # 300 each, with a deviation of 14.
     assert counts[2] == 0 and all(250 < counts[label] < 350 for label in (0, 1, 3))
+
+
+def test_a_consolidation_batch_mixes_the_sites():
+    torch.manual_seed(0)
+    generator = ConditionalGenerator(settings_of("fedcil"), 8, 2)
+
+    batch = next(balanced_batches([(generator, [0]), (generator, [1])], 32, support.CPU.device))
+
+    assert len(batch.images) == 32 and set(batch.labels.tolist()) == {0, 1}
+
+
+def plain_images(shades, labels):
+    return Batch(torch.tensor(shades).view(-1, 1, 1, 1).expand(-1, 1, 2, 2), torch.tensor(labels))
+
+
+@pytest.mark.parametrize(
+    ("shades", "score"),
+    [
+        pytest.param([0.0, 4.0], 0, id="both shades"),  # 2 from the genuine ones on average, and 4 from each other.
+        pytest.param([0.0, 0.0], 2, id="one shade"),
+        pytest.param([2.0, 2.0], 2, id="their mean"),
+        pytest.param([9.0, 9.0], 7, id="another class"),
+    ],
+)
+def test_the_energy_score_is_least_for_varied_images_of_the_right_class(shades, score):
+    genuine = plain_images([0.0, 4.0, 9.0], [0, 0, 1])
+
+    assert energy_score(plain_images(shades, [0, 0]), genuine).item() == pytest.approx(score)
+
+
+@pytest.mark.parametrize(("weight", "loss"), [(0, math.log(2 * 2 * 4)), (1, math.log(2 * 2 * 4 * 4))])
+def test_the_discriminator_learns_the_labels_of_fakes_only_with_a_weight(weight, loss):
+    settings, options = settings_of("fedcil"), GanOptions(gan_width=8, gan_batch_size=3, fake_label_weight=weight)
+    model = model_of(settings, 4)
+    parts = GanParts(settings, options, model, 4)
+    for each in (*model.head.parameters(), *parts.judge.parameters()):
+        nn.init.zeros_(each)  # Each real-or-fake term is then log 2, and each cross-entropy log 4.
+    optimisers = (torch.optim.SGD(each.parameters()) for each in (parts.judge, parts.generator))
+    side = settings.data.image_size
+    lone_image = Batch(torch.randn(1, 3, side, side), torch.tensor([2]))
+
+    assert Acgan(model, parts, *optimisers, options).step([lone_image]).item() == pytest.approx(loss)
+    assert all(each.isfinite().all() for each in parts.generator.parameters())
 
 
 def test_the_consistency_terms_of_fedcil():
