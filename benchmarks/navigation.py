@@ -4,18 +4,14 @@ python -m benchmarks.navigation CIFAR100.npz [--only can neither ...] [--skews 0
 """
 
 import argparse
-import shutil
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks import examined
+from benchmarks.running import finished_run
 from can_flower.evaluation.metrics import mean_and_std
-from server_app.runs.directory import RunDirectory
 from server_app.runs.results import results_of
-from server_app.runtimes import in_process
-from server_app.settings.reading import build, parse_overrides, read_layers
-from server_app.training import actions
 
 VARIANTS = {
     "can": ["method.measure=true"],
@@ -28,12 +24,9 @@ VARIANTS = {
 
 
 def figures_of(path: Path, overrides: list[str]) -> dict[str, float]:
-    """A run's final accuracy, and the mean over its tasks of each measurement. An unfinished run starts again."""
-    if not ((path / "manifest.json").exists() and RunDirectory.open(path).finished):
-        shutil.rmtree(path, ignore_errors=True)
-        layers = [*read_layers("cifar100-mini", Path.cwd()), parse_overrides(overrides, Path.cwd())]
-        actions.run(build(layers), path, in_process.open_grid)
-    results, measured = results_of(RunDirectory.open(path), "finished"), dict[str, list[float]]()
+    """A run's final accuracy, and the mean over its tasks of each measurement."""
+    results = results_of(finished_run(path, "cifar100-mini", overrides), "finished")
+    measured: dict[str, list[float]] = {}
     for task in filter(None, results.get("figures", [])):
         for name, values in task.items():
             measured.setdefault(name, []).extend(values)
