@@ -18,3 +18,4 @@ by_method:
   joint: {training: {rounds: 120}}
   can-plus: {method: {cosine: true, shrinkage: 0.05}}
   lwf: {method: {distillation_weight: 6}}
+  target: {method: {distillation_weight: 2}}
