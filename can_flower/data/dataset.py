@@ -58,7 +58,13 @@ class Dataset:
     def of(
         cls, images: np.ndarray, rows: np.ndarray, labels: np.ndarray, names: list[str], size: int, white: int = 255
     ) -> "Dataset":
-        """Convert some rows of grey or RGB images, any × height × width × channels, a few at a time."""
+        """Convert some rows of grey or RGB images, any × height × width × channels, a few at a time.
+
+        If that would change nothing, the dataset shares their memory.
+        """
+        is_converted = images.dtype == np.uint8 and images.shape[1:] == (size, size, 3) and images.flags.c_contiguous
+        if is_converted and np.array_equal(rows, np.arange(len(images))):
+            return cls(images, labels.astype(np.int64), names)
         pixels = np.empty((len(rows), size, size, 3), np.uint8)
         step = max(1, CHUNK_PIXELS // max(size**2, images.shape[1] * images.shape[2]))
         for start in range(0, len(rows), step):

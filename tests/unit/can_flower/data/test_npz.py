@@ -1,6 +1,7 @@
 """The usual spellings of an .npz, and images too large to hold."""
 
 import re
+import tracemalloc
 import zipfile
 from types import SimpleNamespace
 
@@ -178,3 +179,14 @@ def test_an_npz_may_have_any_common_layout(tmp_path, images):
 def test_a_bad_npz_is_named_with_its_fault(tmp_path, content, message):
     with pytest.raises(InputError, match=f"data.npz.*{re.escape(message)}"):
         load(tmp_path, **{"x_train": np.zeros((2, 8, 8), np.uint8), "y_train": [0, 1]} | content)
+
+
+def test_images_that_need_no_conversion_are_held_once(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(2000, 32, 32, 3), dtype=np.uint8)
+    np.savez(tmp_path / "data.npz", x_train=images, y_train=np.arange(2000) % 2)
+    tracemalloc.start()
+    dataset = load(tmp_path, changes={"image_size": 32})
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert np.array_equal(dataset.pixels, images)
+    assert peak < 1.5 * images.nbytes
